@@ -1,0 +1,176 @@
+"""The benchmark: python3 tests/bench.py [--scale 0.1] [GROUP...]
+
+Reports whole-process CPU time, the least of three runs, as a ratio to a floor, with peak memory.
+It generates its own inputs in a temporary folder. POSIX only.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import bench_inputs as inputs
+
+ROOT = Path(__file__).resolve().parent.parent
+PYTHON = [sys.executable]
+PRODUCT = [*PYTHON, str(ROOT / "lastsignal.py")]
+ANALYZE = [*PRODUCT, "analyze", "--no-ai"]
+FLOOR = [*PYTHON, "-c", "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"]
+
+
+def measure(command, repeats=3, **options):
+    """The least CPU and wall seconds, and the peak MB, of a command and its children."""
+    samples = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        child = subprocess.Popen(command, **quiet, **options)
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
+        if child.returncode not in (0, 1):
+            sys.exit(f"exit status {child.returncode} from {command}")
+        peak = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+        samples.append((usage.ru_utime + usage.ru_stime, time.perf_counter() - start, peak))
+    return tuple(map(min, zip(*samples, strict=True)))
+
+
+def generate(lines, name="log.jsonl"):
+    with open(name, "w", encoding="utf-8") as file:
+        file.writelines(line + "\n" for line in lines)
+    return name
+
+
+def against_floor(label, lines, command=ANALYZE):
+    path = generate(lines)
+    floor, (cpu, _, peak) = measure([*FLOOR, path])[0], measure([*command, path])
+    size = os.path.getsize(path) / 1e6
+    print(f"{label:30} {size:6.0f} MB {cpu:6.2f} s {cpu / floor:5.1f}x floor {peak:5.0f} MB peak")
+    return cpu
+
+
+def main_table(scale):
+    against_floor("1 million small native events", inputs.native(scale(1_000_000)))
+    against_floor("native, large outputs", inputs.native_large(scale(320_000)))
+    against_floor("Claude Code", inputs.claude(scale(112_000)))
+    against_floor("Codex", inputs.codex(scale(226_000)))
+    against_floor("OTLP", inputs.otlp(scale(31_000)))
+
+
+def start_up(_):
+    path = generate(inputs.native(18))
+    floor = measure([*PYTHON, "-c", "import argparse, dataclasses, json, re"], 30)[0]
+    cached = [*PYTHON, "-c", "import lastsignal, sys; sys.exit(lastsignal.main())", "--no-ai"]
+    Path("lastsignal.py").write_bytes((ROOT / "lastsignal.py").read_bytes())
+    subprocess.run([*PYTHON, "-m", "compileall", "-q", "lastsignal.py"], check=True)
+    for label, command in (("20 events, as a script", ANALYZE), ("20 events, installed", cached)):
+        cpu = measure([*command, path], 30)[0]
+        print(f"{label:30} {cpu * 1000:6.0f} ms {cpu / floor:5.1f}x the imports")
+
+
+def shapes(scale):
+    kinds = {
+        "all identical": {"same": True},
+        "all failing": {"failing": True},
+        "all the same failure": {"failing": True, "same": True},
+        "all distinct": {},
+        "none answered": {"answered": False},
+    }
+    for label, options in kinds.items():
+        small = measure([*ANALYZE, generate(inputs.shape(scale(40_000), **options))])[0]
+        large = against_floor(label, inputs.shape(scale(400_000), **options))
+        print(f"{'':30} ten times the input takes {large / small:.1f} times as long")
+    against_floor("100,000 interleaved runs", inputs.shape(scale(600_000), runs=scale(100_000)))
+    against_floor("one 50 MB line", inputs.one_line(scale(50_000_000)))
+
+
+def readers(scale):
+    against_floor("message lists", inputs.messages(scale(3000)))
+    for path in sorted((ROOT / "tests" / "fixtures").iterdir()):
+        against_floor(path.name, inputs.copies(path)(scale(20_000)))
+
+
+def outputs(scale):
+    for label, command in {
+        "--json": [*ANALYZE, "--json"],
+        "report": [*PRODUCT, "report", "--no-ai", "-o", "report.md"],
+        "--html": [*ANALYZE, "--html", "page.html"],
+        "show": [*PRODUCT, "show"],
+    }.items():
+        against_floor(label, inputs.native(scale(200_000)), command)
+
+
+def folders(scale):
+    for label, count, size in (("large", 200, 10_000), ("small", 10_000, 20)):
+        os.mkdir(label)
+        for number in range(scale(count)):
+            lines = inputs.shape(size, failing=True) if number % 4 == 0 else inputs.native(size)
+            generate(lines, f"{label}/{number}.jsonl")
+        command = [*ANALYZE, label, "--html", "page.html"]
+        _, wall, peak = measure(command)
+        print(f"{scale(count):,} {label} runs: {wall:.2f} s, {peak:.0f} MB in the largest process")
+        if hasattr(os, "sched_setaffinity"):
+            cores = sorted(os.sched_getaffinity(0))
+            one, two = (
+                measure(command, preexec_fn=partial(os.sched_setaffinity, 0, cores[:n]))[1]
+                for n in (1, 2)
+            )
+            print(f"    two cores are {one / two:.2f} times as fast as one")
+
+
+CALLER = """
+import http.server, json, sys, threading, urllib.request
+class Model(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200), self.end_headers()
+        self.wfile.write(b'{"choices": [{"message": {"content": "ok"}}]}')
+    def log_message(self, *_): pass
+server = http.server.HTTPServer(("127.0.0.1", 0), Model)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+for n in range(int(sys.argv[1])):
+    body = json.dumps({"messages": [{"role": "user", "content": f"question {n} " * 100}]})
+    opener.open(f"http://127.0.0.1:{server.server_port}/chat/completions", body.encode()).read()
+"""
+
+
+def supervisor(scale):
+    run = [*PRODUCT, "run", "--no-ai", "--"]
+    path = generate(inputs.text(n, 74).replace("\n", " ") for n in range(scale(2_450_000)))
+    floor, cpu = measure(["sh", "-c", f"cat {path} | cat"], 5)[0], measure([*run, "cat", path], 5)
+    size = os.path.getsize(path) / 1e6
+    print(f"run, {size:.0f} MB of output: {cpu[0] / floor:.1f}x `| cat`, {cpu[2]:.0f} MB peak")
+    idle, busy = (
+        measure([*run, *command], 5)[0] - measure(command, 5)[0]
+        for command in ([*PYTHON, "-c", CALLER, calls] for calls in ("0", "1000"))
+    )
+    print(
+        f"run adds {idle * 1000:.0f} ms of CPU at start, {busy - idle:.2f} ms for each model call"
+    )
+
+
+GROUPS = {
+    f.__name__: f for f in (main_table, start_up, shapes, readers, outputs, folders, supervisor)
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+    parser.add_argument("--scale", type=float, default=1, help="shrink or grow the inputs")
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    for name in options.groups or GROUPS:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            os.environ["HOME"] = folder
+            GROUPS[name](lambda size: max(1, int(size * options.scale)))
+            os.chdir(ROOT)
+
+
+if __name__ == "__main__":
+    main()

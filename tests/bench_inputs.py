@@ -1,0 +1,162 @@
+"""Generators of the benchmark's inputs. Each yields the lines of a log, about `size` of them."""
+
+import json
+import random
+
+TOOLS = ("read_file", "search", "get_order", "update_order", "bash")
+WORDS = ("order", "parcel", "invoice", "def", "return", "value", "the", "of", "ledger", "42\n")
+TEXT = " ".join(random.Random(1).choices(WORDS, k=20_000))
+
+
+def text(number, length):
+    start = number * 37 % (len(TEXT) - length)
+    return f"{number} {TEXT[start : start + length]}"
+
+
+def stamp(number):
+    return f"2026-03-01T{number // 3600 % 24:02}:{number // 60 % 60:02}:{number % 60:02}Z"
+
+
+def arguments(number):
+    if TOOLS[number % 5] == "bash":
+        return {"command": f"python check.py --case {number}"}
+    return {"path": f"data/item-{number}.txt"}
+
+
+def event(number, kind, run="night", **fields):
+    return json.dumps({"timestamp": stamp(number), "trace_id": run, "event_type": kind, **fields})
+
+
+def native(size, output=30):
+    """Model call, tool call, result; one call in 50 fails."""
+    yield event(0, "agent_start", metadata={"task": "Reconcile the ledger"})
+    for n in range(size // 3):
+        tool, usage = TOOLS[n % 5], {"prompt_tokens": 900 + n % 999, "completion_tokens": 40}
+        yield event(3 * n, "model_call", operation="planner", status="success", metadata=usage)
+        yield event(3 * n + 1, "tool_call", operation=tool, metadata={"args": arguments(n)})
+        outcome = {"status": "success", "metadata": {"output": text(n, output)}}
+        if n % 50 == 7:
+            outcome = {"status": "failed", "error_message": f"HTTP 503 for item {n}"}
+        yield event(3 * n + 2, "tool_result", operation=tool, **outcome)
+    yield event(size, "agent_end", status="success", metadata={"output": "The ledger is done."})
+
+
+def native_large(size):
+    return native(size, output=8600)
+
+
+def shape(size, same=False, failing=False, answered=True, runs=1):
+    for n in range(size // 2):
+        run, which = f"run-{n % runs}", 0 if same else n
+        yield event(n, "tool_call", run, tool="search", metadata={"args": {"page": which}})
+        if not answered:
+            yield event(n, "tool_call", run, tool="fetch", metadata={"args": {"page": which}})
+        elif failing:
+            yield event(n, "tool_result", run, tool="search", error=f"no page {which}")
+        else:
+            yield event(n, "tool_result", run, tool="search", metadata={"output": text(which, 30)})
+
+
+def one_line(size):
+    yield event(0, "tool_call", tool="read_file", metadata={"args": {"path": "big.log"}})
+    yield event(1, "tool_result", tool="read_file", metadata={"output": TEXT * (size // len(TEXT))})
+
+
+def claude(size):
+    def row(n, kind, message, **more):
+        ids = {"parentUuid": f"{n - 1:036}", "uuid": f"{n:036}", "sessionId": "s" * 36}
+        place = {"cwd": "/srv/shop", "version": "2.1.0", "gitBranch": "main", "isSidechain": False}
+        body = {"type": kind, "message": {"role": kind, **message}, "timestamp": stamp(n)}
+        return json.dumps({**ids, **place, "userType": "external", **body, **more})
+
+    yield row(0, "user", {"content": "Reconcile the ledger"})
+    for n in range(1, size // 3):
+        usage = {"input_tokens": 9, "cache_creation_input_tokens": 300, "output_tokens": 70}
+        usage |= {"cache_read_input_tokens": 9000 + n, "service_tier": "standard"}
+        reply = {"id": f"msg_{n}", "type": "message", "model": "m", "usage": usage}
+        call = {"type": "tool_use", "id": f"t{n}", "name": TOOLS[n % 5], "input": arguments(n)}
+        output = text(n, 200 + n * 97 % 3000)
+        result = {"type": "tool_result", "tool_use_id": f"t{n}", "content": output}
+        yield row(3 * n, "assistant", reply | {"content": [{"type": "text", "text": text(n, 120)}]})
+        yield row(3 * n + 1, "assistant", reply | {"content": [call]})
+        yield row(3 * n + 2, "user", {"content": [result]}, toolUseResult={"stdout": output})
+
+
+def codex(size):
+    def row(n, kind, **payload):
+        return json.dumps({"timestamp": stamp(n), "type": kind, "payload": payload})
+
+    yield row(0, "session_meta", id="night", cwd="/srv/shop")
+    for n in range(size // 4):
+        usage = {"input_tokens": 9000 + n, "cached_input_tokens": 8000, "output_tokens": 70}
+        info = {"total_token_usage": usage, "last_token_usage": usage, "model_context_window": 9}
+        limits = {"primary": {"used_percent": 1.0, "window_minutes": 300, "resets_at": 1777213359}}
+        call = {"name": "exec_command", "arguments": json.dumps({"cmd": f"python check.py {n}"})}
+        head = f"Chunk ID: {n:x}\nWall time: 0.1 seconds\nProcess exited with code {n % 50 // 49}"
+        output = f"{head}\nOutput:\n{text(n, 200 + n * 97 % 3000)}"
+        yield row(n, "response_item", type="reasoning", summary=[], encrypted_content="gA" * 400)
+        yield row(n, "response_item", type="function_call", call_id=f"c{n}", **call)
+        yield row(n, "event_msg", type="token_count", info=info, rate_limits=limits)
+        yield row(n, "response_item", type="function_call_output", call_id=f"c{n}", output=output)
+
+
+def otlp(size, turns=10):
+    """GenAI spans, a batch on each line; each model span repeats its run's history."""
+
+    def span(trace, n, name, fields, parent="root"):
+        listed = [{"key": key, "value": {"stringValue": value}} for key, value in fields.items()]
+        start = 1_772_000_000_000_000_000 + (trace * 100 + n) * 10**9
+        ids = {"traceId": f"{trace:032x}", "spanId": f"{n:016x}" if parent else "root"}
+        times = {"startTimeUnixNano": str(start), "endTimeUnixNano": str(start + 10**8)}
+        return ids | times | {"parentSpanId": parent, "name": name, "attributes": listed}
+
+    for trace in range(size // turns):
+        history = [{"role": "user", "parts": [{"type": "text", "content": "Reconcile the ledger"}]}]
+        for n in range(turns):
+            ident, tool, output = f"c{trace}-{n}", TOOLS[n % 5], text(trace + n, 600)
+            call = {"type": "tool_call", "id": ident, "name": tool, "arguments": arguments(n)}
+            said = {"role": "assistant", "parts": [call]}
+            chat = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "openai"}
+            chat |= {"gen_ai.request.model": "m", "gen_ai.response.id": ident}
+            chat |= {"gen_ai.usage.input_tokens": "900", "gen_ai.usage.output_tokens": "40"}
+            chat |= {"gen_ai.input.messages": json.dumps(history)}
+            chat |= {"gen_ai.output.messages": json.dumps([said])}
+            work = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool}
+            work |= {"gen_ai.tool.call.id": ident, "gen_ai.tool.call.result": output}
+            work |= {"gen_ai.tool.call.arguments": json.dumps(arguments(n))}
+            spans = [span(trace, 2 * n, "chat", chat), span(trace, 2 * n + 1, tool, work)]
+            if n == turns - 1:
+                root = {"gen_ai.operation.name": "invoke_agent"}
+                spans.append(span(trace, 2 * turns, "agent", root, ""))
+            yield json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]})
+            result = {"type": "tool_call_response", "id": ident, "response": output}
+            history += [said, {"role": "tool", "parts": [result]}]
+
+
+def chat(turns, start=0):
+    messages = [{"role": "user", "content": "Reconcile the ledger"}]
+    for n in range(start, start + turns):
+        function = {"name": TOOLS[n % 5], "arguments": json.dumps(arguments(n))}
+        messages += [
+            {"role": "assistant", "tool_calls": [{"id": f"c{n}", "function": function}]},
+            {"role": "tool", "tool_call_id": f"c{n}", "content": text(n, 600)},
+        ]
+    return [*messages, {"role": "assistant", "content": "The ledger is done."}]
+
+
+def messages(size):
+    for n in range(size):
+        yield json.dumps({"messages": chat(20, n)})
+
+
+def copies(path):
+    """A fixture's records, repeated: for the formats that have no generator of their own."""
+
+    def lines(size):
+        source = path.read_text("utf-8")
+        records = source.splitlines() if path.suffix == ".jsonl" else [source]
+        records = [json.dumps(json.loads(record)) for record in records]
+        for n in range(size // len(records)):
+            yield from (record.replace("ID", f"n{n}x") for record in records)
+
+    return lines

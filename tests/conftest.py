@@ -1,0 +1,33 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+
+import lastsignal
+
+
+@pytest.fixture(autouse=True)
+def sandbox(tmp_path, monkeypatch):
+    """Each test has an empty folder, its own home, and none of the developer's settings."""
+    kept = ("PATH", "LANG", "SYSTEMROOT", "LD_LIBRARY_PATH", "LASTSIGNAL_", "PYTEST_")
+    for name in [name for name in os.environ if not name.startswith(kept)]:
+        monkeypatch.delenv(name)
+    for name in ("HOME", "TMPDIR", "PWD"):
+        (tmp_path / name).mkdir()
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.chdir(tmp_path / "PWD")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process. It asks no model unless given a server's URL."""
+
+    def run(*arguments):
+        words = [str(argument) for argument in arguments]
+        if words and words[0] != "help" and "--ollama-url" not in words:
+            words.insert(0, "--no-ai")
+        code = lastsignal.main(words)
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run

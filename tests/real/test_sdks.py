@@ -1,0 +1,59 @@
+"""Unmodified agents on real SDKs, against a scripted loopback model."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from scripted_model import ANSWER, answer
+from servers import serving
+from supervised import RUN, recorded, run
+
+AGENTS = sorted((Path(__file__).parent / "agents").glob("with_*"))
+FATES = {
+    "healthy": None,
+    "loop": "infinite_loop",
+    "unknown": "phantom_tool",
+    "done": "unread_error",
+    "crash": "crash",
+    "401": "model_error",
+    "context": "context_drowning",
+}
+SETTINGS = {
+    "OPENAI_API_KEY": "dummy-key",
+    "ANTHROPIC_API_KEY": "dummy-key",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "OTEL_SDK_DISABLED": "true",
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
+
+
+@pytest.mark.parametrize(("script", "mode"), [*((s, "plain") for s in FATES), ("done", "stream")])
+@pytest.mark.parametrize("agent", AGENTS, ids=lambda path: path.stem)
+def test_the_right_verdict(agent, script, mode):
+    environment = os.environ | SETTINGS | {"NODE_PATH": os.environ["LASTSIGNAL_NODE_MODULES"]}
+    interpreter = sys.executable if agent.suffix == ".py" else "node"
+    with serving(answer) as url:
+        done = run([*RUN, "--", interpreter, agent, f"{url}/{script}", mode], env=environment)
+    found = recorded()
+    assert (found.cause, found.task) == (FATES[script], "Refund order 7310"), done.stderr.decode()
+    if script in ("healthy", "done"):
+        assert (done.stdout.decode().strip(), found.tool_calls) == (ANSWER, 2)
+    if script == "healthy":
+        assert found.verdict == "survived"
+    if script == "crash":
+        assert "the card has expired" in found.summary
+    assert "dummy-key" not in Path("trace.jsonl").read_text()
+
+
+def test_the_tap_in_an_older_python():
+    agent = """
+import json, sys, urllib.request
+body = json.dumps({"messages": [{"role": "user", "content": "Hi"}]}).encode()
+urllib.request.urlopen(sys.argv[1] + "/healthy/v1/chat/completions", body).read()
+1 / 0
+"""
+    with serving(answer) as url:
+        run([*RUN, "--", os.environ["LASTSIGNAL_OLD_PYTHON"], "-c", agent, url])
+    assert (recorded().tool_calls, recorded().cause) == (1, "crash")

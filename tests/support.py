@@ -1,0 +1,78 @@
+"""Paths, and short ways to write a log and get its autopsy."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import lastsignal
+
+ROOT = Path(__file__).resolve().parent.parent
+TRACES, FIXTURES = ROOT / "traces", ROOT / "tests" / "fixtures"
+PRODUCT = [sys.executable, str(ROOT / "lastsignal.py")]
+EXCHANGE = re.compile(r"([\w.]+)\((.*?)\)(?:([=!])(.*))?", re.DOTALL)
+
+
+def events(script):
+    """Native events from the notation of `help RULE-ID`: ls(a)=x, ls(a)!error, say:text..."""
+    clock = 0
+    for word in shlex.split(script) if isinstance(script, str) else script:
+        if word.startswith("wait:"):
+            clock += int(word[5:])
+            continue
+        for event in events_of(word):
+            yield {"timestamp": 1_790_000_000 + clock, **event}
+
+
+def events_of(word):
+    if exchange := EXCHANGE.fullmatch(word):
+        tool, arguments, sign, output = exchange.groups()
+        yield {"event": "tool_call", "tool": tool, "metadata": {"args": arguments or "{}"}}
+        if sign == "=":
+            yield {"event": "tool_result", "tool": tool, "metadata": {"output": output}}
+        elif sign:
+            yield {"event": "tool_result", "tool": tool, "status": "failed", "error": output}
+        return
+    kind, sign, text = re.fullmatch(r"(\w+)([:!])(.*)", word, re.DOTALL).groups()
+    name = {"say": "assistant_message", "user": "user_message", "model": "model_call"}
+    event = {"event": name.get(kind, "agent_end")}
+    if sign == "!":
+        yield event | {"status": "failed", "error": text}
+    elif kind != "end":
+        yield event | {"metadata": {"output": text}}
+    else:
+        yield event | ({"metadata": {"signal": text}} if text[:3] == "SIG" else {"status": text})
+
+
+def write(rows, name="log.jsonl"):
+    """Write a script, or rows, as JSON lines."""
+    is_script = isinstance(rows, str) or isinstance(rows[0], str)
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(
+        "".join(json.dumps(row) + "\n" for row in (events(rows) if is_script else rows))
+    )
+    return path
+
+
+def autopsy(rows):
+    (only,) = lastsignal.autopsies(write(rows))
+    return only
+
+
+def fate(rows):
+    """The cause of death, or else the verdict."""
+    found = autopsy(rows)
+    return found.cause or found.verdict
+
+
+def steps_of(path):
+    (run,) = lastsignal.read_runs(lastsignal.Log(str(path)))
+    return [(step.kind, step.name, step.text, step.status) for step in run.steps]
+
+
+def fixture_rows(name):
+    (path,) = FIXTURES.glob(name + ".*")
+    text = path.read_text("utf-8")
+    return [json.loads(x) for x in (text.splitlines() if path.suffix == ".jsonl" else [text])]

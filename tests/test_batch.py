@@ -1,0 +1,75 @@
+"""Many runs: groups, the pool, and merging verdicts."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+from support import ROOT, TRACES, write
+
+import lastsignal
+
+
+@pytest.fixture
+def night():
+    for n in range(9):
+        write([f"load(a)!order {n}07 is locked"] * 3, f"logs/locked {n}.jsonl")
+    for n in range(3):
+        write(["ls(a)=x"] * 3, f"logs/loop{n}.jsonl")
+        write("end:ok", f"logs/fine{n}.jsonl")
+
+
+@pytest.mark.usefixtures("night")
+def test_deaths_are_grouped_with_numbers_masked_and_ranked(cli):
+    out = cli("logs", "-o", "summary.md").out
+    assert "12 of 15 runs died" in out
+    assert out.index("9 runs · retry loop in load · 36 steps wasted") < out.index("3 runs · inf")
+    assert "## 1. retry loop in load: 9 runs" in Path("summary.md").read_text("utf-8")
+    command = next(line for line in out.splitlines() if "locked " in line and "analyze" in line)
+    assert "retry loop" in cli(*shlex.split(command)[1:]).out
+
+
+@pytest.mark.usefixtures("night")
+def test_the_pool_gives_the_same_results_in_order(cli, monkeypatch):
+    alone = cli("logs", "--json").out
+    monkeypatch.setattr(lastsignal, "POOL_BYTES", 0)
+    assert cli("logs", "--json").out == alone
+
+
+@pytest.mark.usefixtures("night")
+def test_one_unreadable_file_is_named_and_stops_nothing(cli):
+    Path("logs/broken.gz").write_bytes(b"\x1f\x8bjunk")
+    Path("logs/notes.txt").write_text("hello")
+    done = cli("logs", "--json")
+    assert (done.code, done.out.count("\n")) == (1, 15)
+    assert "logs/broken.gz: it is damaged" in done.err
+    assert "passed over 1 file" in done.err
+
+
+def test_verdicts_read_back_whole_and_give_the_same_page(cli):
+    lines = cli(TRACES, "--json", "--html", "direct.html", "--testimony", "[step 1] I failed.").out
+    for number, line in enumerate(lines.splitlines()):
+        write([json.loads(line)], f"shards/{number:02}.jsonl")
+    assert cli("shards", "--json", "--html", "merged.html").out == lines
+    assert Path("merged.html").read_bytes() == Path("direct.html").read_bytes()
+
+
+def test_files_from_each_released_format_version_still_open(cli):
+    released = ROOT / "tests" / "released"
+    verdict = json.loads((released / "verdict-1.jsonl").read_text("utf-8"))
+    found = json.loads(cli(released / "verdict-1.jsonl", "--json").out)
+    assert found | verdict == found
+    (trace,) = lastsignal.autopsies(released / "trace-1.jsonl")
+    assert (trace.cause, trace.steps, trace.notes) == ("unread_error", 8, [])
+
+
+def test_verdicts_are_not_trusted(cli):
+    row = {"schema": 1, "verdict": "dead", "findings": [7], "summary": "\x1b[2J", "steps": "x"}
+    done = cli(write([row] * 7), "--html", "page.html", "-o", "report.md")
+    assert (done.code, "\x1b" in done.out) == (1, False)
+    assert "newer Last Signal" in cli(write([row | {"schema": 2}])).err
+
+
+def test_the_library_function_raises_on_what_is_no_trace():
+    with pytest.raises(lastsignal.Problem, match="No such file"):
+        lastsignal.autopsies("absent")

@@ -1,0 +1,87 @@
+"""The fault table, and errors given only as text."""
+
+import pytest
+
+from lastsignal import fault_of, gist, nature_of, reads_as_failure, remedy_for
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("429 Request too large: Limit 30000, Requested 41000", "oversized request"),
+        ("Error code: 429 - insufficient_quota", "quota"),
+        ("Error code: 429 - slow down", "rate limit"),
+        ("429 RESOURCE_EXHAUSTED", "rate or quota"),
+        ("HTTP 401", "credentials"),
+        ("500 no user query found in messages", "context"),
+        ("tool_use ids were found without tool_result", "broken history"),
+        ("ResponsibleAIPolicyViolation", "filter"),
+        ("tiny:1b does not support tools", "wrong model"),
+        ("Invalid JSON: EOF while parsing", "cut output"),
+        ("MALFORMED_FUNCTION_CALL", "unusable reply"),
+        ("Tool 'fax' not found", "unknown tool"),
+        ("MCP error -32602", "arguments"),
+        ("Max turns (10) exceeded", "step limit"),
+        ("JavaScript heap out of memory", "memory"),
+        ("sh: jq: command not found", "missing command"),
+        ("Read-only file system", "permission"),
+        ("ReadTimeout", "timeout"),
+        ("gateway returned 503", "outage"),
+        ("Connection refused", "connection"),
+        ("String to replace not found in file", "stale edit"),
+        ("File 'tool.py' not found", "not found"),
+        ("order 429 has 500 items", "other"),
+        ("Traceback (most recent call last):\n    get(timeout=3)\nKeyError: 1", "other"),
+    ],
+)
+def test_kinds(text, kind):
+    assert fault_of(text).kind == kind
+
+
+def test_a_suggested_command_holds_only_a_plain_name():
+    assert "`python3 -m pip install yaml`" in remedy_for("No module named 'yaml.cyaml'")
+    assert "rm" not in remedy_for("No module named 'x; rm -rf ~'")
+    assert "pip" not in remedy_for("No module named '--index-url'")
+
+
+@pytest.mark.parametrize(
+    ("tool", "text", "failed"),
+    [
+        ("get", "Error: no such order", True),
+        ("get", "ValueError: bad date", True),
+        ("get", "429 Too Many Requests", True),
+        ("post", '{"ok": false, "error": "channel is archived"}', True),
+        ("get", '{"content": [{"type": "text", "text": "missing required parameter"}]}', True),
+        ("query", '{"data": null, "errors": [{"message": "no"}]}', True),
+        ("refund", "No permit for this action", True),
+        ("search", "No results", False),
+        ("import_rows", '{"failed": 0, "errors": [], "error": null}', False),
+        ("lint", "Errors: 0", False),
+        ("read_file", "ERROR 02:00 disk full\nINFO 02:01 retrying", False),
+        ("get_job", '{"id": 4, "name": "nightly", "status": "failed", "error": "oom"}', False),
+        ("edit_file", "No changes were needed", False),
+    ],
+)
+def test_errors_given_only_as_text(tool, text, failed):
+    assert reads_as_failure(text, tool) is failed
+
+
+@pytest.mark.parametrize(
+    ("name", "nature"),
+    [
+        ("mcp__shop__getOrder", "read"),
+        ("email.search_emails", "read"),
+        ("issue_refund", "pay"),
+        ("run_shell_command", "shell"),
+        ("run_migration", "unknown"),
+        ("transfer_to_billing", "hand off"),
+        ("final_answer", "close"),
+    ],
+)
+def test_natures(name, nature):
+    assert nature_of(name) == nature
+
+
+def test_the_gist_is_the_line_that_says_most():
+    assert gist("Exit code 2\ncollecting\nerror: no such flag") == "error: no such flag"
+    assert gist("Traceback (most recent call last):\n  File x\nKeyError: 1") == "KeyError: 1"

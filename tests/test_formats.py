@@ -1,0 +1,197 @@
+"""Coding agents' and harnesses' logs."""
+
+import hashlib
+import json
+import os
+import re
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import FIXTURES, autopsy, fate, fixture_rows, steps_of, write
+
+import lastsignal
+
+FORMATS = [reader.name for reader in lastsignal.READERS if reader.name != "verdicts"]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_one_scripted_run_gets_the_same_cause_in_every_format(name):
+    found = autopsy(fixture_rows(name))
+    assert (found.format, found.cause, found.tool_errors) == (name, "unread_error", 1)
+    assert "card expired" in found.error
+    assert found.task == ("" if name == "codex-exec" else "Refund order 7310")
+    assert found.tool_calls == 1 + (name in ("swe-agent", "mini-swe", "openhands-v0"))
+    assert found.tokens in (0, 120)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_unknown_records_are_passed_over(name):
+    rows = fixture_rows(name)
+    assert fate([*rows[:1], {"type": "novelty", "x": [1]}, *rows[1:]]) == "unread_error"
+
+
+def claude(kind, content, **fields):
+    message = {"role": kind, "content": content}
+    return {"parentUuid": None, "sessionId": "s", "type": kind, "message": message, **fields}
+
+
+def bash(command, output, ident="1"):
+    call = {"type": "tool_use", "id": ident, "name": "Bash", "input": {"command": command}}
+    result = {"type": "tool_result", "tool_use_id": ident, "content": output, "is_error": True}
+    return [claude("assistant", [call]), claude("user", [result])]
+
+
+def test_claude_denials_interrupts_and_grep_are_no_faults():
+    rows = [claude("user", "<command-name>/clear</command-name>"), claude("user", "Tidy up")]
+    rows += bash("grep -r old src", "Exit code 1")
+    rows += bash("rm -r src", "The user doesn't want to proceed with this tool use.")
+    found = autopsy([*rows, claude("user", "[Request interrupted by user for tool use]")])
+    assert (found.task, found.verdict, found.tool_errors) == ("Tidy up", "unfinished", 0)
+
+
+def test_claude_counts_a_reply_and_a_resumed_row_once():
+    rows = [claude("assistant", f"part {n}", uuid=str(n)) for n in (1, 2)]
+    for output, row in zip((1, 40), rows, strict=True):
+        row["message"] |= {"id": "m", "usage": {"input_tokens": 100, "output_tokens": output}}
+    found = autopsy(rows * 2)
+    assert (found.steps, found.tokens) == (2, 140)
+
+
+def test_a_sub_agents_death_shows_in_its_parent():
+    write([claude("user", "Survey it"), claude("assistant", "Here it is.")], "logs/s.jsonl")
+    limit = claude("assistant", "You've hit your limit", isApiErrorMessage=True)
+    write([limit | {"isSidechain": True, "agentId": "a1"}], "logs/s/subagents/agent-a1.jsonl")
+    parent, child = lastsignal.autopsies("logs")
+    assert (child.parent, child.cause, parent.verdict) == ("s", "model_error", "survived")
+    assert parent.notes[0].startswith("Its sub-agent agent-a1 died of model error")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"subtype": "error_max_turns", "is_error": False}, "max_steps"),
+        ({"is_error": True, "result": "Invalid API key"}, "model_error"),
+        ({"is_error": True, "result": "Prompt is too long"}, "context_drowning"),
+        ({"result": "The word is ok."}, "survived"),
+    ],
+)
+def test_claude_results(fields, cause):
+    assert fate([{"type": "result", "subtype": "success", "session_id": "s", **fields}]) == cause
+
+
+def test_a_call_resent_under_one_id_replaces_the_abandoned_one():
+    call, result = bash("ls", "Exit code 2")
+    assert autopsy([call, call, result, call]).tool_calls == 2
+
+
+def test_codex_headers_do_not_hide_a_loop():
+    meta, *_, call, _, output, _, _ = fixture_rows("codex-rollout")
+    rows = [meta]
+    for n in "abc":
+        text = f"Chunk ID: {n}\nProcess exited with code 0\nOutput:\nsame"
+        rows += [call, output | {"payload": output["payload"] | {"output": text}}]
+    assert fate(rows) == "infinite_loop"
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "expected"),
+    [
+        ("codex-rollout", {"type": "turn_aborted", "reason": "interrupted"}, "unfinished"),
+        ("codex-rollout", {"type": "task_complete", "error": {"message": "429"}}, "model_error"),
+        ("codex-exec", {"type": "turn.failed", "error": {"message": "usage limit"}}, "model_error"),
+        ("gemini-chat", {"id": "9", "type": "error", "content": "[API Error: 400]"}, "model_error"),
+        ("gemini-chat", {"id": "9", "type": "info", "content": "Request cancelled."}, "unfinished"),
+        ("openhands-v1", {"kind": "ConversationErrorEvent", "code": "MaxIterations"}, "max_steps"),
+    ],
+)
+def test_recorded_endings(name, ending, expected):
+    ending = {"type": "event_msg", "payload": ending} if name == "codex-rollout" else ending
+    assert fate([fixture_rows(name)[0], ending]) == expected
+
+
+def test_a_gemini_shell_failure_marked_success():
+    response = {"functionResponse": {"response": {"output": "Output: boom\nExit Code: 2"}}}
+    call = {"name": "run_shell_command", "status": "success", "result": [response]}
+    message = {"id": "1", "type": "gemini", "toolCalls": [call]}
+    assert autopsy([{"sessionId": "s", "projectHash": "h", "messages": [message]}]).tool_errors == 1
+
+
+def test_harbor_gives_atif_its_ending(cli):
+    (trajectory,) = fixture_rows("atif")
+    write([trajectory | {"steps": trajectory["steps"][:1]}], "trial/agent/trajectory.json")
+    error = {"exception_type": "AgentTimeoutError", "exception_message": "after 900 seconds"}
+    write([{"trial_name": "t", "exception_info": error}], "trial/result.json")
+    done = cli("trial", "--json")
+    assert json.loads(done.out)["cause"] == "max_steps"
+    assert "passed over 1 file" in done.err
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "cause"),
+    [
+        ("swe-agent", "submitted (exit_cost)", "max_steps"),
+        ("swe-agent", "exit_context", "context_drowning"),
+        ("mini-swe", "LimitsExceeded", "max_steps"),
+        ("mini-swe", "RateLimitError", "model_error"),
+        ("mini-swe", "", "unfinished"),
+    ],
+)
+def test_swe_exit_statuses(name, status, cause):
+    (row,) = fixture_rows(name)
+    steps = {"trajectory": []} if name == "swe-agent" else {"messages": row["messages"][:1]}
+    assert fate([row | steps | {"info": {"exit_status": status}}]) == cause
+
+
+@pytest.mark.parametrize("pattern", ["{}.json", "event-{:05}-abc.json"])
+def test_a_folder_of_events_is_one_run_in_numeric_order(pattern):
+    events = fixture_rows("openhands-v1") if "event" in pattern else None
+    for number, event in enumerate(events or fixture_rows("openhands-v0")[0]["history"], 8):
+        write([event], "talk/events/" + pattern.format(number))
+    (found,) = lastsignal.autopsies("talk")
+    assert (found.run, found.cause) == ("talk", "unread_error")
+
+
+def eval_file(method=zipfile.ZIP_DEFLATED):
+    (log,) = fixture_rows("inspect")
+    with zipfile.ZipFile("log.eval", "w", method) as archive:
+        archive.writestr("samples/1_epoch_1.json", json.dumps(log.pop("samples")[0]))
+        archive.writestr("header.json", json.dumps(log))
+    return Path("log.eval")
+
+
+def test_inspect_archives():
+    assert steps_of(eval_file()) == steps_of(FIXTURES / "inspect.json")
+
+
+def test_zstd_is_read_or_the_converting_command_is_named(cli):
+    if sys.version_info >= (3, 14):
+        assert cli(eval_file(93)).code == 1
+        return
+    path = eval_file()
+    path.write_bytes(re.sub(rb"(?s)(PK\x01\x02.{6})\x08", b"\\1\x5d", path.read_bytes()))
+    assert "inspect log dump log.eval" in cli(path).err
+
+
+def test_from_finds_the_newest_log_for_this_folder(cli):
+    here, home = os.getcwd(), Path(os.environ["HOME"])
+    codex, gemini = fixture_rows("codex-rollout"), fixture_rows("gemini-chat")
+    codex[0]["payload"]["cwd"] = here
+    gemini[0]["projectHash"] = hashlib.sha256(here.encode()).hexdigest()
+    project = re.sub(r"[^A-Za-z0-9]", "-", here)
+    places = {
+        "claude": (f".claude/projects/{project}/%s.jsonl", fixture_rows("claude-code")),
+        "codex": (".codex/sessions/2026/11/02/rollout-%s.jsonl", codex),
+        "gemini": (".gemini/tmp/shop/chats/session-%s.jsonl", gemini),
+    }
+    for agent, (place, rows) in places.items():
+        assert cli("--from", agent).code == 2
+        os.utime(write(rows, home / (place % "old")), (1, 1))
+        os.utime(write(rows, home / (place % "new")), (2, 2))
+        elsewhere = json.loads(
+            json.dumps(rows).replace(here, "/x").replace('Hash": "', 'Hash": "0')
+        )
+        write(elsewhere, home / (place % "other").replace(project, "-x"))
+        assert json.loads(cli("--from", agent, "--json").out)["source"].endswith("new.jsonl")
+    assert "found no trace here" in cli("analyze").err

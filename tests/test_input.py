@@ -1,0 +1,122 @@
+"""Files as people really save them, and files that are no traces."""
+
+import gzip
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import FIXTURES, PRODUCT, TRACES, fixture_rows, write
+
+import lastsignal
+
+SAVES = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "banners": lambda text: f"\x1b[1mAgent 2.1\x1b[0m\n[info] starting\n{text}bye\n".encode(),
+    "cut last line": lambda text: (text + '{"event": "tool_c').encode(),
+    "no final newline": lambda text: text.rstrip().encode(),
+    "invalid bytes": lambda text: text.encode().replace(b"card", b"card\xff"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+def essence(path):
+    return [(a.cause, a.step, a.steps, a.tool_calls) for a in lastsignal.autopsies(path)]
+
+
+@pytest.mark.parametrize("save", SAVES)
+def test_each_way_of_saving_gives_the_clean_verdict(save):
+    for path in FIXTURES.iterdir():
+        Path("saved").write_bytes(SAVES[save](path.read_text("utf-8")))
+        assert essence("saved") == essence(path), path.name
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.iterdir()), ids=lambda path: path.stem)
+def test_an_indented_array_or_indented_records(path):
+    rows = fixture_rows(path.stem)
+    for text in (json.dumps(rows, indent=2), "\n".join(json.dumps(r, indent=4) for r in rows)):
+        Path("saved").write_text(text)
+        assert essence("saved") == essence(path)
+
+
+@pytest.mark.parametrize(
+    "broken", ['{"event": "tool_call", "x": true', '{"a":', "junk", "[" * 9999]
+)
+def test_a_malformed_line_is_named_and_the_rest_is_read(broken):
+    lines = (FIXTURES / "native.jsonl").read_text().splitlines()
+    Path("log").write_text("\n".join([lines[0], broken, *lines[1:]]))
+    (found,) = lastsignal.autopsies("log")
+    assert found.notes == ["Skipped 1 malformed line: line 2."]
+    assert [item["line"] for item in found.findings[0]["evidence"]] == [4, 5]
+
+
+def test_lines_are_null_inside_one_document():
+    for path in (FIXTURES / "seance.json", write(fixture_rows("seance"))):
+        (found,) = lastsignal.autopsies(path)
+        assert {row["line"] for row in found.timeline} == {None}
+
+
+def test_a_long_document_after_other_output_is_read_across_buffers():
+    steps = [{"type": "tool_call", "tool": "ls", "args": {"n": n}} for n in range(9000)]
+    document = json.dumps({"steps": steps}, indent=1)
+    Path("log").write_text(f"hello\n{document}\n{document}\nbye\n")
+    found = lastsignal.autopsies("log")
+    assert [a.tool_calls for a in found] == [9000, 9000]
+    assert found[0].notes[0].endswith(f"line 1, {2 * document.count(chr(10)) + 4}.")
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"", "an empty file"),
+        (b"dear diary\n", "plain text"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary data"),
+        (b'{"colour": "red"}', "keys: colour"),
+        (b"[1, 2]", "no JSON object"),
+        (b'{\n "steps": [\n  {"type": "final",\n', "cut off at line"),
+        (gzip.compress(b'{"event": "agent_start"}\n' * 9)[:-12], "damaged"),
+        (b"PK\x03\x04junk", "damaged"),
+    ],
+)
+def test_what_is_no_trace_gets_exit_2_and_a_reason(cli, content, said):
+    Path("log").write_bytes(content)
+    done = cli("log")
+    assert (done.code, done.out) == (2, "")
+    assert said in done.err
+
+
+def test_odd_values_give_no_traceback(cli):
+    Path("log").write_text(
+        '{"event": "tool_call", "tool": ["a"], "attempt": NaN, "ts": {}, "metadata": 3}\n'
+        '{"event": "tool_result", "status": 5, "error": "\\ud83d", "trace_id": null}\n'
+        f'{{"event": "model_call", "metadata": {{"prompt_tokens": {"9" * 400}}}}}\n'
+    )
+    done = cli("log", "--json", "-o", "out.md", "--html", "out.html")
+    assert json.loads(done.out)["tool_calls"] == 1
+
+
+@pytest.mark.parametrize(
+    ("limit", "content"),
+    [
+        ("MAX_RECORD", b'{"event": "' + b"x" * 200_000 + b'"}\n'),
+        ("MAX_RECORD", b"\n[\n" + b'{"event": "retry"},\n' * 9000),
+        ("MAX_UNPACKED", gzip.compress(b"\n" * 200_000)),
+        ("MAX_STEPS", b'{"event": "retry"}\n' * 1001),
+    ],
+    ids=["line", "document", "unpacked", "steps"],
+)
+def test_input_past_a_limit_is_refused(cli, monkeypatch, limit, content):
+    monkeypatch.setattr(lastsignal, limit, 1000)
+    Path("log").write_bytes(content)
+    done = cli("log")
+    assert done.code == 2
+    assert "limit" in done.err or "more than" in done.err
+
+
+def test_stdin():
+    data = gzip.compress((TRACES / "unread_error.json").read_bytes())
+    done = subprocess.run([*PRODUCT, "--no-ai", "--json", "-"], input=data, capture_output=True)
+    assert json.loads(done.stdout)["cause"] == "unread_error"

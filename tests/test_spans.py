@@ -1,0 +1,163 @@
+"""Span dialects and envelopes, and what it takes to count nothing twice."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import autopsy, fate, fixture_rows, write
+
+import lastsignal
+
+TASK, ANSWER = "Refund order 7310", "Your order has been refunded."
+CALL = {"id": "c", "function": {"name": "refund", "arguments": '{"order": "7310"}'}}
+HISTORY = [
+    {"role": "user", "content": TASK},
+    {"role": "assistant", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "c", "content": "Error: card expired"},
+    {"role": "assistant", "content": ANSWER},
+]
+
+
+def span(start, fields, parent="root", end=None, trace="t", error=None, **more):
+    return {
+        "name": "span",
+        "context": {"trace_id": trace, "span_id": str(start) if parent else "root"},
+        "parent_id": parent,
+        "start_time": start,
+        "end_time": end or start + 0.5,
+        "attributes": fields,
+        "status": {"status_code": "ERROR" if error else "OK", "description": error},
+        **more,
+    }
+
+
+def flattened(prefix, messages, inner="", call=""):
+    fields = {}
+    for n, message in enumerate(messages):
+        at = f"{prefix}.{n}.{inner}"
+        fields |= {at + key: value for key, value in message.items() if key != "tool_calls"}
+        if "tool_calls" in message:
+            parts = {"id": "c", **CALL["function"]}
+            fields |= {f"{at}tool_calls.0.{call}{key}": value for key, value in parts.items()}
+    return fields
+
+
+def openinference(asked, said):
+    return {
+        "openinference.span.kind": "LLM",
+        **flattened("llm.input_messages", asked, "message.", "tool_call."),
+        **flattened("llm.output_messages", [said], "message.", "tool_call."),
+    }
+
+
+def raw(asked, said):
+    values = {"input.value": {"messages": asked}, "output.value": {"choices": [{"message": said}]}}
+    return {"openinference.span.kind": "LLM"} | {k: json.dumps(v) for k, v in values.items()}
+
+
+def openllmetry(asked, said):
+    return flattened("gen_ai.prompt", asked) | flattened("gen_ai.completion", [said])
+
+
+def vercel(asked, said):
+    calls = [{"toolCallId": "c", "toolName": "refund", "input": "{}"}] * ("tool_calls" in said)
+    return {
+        "ai.operationId": "ai.generateText.doGenerate",
+        "ai.prompt.messages": json.dumps(asked),
+        "ai.response.text": said.get("content"),
+        "ai.response.toolCalls": json.dumps(calls),
+    }
+
+
+def turns(dialect, **options):
+    return [span(n, dialect(HISTORY[:n], HISTORY[n]), **options) for n in (1, 3)]
+
+
+def assert_the_scripted_run(rows):
+    found = autopsy(rows)
+    assert (found.cause, found.tool_calls, found.task) == ("unread_error", 1, TASK)
+
+
+@pytest.mark.parametrize("dialect", [openinference, raw, openllmetry, vercel])
+def test_dialects_with_no_tool_spans_in_any_order(dialect):
+    assert_the_scripted_run(turns(dialect))
+    assert_the_scripted_run(turns(dialect)[::-1])
+
+
+def test_old_genai_events():
+    spans = []
+    for n in (1, 3):
+        events = [{"name": f"gen_ai.{m['role']}.message", "attributes": m} for m in HISTORY[:n]]
+        events.append({"name": "gen_ai.choice", "attributes": {"message": json.dumps(HISTORY[n])}})
+        spans.append(span(n, {"gen_ai.operation.name": "chat"}, events=events))
+    assert_the_scripted_run(spans)
+
+
+def test_console_output_among_the_programs_prints():
+    Path("log").write_text("".join(f"{json.dumps(s, indent=4)}\nworking\n" for s in turns(raw)))
+    (found,) = lastsignal.autopsies("log")
+    assert found.cause == "unread_error"
+
+
+def test_jaeger_and_phoenix_envelopes():
+    jaeger, frame = [], []
+    for n, each in enumerate(turns(raw), 1):
+        tags = [{"key": key, "value": value} for key, value in each["attributes"].items()]
+        ids = {"traceID": "t", "spanID": str(n), "references": [{"spanID": "root"}]}
+        jaeger.append({**ids, "operationName": "chat", "startTime": n, "tags": tags})
+        row = {"name": "chat", "context.trace_id": "t", "context.span_id": str(n), "start_time": n}
+        frame.append(row | {f"attributes.{k}": v for k, v in each["attributes"].items()})
+    assert_the_scripted_run([{"data": [{"spans": jaeger}]}])
+    assert_the_scripted_run(frame)
+
+
+def test_traces_that_continue_each_other_are_one_run():
+    one, two = turns(raw, parent=None)
+    two["context"]["trace_id"] = "another"
+    assert_the_scripted_run([one, two])
+
+
+def test_a_second_instrumentor_counts_nothing_twice():
+    nested = [
+        span(s["start_time"] + 0.1, s["attributes"], str(s["start_time"])) for s in turns(raw)
+    ]
+    assert_the_scripted_run(turns(raw) + nested)
+    apart = [
+        span(n + 0.1, raw(HISTORY[:n], HISTORY[n]), None, n + 0.4, trace=f"t{n}") for n in (1, 3)
+    ]
+    assert_the_scripted_run(turns(raw) + apart)
+
+
+def test_an_error_that_climbs_is_blamed_where_it_began():
+    error, chain = "RateLimitError: 429", {"openinference.span.kind": "CHAIN"}
+    model = span(2, {"gen_ai.operation.name": "chat"}, "1", error=error)
+    found = autopsy(
+        [model, span(1, chain, end=3, error=error), span(0, chain, None, 4, error=error)]
+    )
+    assert (found.cause, found.steps) == ("model_error", 2)
+
+
+def test_an_unrelated_http_error_kills_nothing():
+    answer = span(1, raw(HISTORY[:1], HISTORY[3]))
+    assert fate([answer, span(2, {"http.method": "GET"}, error="404")]) == "survived"
+
+
+def test_spans_without_content_say_what_was_not_checked():
+    tool = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "get"}
+    found = autopsy([span(n, tool) for n in range(1, 9)])
+    assert (found.verdict, found.tool_calls, len(found.notes)) == ("unfinished", 8, 2)
+
+
+def test_langsmith_trees_and_upload_batches():
+    root, *children = fixture_rows("langsmith")
+    assert_the_scripted_run([root | {"child_runs": children}])
+    ends = ("outputs", "error", "end_time")
+    post = [{k: v for k, v in run.items() if k not in ends} for run in (root, *children)]
+    patch = [{k: v for k, v in run.items() if k in (*ends, "id")} for run in (root, *children)]
+    assert_the_scripted_run([{"post": post, "patch": patch}])
+
+
+def test_many_traces_in_one_file():
+    text = write(fixture_rows("spans")).read_text()
+    Path("log").write_text(text.replace("ID", "a") + text.replace("ID", "b"))
+    assert [(a.run, a.steps) for a in lastsignal.autopsies("log")] == [("a", 5), ("b", 5)]

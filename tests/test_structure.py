@@ -1,0 +1,74 @@
+"""The one file: its sections, its imports, and that it works alone."""
+
+import ast
+import re
+import shutil
+import subprocess
+import symtable
+import sys
+
+from support import ROOT, TRACES
+
+import lastsignal
+
+SOURCE = (ROOT / "lastsignal.py").read_text("utf-8")
+_, *PIECES = re.split(r"(?m)^# ==== (.+?) =+$", SOURCE)
+SECTIONS = dict(zip(PIECES[::2], PIECES[1::2], strict=True))
+
+
+def globals_in(code):
+    """The names that a section defines, and the global names that it uses."""
+    top = symtable.symtable("from __future__ import annotations\n" + code, "section", "exec")
+    defined = {s.get_name() for s in top.get_symbols() if s.is_assigned()}
+    used, tables = set(), [top]
+    for table in tables:
+        tables += table.get_children()
+        used |= {s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()}
+    return defined, used
+
+
+def test_a_section_uses_only_those_above_it():
+    below = set()
+    for name, code in reversed(SECTIONS.items()):
+        defined, used = globals_in(code)
+        assert not used & below, name
+        assert not defined & below, name
+        below |= defined
+
+
+def test_the_header_lists_the_sections_in_order():
+    listed = re.findall(r"(?m)^    ([A-Z][\w -]+?)  +[\w`]", lastsignal.__doc__)
+    assert listed == list(SECTIONS)
+
+
+def test_the_tap_stands_alone_and_parses_as_old_python():
+    defined, used = globals_in(SECTIONS["Tap"])
+    assert (used - defined) & vars(lastsignal).keys() <= {"os", "sys", "time", "__file__"}
+    assert ast.parse(SECTIONS["Tap"], feature_version=(3, 7)).body
+
+
+def test_every_import_is_from_the_standard_library():
+    modules = set()
+    for node in ast.walk(ast.parse(SOURCE)):
+        if isinstance(node, ast.Import):
+            modules |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            modules.add(node.module)
+    assert {module.split(".")[0] for module in modules} <= sys.stdlib_module_names
+
+
+def test_it_works_copied_alone():
+    shutil.copy(ROOT / "lastsignal.py", ".")
+    command = [sys.executable, "-I", "-S", "lastsignal.py", "--no-ai", TRACES / "crash.jsonl"]
+    done = subprocess.run(command, capture_output=True, check=False)
+    assert (done.returncode, done.stderr) == (1, b"")
+    assert b"cards.py:58" in done.stdout
+
+
+def test_importing_it_does_nothing_and_loads_nothing_heavy(tmp_path):
+    heavy = "{'urllib.request', 'socket', 'subprocess', 'concurrent.futures', 'typing'}"
+    code = "import argparse, dataclasses, sys; before = set(sys.modules); import lastsignal; "
+    code += f"print({heavy} & set(sys.modules) - before)"
+    done = subprocess.run([sys.executable, "-S", "-c", code], cwd=ROOT, capture_output=True)
+    assert done.stdout + done.stderr == b"set()\n"
+    assert not [*(tmp_path / "HOME").iterdir(), *(tmp_path / "TMPDIR").iterdir()]

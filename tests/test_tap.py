@@ -1,0 +1,120 @@
+"""The tap, over `http.client` and fetch. Real SDKs are in real/."""
+
+import gzip
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from servers import serving
+from supervised import RUN, agent, recorded, run
+from support import steps_of
+
+CLIENT = """
+    import json, urllib.request
+    def ask(messages, path="/v1/chat/completions?key=in-the-query"):
+        data, headers = json.dumps({"messages": messages}).encode(), {"X-Key": "in-a-header"}
+        return urllib.request.urlopen(urllib.request.Request(sys.argv[1] + path, data, headers))
+    history = [{"role": "user", "content": "Count"}]
+"""
+SAID = {"choices": [{"message": {"content": "Hello"}}]}
+PIECES = [{"choices": [{"delta": {"content": text}}]} for text in ("Hel", "lo")]
+SSE = [b"data: %s\n\n" % json.dumps(piece).encode() for piece in PIECES] + [b"data: [DONE]\n\n"]
+
+
+@pytest.mark.parametrize("data", [json.dumps(SAID).encode(), gzip.compress(b"".join(SSE)), SSE])
+def test_the_agent_gets_its_bytes_and_the_trace_gets_the_reply(data):
+    code = CLIENT + "    for line in ask(history): os.write(1, line)\n    ask([], '/other').read()"
+    with serving(lambda *_: (200, {}, data)) as url:
+        done = run([*agent(code), url])
+    assert done.stdout == (b"".join(data) if data is SSE else data)
+    assert [step[2] for step in steps_of("trace.jsonl")[1:-1]] == ["Count", "Hello"]
+    assert "in-" not in Path("trace.jsonl").read_text()
+    assert not os.listdir(os.environ["TMPDIR"])
+
+
+def counting(_, body):
+    call = {"id": f"c{len(body['messages'])}", "function": {"name": "add", "arguments": "{}"}}
+    return 200, {}, {"choices": [{"message": {"role": "assistant", "tool_calls": [call]}}]}
+
+
+def counter(turns, extra="pass"):
+    return f"""{CLIENT}
+    for n in range({turns}):
+        said = json.load(ask(history))["choices"][0]["message"]
+        {extra}
+        ident = said["tool_calls"][0]["id"]
+        history += [said, {{"role": "tool", "tool_call_id": ident, "content": f"{{n}} " * 99}}]
+    """
+
+
+def test_the_trace_grows_with_the_run_and_not_its_square():
+    with serving(counting) as url:
+        run([*agent(counter(40)), url])
+    assert (recorded().tool_calls, recorded().cause) == (40, "max_steps")
+    assert os.path.getsize("trace.jsonl") < 40 * 1000
+
+
+def test_an_agent_that_also_prints_events_is_not_counted_twice():
+    extra = (
+        "print('[tool_call] tool=add'); print('[tool_result] tool=add status=ok'); time.sleep(.1)"
+    )
+    with serving(counting) as url:
+        run([*agent(counter(3, extra)), url])
+    assert [step[0] for step in steps_of("trace.jsonl")[2:-1]] == ["call", "result"] * 3
+
+
+def test_a_refusal_and_its_retries_are_a_model_error_and_no_loop():
+    code = CLIENT + "    for _ in 'abc':\n        try: ask(history)\n"
+    code += "        except OSError as error: error.read()"
+    with serving(lambda *_: (429, {}, {"error": {"message": "slow down"}})) as url:
+        run([*agent(code), url])
+    assert [step[0] for step in steps_of("trace.jsonl")[1:-1]] == [
+        "user",
+        "model",
+        "model",
+        "model",
+    ]
+    assert recorded().summary.startswith("The model call failed 3 times (rate limit)")
+
+
+def test_it_chains_to_an_existing_sitecustomize_and_leaves_the_path_as_it_was():
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("MINE = True")
+    command = agent("import sitecustomize; print(sitecustomize.MINE, sys.path)")
+    environment = os.environ | {"PYTHONPATH": "site"}
+    alone = run([sys.executable, "agent.py"], env=environment).stdout
+    assert run(command, env=environment).stdout == alone
+    assert alone.startswith(b"True")
+
+
+def test_it_never_raises_into_the_agent():
+    code = CLIENT + "    import glob, shutil\n"
+    code += "    shutil.rmtree(glob.glob(os.environ['TMPDIR'] + '/*/spool')[0], True)\n"
+    code += "    print(json.load(ask(history))['choices'][0]['message']['content'])"
+    with serving(lambda *_: (200, {}, SAID)) as url:
+        done = run([*agent(code), url])
+    assert (done.returncode, done.stdout) == (0, b"Hello\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "python", "why"),
+    [(["--no-tap"], [], "was off"), ([], ["-I"], "did not load"), ([], [], "saw no model call")],
+)
+def test_when_nothing_is_recorded_it_says_why(flags, python, why):
+    run([*RUN, *flags, "--", sys.executable, *python, "-c", "pass"])
+    assert why in recorded().notes[0]
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
+def test_node_fetch():
+    Path("agent.mjs").write_text("""
+        const body = JSON.stringify({messages: [{role: "user", content: "Count"}]});
+        const reply = await fetch(process.argv[2] + "/chat/completions", {method: "POST", body});
+        process.stdout.write(await reply.text());
+    """)
+    with serving(lambda *_: (200, {}, SSE)) as url:
+        assert run([*RUN, "--", "node", "agent.mjs", url]).stdout == b"".join(SSE)
+    assert [step[2] for step in steps_of("trace.jsonl")[1:-1]] == ["Count", "Hello"]
