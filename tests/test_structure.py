@@ -24,7 +24,7 @@ def globals_in(code):
     for table in tables:
         tables += table.get_children()
         used |= {s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()}
-    return defined, used
+    return {name for name in defined & vars(lastsignal).keys() if name[:2] != "__"}, used
 
 
 def test_a_section_uses_only_those_above_it():
