@@ -12,7 +12,8 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 @pytest.fixture
-def visit(cli):
+def visit(cli, monkeypatch):
+    monkeypatch.delenv("TMPDIR")  # too long a path for Chromium's socket
     hostile = write([f"user:{MARKUP}", *[f"get({MARKUP})!{MARKUP}"] * 3])
     cli(TRACES, hostile, "--html", "page.html", "--testimony", "[step 1] I failed. I went home.")
     url, trouble = Path("page.html").resolve().as_uri(), []
