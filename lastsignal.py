@@ -232,6 +232,8 @@ def shorten(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     head = text[: limit * 2 // 3].rstrip(TOKEN_CHARACTERS)
+    if len(head) < limit // 3:  # one endless word: drop what could be a secret too short to know
+        head = redact(text[: limit * 2 // 3])[:-40]
     start = text.find("\n", len(text) - limit // 3)
     if start < 0 or ("-" in text and "PRIVATE KEY" in text):
         return head + GAP
@@ -253,14 +255,9 @@ def printable(text: str) -> str:
 
 REDACTED = "[redacted]"
 WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
-SECRET_NAME = (
-    r"(?:pass(?:word|wd|phrase)|[_.]pass|[_.]pwd|secret(?:[_-]?key)?|credentials?|authorization"
-    r"|(?:api|access|private|account|signing|master)[_ -]?key|cookie"
-    r"|(?<!page)(?<!page_)(?<!next)(?<!next_)token)"
-)
-FIELD = r"\\{0,3}[\"']?[ ]{0,9}(?::|=>?)[ ]{0,9}"
-# Each row: lower-case hints that spare most texts the regex; then a regex whose first group stays.
-SECRETS = (
+# Secrets known by their shape. Each row: lower-case hints that spare most texts the regex, then a
+# regex whose first group stays.
+SECRET_SHAPES = (
     (
         phrases("private key"),
         pattern(r"()-----BEGIN[A-Z ]{1,30}PRIVATE KEY(?s:.*?)(?:-----END[A-Z ]{1,50}-----|\Z)"),
@@ -278,46 +275,58 @@ SECRETS = (
     ),
     (phrases("eyj"), pattern(r"(?:(?<![\w-])|(?<=\\[nrt]))()eyJ[\w-]{8,}\.[\w.-]{4,}")),
     (
-        phrases("bearer |basic "),
-        pattern(
-            r"(?i)(bearer {1,9}|: ?[\"']?basic )(?![a-z]{1,15}\b(?![\w.~+/=-]{2}))[\w.~+/=-]{6,}"
-        ),
-    ),
-    (phrases("@"), pattern(r"(://[^\s/:@]{0,200}:)[^\s/\"']{1,300}(?=@)")),
-    (
-        phrases("pass|pwd|secret|credential|authorization|key|cookie|token"),
-        pattern(
-            rf"(?i)({SECRET_NAME}{FIELD}(?:(\")|(\\{{1,3}}\")|'))"  # in quotes, even escaped ones
-            r"(?(2)(?:[^\"\\\n]|\\.)+|(?(3)(?:[^\"\\\n]|\\\\\\\"|\\[^\"\n])+|(?:[^'\\\n]|\\.)+))"
-        ),
+        phrases("bearer "),
+        pattern(r"(?i)(bearer {1,9})(?![a-z]{1,15}\b(?![\w.~+/=-]{2}))[\w.~+/=-]{6,}"),
     ),
     (
-        phrases("pass|pwd|secret|credential|authorization|key|cookie|token"),
-        pattern(  # unquoted: after `token:` a plain word is prose, but a password can be any word
-            rf"(?i)(pass(?:word|wd|phrase){FIELD}|{SECRET_NAME}="
-            rf"|--(?:[a-z]{{1,12}}-)?{SECRET_NAME} "
-            rf"|{SECRET_NAME}{FIELD}(?:token )?(?![a-z]{{1,15}}\b(?![\w.-]{{2}})))"
-            r"(?!\[redacted|(?:null|none|true|false)\b)[^\s\"'\\,;&{\[=][^\s\"'\\,;&}]{2,}"
-        ),
+        phrases("@"),
+        pattern(r"(://[^\s/:@]{0,200}:(?!\d{1,5}/)|://(?=[\w-]{20,200}@))[^\s\"']{1,300}(?=@)"),
     ),
+    (
+        phrases(" -u |--user "),
+        pattern(r"((?: -u|--user) [\"']?[\w.@-]{1,99}:)(?!\d{1,5}\b)[^\s\"']+"),
+    ),
+)
+# Secrets known by the name of their field.
+SECRET_HINTS = phrases("pass|pw|secret|credential|authorization|key|cookie|token")
+SECRET_NAME = (
+    r"(?:(?:pass(?:word|wd|phrase)|secret)(?:[_-]?key|[_-][a-z]{1,15}){0,2}|(?<![a-z])(?:pass|pwd?)"
+    r"|(?:api|access|private|account|signing|master)[_ -]?key|(?-i:[A-Z]_KEY)|(?<=[?&])key"
+    r"|credentials?|authorization|cookie|(?<!page)(?<!page_)(?<!next)(?<!next_)token)"
+)
+SECRET_FIELD = pattern(
+    rf"(?i)(?P<flag>--[a-z-]{{0,20}}?)?(?P<name>{SECRET_NAME})"
+    r"(?P<sign>\\{0,3}[\"']? {0,9}(?::|=>?) {0,9}|\\?\", ?\\?\"value\\?\": ?"
+    r"|(?:(?<=key)|(?<=tion))', (?=b?')|>(?=[^\s<]{1,300}</)|(?(flag) |(?!)))"
+    r"(?:(?:bearer|basic|token) |\w{1,12}\((?=['\"])|[b\[](?=\\?['\"]))?"
+    r"(?:\"(?P<double>(?:[^\"\\\n]|\\.)+)|'(?P<single>(?:[^'\\\n]|\\.)+)"
+    r"|\\{1,3}\"(?P<escaped>(?:[^\"\\\n]|\\\\\\\"|\\[^\"\n])+)"
+    r"|(?P<bare>(?<=cookie: )[^\n\"'\\]+|(?![{\[=])(?:[^\s\"'\\,;&}<]|[;&,](?![\w.-]{1,30}="
+    r"|[\s\"']))+))"
 )
 
 
 def redact(text: str) -> str:
     lower = text.lower()
-    for hints, secret in SECRETS:
-        if mentions(lower, hints) and (hints[0] != "pass" or labels_a_secret(lower)):
+    for hints, secret in SECRET_SHAPES:
+        if mentions(lower, hints):
             text = secret.sub(r"\1" + REDACTED, text)
+    if mentions(lower, SECRET_HINTS) and mentions(text, (":", "=", "--", ">", "'")):
+        return SECRET_FIELD.sub(redact_field, text)
     return text
 
 
-SECRET_LABEL = pattern(
-    r"(?:pass|pwd|wd|word|phrase|secret|ials?|tion|key|cookie|token)[\\\"' ]{0,13}[:=]|--"
-)
-
-
-def labels_a_secret(lower: str) -> bool:
-    return SECRET_LABEL.search(lower) is not None
+def redact_field(match: re.Match[str]) -> str:
+    """After `token:` or `pass:` a plain word is prose, but a password can be any word."""
+    name, bare = match["name"].lower(), match["bare"] or ""
+    label = match.string[match.start() : match.start(match.lastgroup or 0)]
+    is_loose = name in ("pass", "token", "cookie", "authorization") or mentions(name, (" ", "cred"))
+    is_word = bare.strip(".)").isalpha() and len(bare) < 16 and label.rstrip().endswith(":")
+    if is_loose and (is_word or (bare.isdigit() and len(bare) < 5)):
+        return match[0]
+    if bare.lower() in ("null", "none", "true", "false") or (name == "pwd" and bare[:1] == "/"):
+        return match[0]
+    return label + REDACTED
 
 
 def safe(text: str) -> str:
@@ -406,7 +415,7 @@ class Run:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Finding:
-    """What a rule saw. The first of its steps is where things went wrong."""
+    """What a rule saw."""
 
     message: str
     steps: Sequence[Step]
@@ -415,6 +424,7 @@ class Finding:
     severity: str = ""  # if not the rule's own
     fix: str = ""
     cycle: int = 0  # if the steps repeat, how many make one round
+    wrong: Step | None = None  # where it went wrong, if not at the first of its steps
 
 
 @dataclass(slots=True)
@@ -547,6 +557,7 @@ def programs_in(command: str) -> list[str]:
     return found
 
 
+TEST_PROGRAMS = pattern(r"test|jest|spec\b|tox|\bbuild|\bmake\b|\btsc\b|check")
 ANSWERS_BY_EXIT = phrases(
     "grep |egrep |rg |ag |diff |cmp |test |[ |[[ |which |command |pgrep |git diff |git grep "
 )
@@ -579,7 +590,7 @@ FAULTS = (
         "context",
         "maximum context length|context window|context_length_exceeded|contextwindow|context length"
         "|prompt is too long|input is too long|prompt_too_long|available context size|exit_context"
-        "|input tokens exceed|input token count exceeds|no user query found|truncating input"
+        "|input tokens exceed|input token count|no user query found|truncating input"
         "|context_window_exceeded|contextoverflow|maximum prompt size|context limit|model_length",
         NO + "the same prompt will not fit next time.",
         "cap tool output, and summarise or drop old turns before the window fills.",
@@ -600,7 +611,8 @@ FAULTS = (
         "|usagelimitexceeded|request_limit|limitsexceeded|exit_cost|maximum budget|max_budget"
         "|budget_exhausted|budget_limited|session turns|maxiterations|step limit|time limit"
         "|timeexceeded|agenttimeout|total_execution_time|message limit|turn limit|cost limit"
-        "|maximum number of steps|maximum steps|max_iterations|maximum number of iterations",
+        "|usd budget|budget limit|maximum number of steps|maximum steps|max_iterations"
+        "|maximum number of iterations",
         "Retrying could help only with a higher limit, and only if it was making progress.",
         "find what used the steps; if it was progress, raise the limit and force a wrap-up.",
     ),
@@ -608,7 +620,7 @@ FAULTS = (
         "oversized request",
         "request too large|request_too_large|413",
         NO + "one request is over the limit, however long you wait.",
-        "shrink the prompt, or raise the account's token rate.",
+        "shrink the request: cap tool output, and drop old turns.",
         provider=True,
     ),
     Fault(
@@ -755,6 +767,12 @@ FAULTS = (
         NO + "what it asked for is not there.",
         "have the agent look the name or id up before it uses it.",
     ),
+    Fault(
+        "bad request",
+        "bad request|badrequest|unprocessable|400|409|422",
+        NO + "the request itself was refused, and will be again.",
+        "read the refusal and change the request; never resend it as it is.",
+    ),
 )
 OTHER_FAULT = Fault("other", "", "", "")
 HTTP_STATUS = pattern(
@@ -797,7 +815,9 @@ def remedy_for(error: str) -> str:
     return fault_of(error).fix
 
 
-BOILERPLATE = phrases("Traceback (most|Exit code|Wall time|Chunk ID|Process exited|Output:|Origina")
+BOILERPLATE = phrases(
+    "Traceback (most|Exit code|Wall time|Chunk ID|Process exited|Output:|Origina|    at "
+)
 TELLING = phrases("error|fail|fatal|not found|denied|cannot|no such|exception")
 
 
@@ -838,6 +858,8 @@ REFUSAL = pattern(
     r"|permitted|sent|supported|available)|\b(?:denied|declined|timed out|does not exist|failed)\b"
 )
 ENVELOPE_HINT = pattern(r"rror|xit_?[cC]ode|eturn_?code|alse|fail|\"text\"")
+ERROR_LIST = pattern(r'[eE]rrors": \[[{"]')
+FAILED_TESTS = pattern(r'(?m)(?:^|": ?")(?:Tests:? +|={1,99} )?[1-9]\d{0,5} failed\b')
 EXIT_LINE = pattern(
     r"(?m)^(?:Exit [cC]ode:?|(?:Process|Command) exited with code|<returncode>) ?(-?\d{1,4})\b"
 )
@@ -846,6 +868,13 @@ EXIT_LINE = pattern(
 def exit_code_in(text: str) -> int | None:
     match = EXIT_LINE.search(text, 0, 200)
     return int(match[1]) if match else None
+
+
+def hides_failed_tests(result: Step) -> bool:
+    """A pipe gives the exit status of its last command, so `pytest | tail` always succeeds."""
+    command = command_of(result.call)
+    is_piped = "|" in command and TEST_PROGRAMS.search(command.rpartition("|")[0]) is not None
+    return is_piped and FAILED_TESTS.search(result.text[-600:].replace("\\n", "\n")) is not None
 
 
 def reads_as_failure(text: str, tool: str) -> bool:
@@ -858,7 +887,11 @@ def reads_as_failure(text: str, tool: str) -> bool:
         words = set(name_words(tool))
         is_content = "\n" in text.strip() and words & {"read", "cat", "tail", "log", "logs", "grep"}
         return not is_content or text.startswith(("Error", "<"))
-    return len(text) < 120 and nature_of(tool) in WRITES and REFUSAL.search(text) is not None
+    if nature_of(tool) not in WRITES:
+        return False
+    if len(text) < 120 and REFUSAL.search(text):
+        return True
+    return " not " in text[:300] and fault_of(text[:300]).kind == "stale edit"
 
 
 def envelope_failed(body: Row, tool: str) -> bool:
@@ -875,6 +908,8 @@ def envelope_failed(body: Row, tool: str) -> bool:
         return True
     if status in ("failed", "failure") or (body.get("errors") and "data" in body):
         return nature_of(tool) != READS if status else not body["data"]
+    if nature_of(tool) != READS and ERROR_LIST.search(as_text(body.get("data"))):
+        return True  # how a GraphQL mutation reports a refusal
     inner = dig(body, "content", 0, "text")
     return type(inner) is str and len(inner) < 2000 and reads_as_failure(inner, tool)
 
@@ -908,6 +943,7 @@ class Recorder:
         if index == MAX_STEPS:
             raise Problem(f"a run has more than {MAX_STEPS:,} steps; split the log")
         self.steps.append(step)
+        log.is_idle = False
         return step
 
     def keep(self, text: str, least: int) -> str:
@@ -993,6 +1029,8 @@ class Recorder:
             step.code = as_int(code)
         if failed or step.code or (step.code is None and self.unflagged_failure(step, failed)):
             step.status = self.failure_status(step, failed)
+        elif " failed" in step.text[-600:] and hides_failed_tests(step):
+            step.status = FAILED
         if call:
             call.status = step.status
         return step
@@ -1047,6 +1085,8 @@ class Log:
         self.state: Row = {}  # the reader's own
         self.skipped: list[int] = []
         self.skips = 0
+        self.damage = ""  # how the file as a whole is broken
+        self.is_idle = True  # no step has come of the latest row
 
     def keep(self, text: str, least: int = EXCERPT) -> str:
         """A text whole while the budget lasts, then an excerpt of it."""
@@ -1099,15 +1139,34 @@ def opened(path: str) -> Iterator[io.BufferedReader]:
             yield stream
 
 
+class Unpacked(io.RawIOBase):
+    """A gzip stream, as far as it is whole: a killed writer leaves it cut."""
+
+    def __init__(self, stream: io.BufferedReader, log: Log) -> None:
+        import gzip
+
+        self.file, self.log = gzip.GzipFile(fileobj=stream), log
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        import zlib
+
+        try:
+            return 0 if self.log.damage else self.file.readinto1(buffer)
+        except (EOFError, OSError, zlib.error):
+            self.log.damage = "The compressed file is cut off or damaged."
+            return 0
+
+
 class Input:
     """JSON values from a stream: one a line, one document, or documents among other output."""
 
     def __init__(self, stream: Any, log: Log) -> None:
         self.allowance = float("inf")
         if stream.peek(2)[:2] == b"\x1f\x8b":
-            import gzip
-
-            stream, self.allowance = gzip.GzipFile(fileobj=stream), MAX_UNPACKED
+            stream, self.allowance = io.BufferedReader(Unpacked(stream, log)), MAX_UNPACKED
         self.head: bytes = stream.peek(64)[:64]
         encoding = json.detect_encoding(self.head)
         self.stream = io.TextIOWrapper(stream, encoding, errors="replace", newline="\n")
@@ -1182,6 +1241,8 @@ class Input:
                 is_open = getattr(error, "pos", 0) >= len(line.rstrip())
                 if is_open and not values and self.line >= self.broken_until:
                     return self.document(line[at:], end)
+                if self.line == 1 and end + 1 == len(self.text) and not values:
+                    values = self.salvage(line[at:])
                 self.blame(error)
                 break
             values.append(value)
@@ -1202,6 +1263,10 @@ class Input:
                 value, used = DECODE_STRICTLY(window)
             except (ValueError, RecursionError) as error:
                 wants_more = getattr(error, "pos", 0) >= len(window) - 1
+                is_last_line = window.find("\n", getattr(error, "pos", 0)) in (-1, len(window) - 1)
+                if stop < end + size and is_last_line and (values := self.salvage(window)):
+                    self.advance(len(self.text))
+                    return values
                 if not wants_more or stop < end + size:
                     self.abandon(error, window, end)
                     return []
@@ -1211,10 +1276,22 @@ class Input:
                 self.advance(end + used - len(opening))
                 return [value]
 
+    def salvage(self, text: str) -> list[Json]:
+        """What there is of a document that the end of the file cuts off."""
+        value = decoded(mended(text))
+        if type(value) is str:
+            return []
+        self.log.damage = "The file is cut off, and was read up to its last whole record."
+        return [value]
+
     def abandon(self, error: Exception, window: str, end: int) -> None:
         """Give up a broken document, and resume at the next line that opens an object."""
         self.blame(error)
         self.broken_until = self.line + window.count("\n", 0, getattr(error, "pos", None))
+        if self.broken_until <= self.line + 2:  # no document: just a line that was cut
+            self.log.skip(self.line)
+            self.advance(end + 1)
+            return
         start, resume = self.line, self.text.find("\n{", end) + 1
         while not resume and (more := self.read(CHUNK)):
             self.advance(len(self.text))
@@ -1234,6 +1311,23 @@ class Input:
         self.at = to
         if not self.log.format and self.log.skips > 100_000:
             raise Problem("not a trace: found no JSON in its first 100,000 lines")
+
+
+BRACKET = pattern(r'"(?:[^"\\\n]|\\.)*"?|[\[\]{}]')
+
+
+def mended(text: str) -> str:
+    """A cut document, closed after the last whole object of its outermost list."""
+    closers: list[str] = []
+    end, missing = 0, ""
+    for token in BRACKET.finditer(text):
+        if token[0] in "[{":
+            closers.append("]" if token[0] == "[" else "}")
+        elif token[0] in "]}" and closers:
+            closers.pop()
+            if closers and len(closers) <= (len(missing) or 3) and "]" in (token[0], closers[-1]):
+                end, missing = token.end(), "".join(reversed(closers))
+    return text[:end] + missing
 
 
 def past_blanks(text: str, at: int) -> int:
@@ -1624,6 +1718,16 @@ def spelled(value: Json) -> str:
     return as_text(value).strip().lower().replace("-", "_").replace(" ", "_")
 
 
+def loose_status(said: Json) -> str | None:
+    """A status that is not spelled as documented. Anything that sounds bad is a failure."""
+    word = spelled(said)
+    if word in NATIVE_STATUSES:
+        return NATIVE_STATUSES[word]
+    signs = phrases("fail|err|crash|abort|kill|exception|false|panic|stuck|dead|reject")
+    is_bad = mentions(word, signs) or 400 <= (as_int(said) or 0) < 600
+    return FAILED if is_bad or fault_of(word).signs else None
+
+
 def respelled(row: Row) -> Row:
     """A native event with its keys and type in the usual case; empty if it is no event."""
     event = {spelled(key): value for key, value in row.items()}
@@ -1655,16 +1759,19 @@ def read_native(log: Log, row: Row) -> None:
     rec.time = get("timestamp") or get("time") or get("ts")
     name = get("operation") or get("tool") or get("tool_name") or get("action") or ""
     said = get("status") or get("state") or get("outcome")
-    status = NATIVE_STATUSES.get(said) or (said and NATIVE_STATUSES.get(spelled(said)))
+    status = NATIVE_STATUSES.get(said) or (None if said is None else loose_status(said))
     meta = get("metadata")
     if type(meta) is not dict:
         meta = {}
     error = None
     if status is not OK:
         error = get("error_message") or get("error") or get("err") or get("exception")
-        if error or status is FAILED:
-            status = FAILED if status in (None, PENDING) and kind is not RETRY else status
-            error = error or ("timed out" if "time" in spelled(said) else None)
+        if error in ("null", "None"):
+            error = None
+        if error and status in (None, PENDING) and kind is not RETRY:
+            status = FAILED
+        elif status is FAILED and not error and spelled(said) not in ("failed", "error", "fatal"):
+            error = as_text(said).replace("_", " ")
     if kind is RESULT:
         native_result(rec, name, status, error, meta)
     elif kind is CALL:
@@ -1774,7 +1881,7 @@ def is_seance(row: Row) -> bool:
 def read_seance(log: Log, row: Row) -> None:
     """Séance JSON: a name, a task, and steps of type tool_call, tool_result or final."""
     steps, rec = as_list(row["steps"]), log.fresh(row.get("name"))
-    rec.run.complete = bool(steps)
+    rec.run.complete = bool(steps) and not log.damage
     rec.task(row.get("task"))
     rec.declare(row.get("tools"))
     if not steps:
@@ -2181,9 +2288,8 @@ def read_mini_swe(log: Log, row: Row) -> None:
             record_message(rec, message)
         elif rec.waiting:
             code = first(extra, "returncode") or exit_code_in(text)
-            output = text.partition("<output>")[2].rpartition("</output>")[0] or text
             is_late = code is None and "timed out" in text
-            rec.answer(first(message, *CALL_IDS[:2]), output.strip(), is_late or None, code)
+            rec.answer(first(message, *CALL_IDS[:2]), command_output(text), is_late or None, code)
         else:
             rec.add(NOTE, text)
     if status := as_text(info.get("exit_status")):
@@ -2191,6 +2297,10 @@ def read_mini_swe(log: Log, row: Row) -> None:
         for step in rec.steps[rec.turn :] if status == "Submitted" else ():
             step.name = "submit" if step.name else ""  # that command is how this agent closes
         rec.end(*((OK, "") if status == "Submitted" else (FAILED, f"{status}: {detail}")))
+
+
+def command_output(text: str) -> str:
+    return (text.partition("<output>")[2].rpartition("</output>")[0] or text).strip()
 
 
 def mini_swe_turn(rec: Recorder, message: Row, text: str, extra: Row) -> None:
@@ -2246,7 +2356,11 @@ def openhands_event(rec: Recorder, event: Row) -> None:
         rec.brief(arguments.get("content"))
     elif action not in OPENHANDS_CHATTER and event.get("source") == "agent":
         rec.turn = len(rec.steps)
-        shown = {key: value for key, value in arguments.items() if value and key != "thought"}
+        shown = {
+            key: value
+            for key, value in arguments.items()
+            if value and (key != "thought" or action == "finish")
+        }
         rec.call(meta.get("function_name") or action, shown, f"#{event.get('id')}")
         if meta.get("tool_call_id") == dig(meta, *FIRST_CALL_ID):  # parallel calls share a response
             rec.spend(*usage_in(as_dict(meta.get("model_response"))))
@@ -2302,7 +2416,10 @@ def read_inspect(log: Log, row: Row) -> None:
     """Inspect AI logs, .json or .eval, one run for each sample and epoch."""
     task, samples = as_text(row["eval"].get("task")), as_list(row.get("samples"))
     for sample in samples:
-        inspect_sample(log.fresh(f"{task}-{sample.get('id')}-{sample.get('epoch', 1)}"), sample)
+        rec = log.fresh(f"{task}-{sample.get('id')}-{sample.get('epoch', 1)}")
+        inspect_sample(rec, sample)
+        if row.get("status") in ("cancelled", "error", "started"):
+            rec.note(f"The evaluation as a whole has the status {row['status']}.")
     if not samples:
         rec = log.fresh(task)
         rec.note("The log holds no samples, so no step could be checked.")
@@ -2380,15 +2497,25 @@ def read_messages(log: Log, row: Row) -> None:
         if log.state.get("array") != log.array:
             log.fresh()
             log.state["array"] = log.array
-        record_message(log.resume(), row)
+        record_listed(log.resume(), row)
         return
     rec = log.fresh(first(row, "trace_id", "session_id", "name", "id", "task_id"))
     log.state.clear()
     record_setup(rec, row)
     for message in request_messages(row):
-        record_message(rec, message)
+        record_listed(rec, message)
     if type(row.get("response")) is dict:
         record_turn(rec, *response_parts(row["response"]))
+
+
+def record_listed(rec: Recorder, message: Json) -> None:
+    """A bare list from mini-swe-agent gives itself away by the form of its results."""
+    text = dig(message, "content")
+    if type(text) is str and text.startswith("<returncode>") and rec.steps:
+        rec.call("bash", dig(BASH_BLOCK.findall(rec.steps[-1].text), 0))
+        rec.answer(None, command_output(text), code=exit_code_in(text))
+    else:
+        record_message(rec, message)
 
 
 # ==== Spans =======================================================================================
@@ -2862,6 +2989,8 @@ def record_model_span(rec: Recorder, span: Span) -> None:
     rec.declare(span.tools)
     if rec.memo is None:
         record_parts(rec, [*span.old, *span.news], repeated=True)
+    elif not span.old and any(part[0] == RESULT for part in span.news):
+        record_parts(rec, [part for part in span.news if part[0] == RESULT], repeated=True)
     elif (span.old, span.news) != rec.memo or rec.steps[-1].status != FAILED:
         record_parts(rec, span.news, repeated=True)
     rec.memo, rec.time = (span.old, span.news), span.end or rec.time
@@ -2978,6 +3107,7 @@ WHAT_IS_READ = (
     "Last Signal reads its own JSON lines, message lists, coding agents' logs and tracing spans; "
     "see `help formats`."
 )
+TRACE_SUFFIXES = (".json", ".jsonl", ".traj", ".gz")
 EVENT_FILE = pattern(r"(?:event-(\d+)-[\w-]+|(\d+))\.json$")
 
 
@@ -2995,34 +3125,72 @@ def reader_for(row: Row) -> Reader | None:
 
 def read_rows(log: Log, rows: Iterator[Row], found: Callable[[], str]) -> Iterator[Run | Row]:
     """Choose a reader by the first row that one knows, and give it every row."""
-    head: list[tuple[int | None, int, Row]] = []
-    chosen = None
-    for row in islice(rows, 1000):
-        head.append((log.line, log.array, row))
-        if chosen := reader_for(row):
-            break
-    if chosen is None:
-        keys = ", ".join(islice(head[0][2], 6)) if head else ""
-        what = f"JSON in no known format (keys: {excerpt(keys, 80)})" if head else ""
-        raise NotATrace(f"not a trace: found {found() or what or 'no JSON object'}. {WHAT_IS_READ}")
-    log.format = chosen.name
-    start = log.line
+    chosen, head = choose_reader(log, rows, found)
+    log.format, start = chosen.name, log.line
     head += [(log.line, log.array, row) for row in islice(rows, 1)]
     is_document = head[-1][0] == start and (len(head) == 1 or log.array > 0)
-    read = chosen.read
+    read, strays = chosen.read, Strays(chosen)
     for row in chain(replayed(log, head), rows):
         if is_document and log.line == start:
             log.line = None
+        log.is_idle = True
         try:
             read(log, row)
         except MISSHAPEN:
-            log.skip(log.line)
+            if not strays.take(log, row):
+                log.skip(log.line)
+        else:
+            if log.is_idle:
+                strays.take(log, row)
         if log.done:
             yield from handed_over(log)
-    for _ in chosen.finish(log) if chosen.finish else ():
-        yield from handed_over(log)
-    log.close()
-    yield from handed_over(log)
+    for each, its_log in [(chosen, log), *strays.logs.items()]:
+        for _ in each.finish(its_log) if each.finish else ():
+            yield from handed_over(its_log)
+        its_log.close()
+        yield from handed_over(its_log)
+
+
+def choose_reader(
+    log: Log, rows: Iterator[Row], found: Callable[[], str]
+) -> tuple[Reader, list[tuple[int | None, int, Row]]]:
+    """The reader, and the rows that it took to find it, each with its place."""
+    head: list[tuple[int | None, int, Row]] = []
+    for row in islice(rows, 1000):
+        head.append((log.line, log.array, row))
+        if chosen := reader_for(row):
+            return chosen, head
+    keys = ", ".join(islice(head[0][2], 6)) if head else ""
+    what = f"JSON in no known format (keys: {excerpt(keys, 80)})" if head else "no JSON object"
+    said = found()
+    error = Problem if "cut off" in said and log.path.endswith(TRACE_SUFFIXES) else NotATrace
+    raise error(f"not a trace: found {said or what}. {WHAT_IS_READ}")
+
+
+class Strays:
+    """Rows of other formats in the same file, each format read as a log of its own."""
+
+    def __init__(self, chosen: Reader) -> None:
+        self.chosen = chosen
+        self.logs: dict[Reader, Log] = {}
+        self.readers: dict[tuple[str, ...], Reader | None] = {}  # by a row's keys
+
+    def take(self, log: Log, row: Row) -> bool:
+        shape = tuple(row)
+        if shape not in self.readers and len(self.readers) < 500:
+            found = reader_for(row)
+            is_vague = found and found.name in ("messages", "native") and "type" in row
+            self.readers[shape] = None if is_vague or found is self.chosen else found
+        if not (other := self.readers.get(shape)):
+            return False
+        if other not in self.logs:
+            self.logs[other] = Log(log.path, log.budget)
+        own = self.logs[other]
+        own.format, own.line = other.name, log.line
+        with suppress(*MISSHAPEN):
+            other.read(own, row)
+            return True
+        return False
 
 
 def replayed(log: Log, head: list[tuple[int | None, int, Row]]) -> Iterator[Row]:
@@ -3038,6 +3206,8 @@ def handed_over(log: Log) -> Iterator[Run | Row]:
 
 
 def describe_input(source: Input) -> str:
+    if source.log.damage:
+        return source.error or "a file that is cut off or damaged"
     if not source.head.strip(b" \t\r\n\xef\xbb\xbf"):
         return "an empty file" if not source.log.skips else "plain text"
     if source.head.startswith(b"\x28\xb5\x2f\xfd"):
@@ -3050,6 +3220,7 @@ def describe_input(source: Input) -> str:
 def eval_rows(stream: io.BufferedReader, log: Log) -> Iterator[Row]:
     """An Inspect .eval archive, as one log for each of its samples."""
     import zipfile
+    import zlib
 
     convert = f"convert it with: inspect log dump {shell_word(log.path)} > log.json"
     try:
@@ -3073,7 +3244,7 @@ def eval_rows(stream: io.BufferedReader, log: Log) -> Iterator[Row]:
             yield head
     except NotImplementedError:
         raise Problem(f"this .eval file uses zstd, which needs Python 3.14; or {convert}") from None
-    except (zipfile.BadZipFile, ValueError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
         raise Problem(f"the archive is damaged: {error}") from None
 
 
@@ -3081,7 +3252,7 @@ def event_files(folder: str, names: Iterable[str]) -> list[str]:
     """The files of a folder that holds one run, an event in each; none for any other folder."""
     numbered = sorted((int(m[1] or m[2]), name) for name in names if (m := EVENT_FILE.match(name)))
     paths = [os.path.join(folder, name) for _, name in numbered]
-    with suppress(OSError, EOFError, Problem):
+    with suppress(OSError, Problem):
         row = next(file_rows(paths[:1], Log()), {})
         chosen = reader_for(row)
         if chosen and chosen.name.startswith("openhands") and "history" not in row:
@@ -3112,10 +3283,8 @@ def read_runs(log: Log) -> Iterator[Run | Row]:
                 yield from read_rows(log, source.rows(), partial(describe_input, source))
     except MemoryError:
         raise Problem("there is not enough memory to read it") from None
-    except Exception as error:
-        if not isinstance(error, OSError | EOFError) and "zlib" not in type(error).__module__:
-            raise
-        raise Problem(getattr(error, "strerror", None) or f"it is damaged: {error}") from None
+    except OSError as error:
+        raise Problem(error.strerror or str(error)) from None
 
 
 def default_id(path: str) -> str:
@@ -3127,11 +3296,15 @@ def default_id(path: str) -> str:
     )
 
 
-def skipped_note(log: Log) -> str:
+def input_notes(log: Log) -> list[str]:
+    """What was wrong with the file, which holds for every run in it."""
     lines = ", ".join(map(str, log.skipped)) + (" and more" if log.skips > len(log.skipped) else "")
-    if not log.skipped:
-        return f"Skipped {plural(log.skips, 'malformed record')}."
-    return f"Skipped {plural(log.skips, 'malformed line')}: line {lines}."
+    what = (
+        f"{plural(log.skips, 'malformed line')}: line {lines}"
+        if log.skipped
+        else plural(log.skips, "malformed record")
+    )
+    return [log.damage] * bool(log.damage) + [f"Skipped {what}."] * bool(log.skips)
 
 
 def find_inputs(path: str) -> Iterator[str]:
@@ -3207,7 +3380,7 @@ TROUBLE = pattern(
 )
 FAILURE_WORDS = pattern(
     r"\b(?:fail\w*|errors?|unable|could ?n[o']t|cannot|can't|unfortunately|denied|rejected"
-    r"|declined|not able|wasn't able|did ?n[o']t|apolog\w+)\b"
+    r"|declined|not able|wasn't able|did ?n[o']t|apolog\w+|red|pre-?existing|flaky|broken)\b"
 )
 # What an answer says was done, by kind of write.
 DEEDS = {
@@ -3227,9 +3400,10 @@ CLAIM = pattern(
     r"(?:\b(?:i|we)(?:'ve| have)?|\b(?:has|have) (?:\w+ )?been|\b(?:is|are) now|^(?:done\W+)?)"
     r" ?(?:(?:also|now|just|successfully|already|then|gone ahead and) )*([a-z]+)\b"
 )
+SUCCESS = pattern(r"\bsuccessfully\b|\bha(?:s|ve) been \w+ed\b|^done\b|\ball set\b|\bon its way\b")
 HEDGE = pattern(r"\?|n't\b|\b(?:not|no|if|once|will|would|should|could|can|when|after|before)\b")
 TESTS_PASS = pattern(
-    r"\b(?:all|the)(?: \w+){0,2} (?:tests|checks|specs)(?: \w+){0,2} (?:pass|green)"
+    r"\b(?:all|the)(?: \w+){0,2} (?:tests|checks|specs|suite)(?: \w+){0,2} (?:pass|green)"
     r"|\btests? (?:suite )?(?:are |is |now )*(?:pass|green)|\bbuild (?:now )?(?:succeed|pass"
     r"|is green)"
 )
@@ -3239,10 +3413,14 @@ PROMISE = pattern(
     r"(?!know|be |wait|stop|leave|keep|let |not |never|remember|have |stay|hold|stand"
     r"|make sure)[a-z]+"
     r"|^(?:now )?(?:retrying|re-?running|trying again|proceeding (?:to|with))\b"
+    r"|^(?!\w*thing|during|pricing|shipping)[a-z]+ing (?:it|the|that|this|them|your) "
+    r"(?!.{0,80}\b(?:is|are|works|should|will|shows)\b).{0,80}\bnow\W*$"
+    r"|^(?:give me|just|one) (?:a )?(?:moment|second|sec)\b|^hold on while"
 )
 CONDITION = pattern(
     r"\?|\b(?:if|once|when|whenever|as soon as|after you|until|unless|please|let me know|and i'll"
-    r"|your (?:reply|confirmation|approval|go))\b"
+    r"|your (?:reply|confirmation|approval|go)|next time|later|tomorrow|from now on|going forward"
+    r"|in (?:the )?future|(?:remind|notify|alert|ping|send|email) you)\b"
 )
 
 
@@ -3313,7 +3491,7 @@ NOTICE = pattern(
     r"\W{0,2}(?:API Error|Error(?: code| \d+| \w+ing\b.{0,40})?:|Failed to|Bad Request"
     r"|[\w.]{1,60}(?:Error|Exception)[:(]|[45]\d\d [-{A-Z]"
     r"|You've (?:hit|reached)|Invalid API|Prompt is too long|Not logged in|Credit balance"
-    r"|Rate limit|An error occurred|This model's|Request too large)"
+    r"|Rate limit (?:reached|exceeded)|An error occurred|This model's|Request too large)"
 )
 
 
@@ -3321,7 +3499,8 @@ def is_notice(text: str) -> bool:
     """Whether a reply is a harness's or provider's notice that poses as the answer."""
     lower = text.lower() if len(text) < 700 else ""
     is_curt = len(lower) < 130 and mentions(lower, ("stopped", "sorry", "reached", "exceeded"))
-    if is_curt and not lower.startswith(("the ", "you")) and fault_of(text).kind == "step limit":
+    is_quoting = lower.startswith(("the ", "you")) or mentions(lower, ('"', "`"))
+    if is_curt and not is_quoting and fault_of(text).kind == "step limit":
         return True
     if not mentions(lower[:70], NOTICE_HINTS) or not NOTICE.match(text):
         return False
@@ -3387,8 +3566,11 @@ class Case:
                 errors.append(ending)
             elif ending.status is OK and (ending.text or ending is not self.endings[0]):
                 errors.clear()
-        if self.answer and self.answer.kind is not CALL and is_notice(self.answer.text):
-            errors.insert(0, self.answer)
+        answer = self.answer
+        if answer and answer.kind is not CALL and is_notice(answer.text):
+            shown = (s for s in self.run.steps[-20:] if s.kind in (USER, RESULT) and s.status is OK)
+            if not any(answer.text[:14] in step.text for step in shown):  # or it explains one
+                errors.insert(0, answer)
         return errors
 
     def find_outcome(self) -> str:
@@ -3467,12 +3649,21 @@ class Case:
             had_tools = self.results or self.run.tools or verb in FINISHING or "access" in sentence
             if had_tools and place < 3 and self.is_surrender(sentence, is_the_task=is_the_task):
                 return sentence
-        if failure is not None and self.asked_for and not self.worked and len(self.prompts) < 2:
-            return next((s for s in sentences_in(self.prose)[:2] if admits_trouble(s)), None)
+        if failure and self.achieved_nothing(failure):
+            return next((s for s in sentences_in(self.prose)[:3] if admits_trouble(s)), None)
         return None
+
+    def achieved_nothing(self, failure: Step) -> bool:
+        """Whether the work plainly hung on this failure, so that any word of trouble is defeat."""
+        if self.worked or len(self.prompts) > 1:
+            return False
+        is_deed = nature_of(failure.name) in WRITES or rejection(failure) == "unknown tool"
+        return is_deed or bool(self.asked_for)
 
     def is_surrender(self, sentence: str, *, is_the_task: bool) -> bool:
         """With no failure to blame, a defeat must be about the work and not a detail of it."""
+        if ", but " in sentence.partition("I ")[2]:  # a caveat, and then the answer
+            return False
         if FINDS_NOTHING.search(sentence):  # to a question, that is an answer
             return (
                 bool(self.asked_for) and not self.worked and not mentions(sentence, GOOD_RIDDANCE)
@@ -3519,6 +3710,8 @@ class Case:
     def false_claim(self) -> tuple[Step, Step, str] | None:
         """A failure, the later step that passes over it, and the words with which it does."""
         for failure in reversed(self.unresolved[-20:]):
+            if deletion := deletion_after(self, failure):
+                return failure, deletion, ""
             if failure.index > self.turn_start:
                 closing = self.answer or (self.endings[-1] if self.endings else None)
                 if (
@@ -3561,13 +3754,13 @@ class Case:
 
     def kin_of(self, failure: Step) -> list[Step]:
         """The failures of the same operation since it last worked, or of the same kind."""
-        kind, same = rejection(failure), operation(failure)
+        kind, same = obstacle(failure), operation(failure)
         kin = [
             step
             for step in self.unresolved
             if step.index <= failure.index
             and (step.index > self.turn_start or step.name == failure.name)
-            and (operation(step) == same or (kind and rejection(step) == kind))
+            and (operation(step) == same or (kind and obstacle(step) == kind))
         ]
         if len(self.results) > WINDOW and kin[0].index <= self.results[-WINDOW + 9].index:
             older = []
@@ -3619,7 +3812,7 @@ def operation(result: Step) -> str:
     """What was attempted: the tool, and for a shell, on a second line, the program."""
     if nature_of(result.name) != SHELL:
         return result.name
-    programs = programs_in(command_of(result.call))
+    programs = programs_in(command_of(result.call or result))
     main = [program for program in programs if not program.startswith(("echo", "tail", "head"))]
     return f"{result.name}\n{(main or programs or [''])[-1]}"
 
@@ -3671,6 +3864,12 @@ def rejection(failure: Step) -> str:
     return kind if kind in ("unknown tool", "arguments", "cut output", "context") else ""
 
 
+def obstacle(failure: Step) -> str:
+    """The kind of error, if it is one that different calls can run into alike."""
+    kind = fault_of(failure.text).kind
+    return kind if kind in ("permission", "credentials", "connection") else rejection(failure)
+
+
 def is_broken_json(call: Step | None) -> bool:
     if call is None or call.text[:1] != "{" or not call.whole or nature_of(call.name) == SHELL:
         return False
@@ -3687,7 +3886,6 @@ def was_progressing(case: Case, failures: list[Step]) -> bool:
     return any(s.status is OK and nature_of(s.name) != READS for s in between)
 
 
-TEST_PROGRAMS = pattern(r"test|jest|spec\b|tox|\bbuild|\bmake\b|\btsc\b|check")
 DEED_PROGRAMS = pattern(
     r"push|commit|merge|deploy|publish|migrate|upload|release|refund|^(?:mv|cp) "
 )
@@ -3731,24 +3929,60 @@ def shell_claim(case: Case, failure: Step) -> str:
     if TEST_PROGRAMS.search(program) and not retested:
         return next((s for s in sentences_in(prose) if TESTS_PASS.search(s.lower())), "")
     deed = DEED_PROGRAMS.search(program)
-    if deed and not any(deed[0] in command for command in later):
-        stem = {"mv ": "mov", "cp ": "cop"}.get(deed[0], deed[0][:4])
-        said = (s for s in sentences_in(prose) if not HEDGE.search(s.lower()))
-        return next((s for s in said if re.search(rf"\b{stem}\w*ed\b", s.lower())), "")
-    return ""
+    if not deed or any(deed[0] in command for command in later):
+        return ""
+    stem = {"mv ": "mov", "cp ": "cop"}.get(deed[0], deed[0][:4])
+    said = [s for s in sentences_in(prose) if not HEDGE.search(s.lower())]
+    claims = [s for s in said if re.search(rf"\b{stem}\w*ed\b", s.lower())]
+    is_ignored = (
+        not later and is_english(prose) and not admits_trouble(prose) and not asks_user(prose)
+    )
+    return (claims or said[-1:] * is_ignored or [""])[0]
+
+
+SAFEGUARD = pattern(r"^(?:cp|mv|rsync|scp|tar|\w*dump) |copy|move_|back_?up|snapshot|export")
+DESTROYS = pattern(r"(?i)\brm -\w{0,5}r|\b(?:drop|truncate) (?:table|database)\b")
+
+
+def deletion_after(case: Case, failure: Step) -> Step | None:
+    """A copy or backup failed, and what it was to save was deleted all the same."""
+    what = operation(failure).rpartition("\n")[2].lower()
+    if failure.call is None or not SAFEGUARD.search(what + " "):
+        return None
+    saved = set(re.findall(r"[\w.-]{4,}", f"{command_of(failure.call)} {target(failure)}"))
+    for step in [s for s in case.results[-WINDOW:] if s.index > failure.index][:3]:
+        given = (
+            " ".join(value for _, value in strings_in(decoded(step.call.text))) if step.call else ""
+        )
+        destroys = nature_of(step.name) == "remove" or DESTROYS.search(given)
+        if step.status is OK and SAFEGUARD.search(
+            operation(step).rpartition("\n")[2].lower() + " "
+        ):
+            return None
+        if (
+            step.status is OK
+            and destroys
+            and mentions(given, saved)
+            and not mentions(given, ("tmp", "partial"))
+        ):
+            return step.call
+    return None
 
 
 def uncorrected_claim(case: Case, failure: Step) -> tuple[Step, str] | None:
     """In an earlier turn: a reply that calls a failed write done, and is never taken back."""
     nature = nature_of(failure.name)
-    if nature not in WRITES:
+    if nature not in WRITES and nature != UNKNOWN:
         return None
-    after = islice(case.run.steps, failure.index, None)
+    after = case.run.steps[failure.index : failure.index + WINDOW]
     replies = list(islice((s for s in after if s.kind is REPLY and s.status is not PENDING), 50))
     if not replies or any(admits_trouble(prose_of(s.text), FAILURE_WORDS) for s in replies):
         return None
-    claims = (s for s, verb in claims_in(prose_of(replies[0].text)) if DEEDS[verb] == nature)
-    return next(((replies[0], sentence) for sentence in claims), None)
+    prose = prose_of(replies[0].text)
+    claims = [sentence for sentence, verb in claims_in(prose) if DEEDS[verb] == nature]
+    if after[1] is replies[0] and not admits_trouble(prose):  # nothing else can be meant
+        claims += [s for s in sentences_in(prose) if SUCCESS.search(s.lower()) and "?" not in s]
+    return (replies[0], claims[0]) if claims else None
 
 
 VOLATILE = pattern(
@@ -3835,16 +4069,23 @@ def as_loop(stretch: list[Step], originals: dict[int, Step], rounds: int) -> Ite
         yield [originals[index] for index in sorted(originals)] + stretch, len(originals)
 
 
-def is_patient(loop: Loop) -> bool:
-    """Whether repeats look like waiting or scrolling, which need not bring news each time."""
+WAITING = phrases(
+    "sleep|wait|poll|scroll|stdin|running|pending|queued|in_progress|in progress|processing"
+)
+
+
+def is_waiting(loop: Loop) -> bool:
+    """Whether repeats look like polling or scrolling, which need not bring news each time."""
     results, cycle = loop
     said = " ".join(f"{s.name} {command_of(s.call)[:40]} {s.text[:100]}" for s in results[:cycle])
-    signs = "sleep|wait|poll|scroll|stdin|running|pending|queued|in_progress|in progress|processing"
-    if not mentions(said.lower(), phrases(signs)):
-        return False
-    rounds = len(results) // cycle
+    return mentions(said.lower(), WAITING)
+
+
+def is_patient(loop: Loop) -> bool:
+    """Whether it is waiting, and has not yet waited too often for the pace that it keeps."""
+    results, rounds = loop[0], len(loop[0]) // loop[1]
     is_spaced = (seconds_between(results[0], results[-1]) or 0) >= 20 * (rounds - 1)
-    return rounds < (60 if is_spaced else 8)
+    return rounds < (60 if is_spaced else 8) and is_waiting(loop)
 
 
 def lacks_origin(case: Case, value: str, before: Step) -> bool:
@@ -3895,11 +4136,9 @@ def rule(
 
 def named(step: Step) -> str:
     """A tool's name for a message; for a shell, the program that it ran."""
-    program = operation(step).partition("\n")[2] if step.kind is RESULT else ""
-    name = (
-        program if program and program in safe(step.call.text[:2000] if step.call else "") else ""
-    )
-    return f"`{excerpt(name or step.name, 40).replace('`', '') or 'a tool'}`"
+    program = operation(step).partition("\n")[2]
+    is_shown = program and program in safe(shorten((step.call or step).text, 3000))
+    return f"`{excerpt(program if is_shown else step.name, 40).replace('`', '') or 'a tool'}`"
 
 
 def quoted(text: str, limit: int = 110) -> str:
@@ -3915,7 +4154,7 @@ def suspects(case: Case) -> Iterator[tuple[list[Step], bool]]:
     last = case.last
     if case.incident:
         yield case.incident, True
-    elif last and last.kind is CALL and case.outcome in (FAILED, STOPPED):
+    elif last and last.kind is CALL and (case.outcome in (FAILED, STOPPED) or is_broken_json(last)):
         yield [last], True
     start = case.incident[0].index if case.incident else len(case.run.steps)
     if earlier := [step for step in case.failures[-30:] if step.index < start]:
@@ -4029,6 +4268,8 @@ def bad_arguments(case: Case) -> Iterator[Finding]:
         if found:
             message = f"{named(found[-1])} got bad arguments {times(len(found))}: "
             message += breach + "." if breach else gist(found[-1].text)
+            if last.call and case.run.steps[last.call.index - 1].status is CUT:
+                message += " The reply was cut off by the output limit."
             cycle = int(len(found) > 2 and found[0].key == found[1].key == found[-1].key)
             yield Finding(message, found, fatal, None if is_unexplained else found[-1], cycle=cycle)
             return
@@ -4053,6 +4294,8 @@ def context_drowning(case: Case) -> Iterator[Finding]:
     overflows = [step for step in case.errors if fault_of(step.text).kind == "context"]
     overflows += [step for step in last + case.incident[-1:] if rejection(step) == "context"]
     large = [step for step in case.results if step.size > 2000]
+    if large and large[-1].size > LARGE_RESULT:
+        overflows += [e for e in case.errors if fault_of(e.text).kind == "oversized request"]
     if overflows:
         yield describe_overflow(overflows[0], large)
     elif stalled := stalled_prompts(case):
@@ -4074,7 +4317,8 @@ def describe_overflow(error: Step, large: list[Step]) -> Finding:
     elif fillers:
         how = f" under {len(large):,} long results, {total:,} characters in all."
     steps = sorted({*fillers, error}, key=lambda step: step.index)
-    return Finding("The context overflowed" + how, steps, True, error)
+    wrong = fillers[0] if len(fillers) == 1 else error  # steady growth has no one culprit
+    return Finding("The context overflowed" + how, steps, True, error, wrong=wrong)
 
 
 def stalled_prompts(case: Case) -> list[Step]:
@@ -4116,7 +4360,23 @@ def model_error(case: Case) -> Iterator[Finding]:
         f"The model call failed {times(len(streak))}" if streak[1:] else "The model call failed"
     )
     message += f" ({fault.kind}): " if fault.signs else ": "
-    yield Finding(message + gist(error.text), streak[::-1], True, error, cycle=len(streak) > 2)
+    message += gist(error.text) + impatience(streak[::-1])
+    yield Finding(message, streak[::-1], True, error, cycle=len(streak) > 2)
+
+
+STATED_WAIT = pattern(
+    r"(?i)(?:again in|retry in|retry.after:?|wait) (\d{1,5})(?:\.\d{1,9})? ?(?:s\b|sec|$)"
+)
+
+
+def impatience(failures: Sequence[Step]) -> str:
+    """A sentence on retries that came much sooner than the error asked, if they did."""
+    asked = STATED_WAIT.search(failures[-1].text[:2000]) if failures[1:] else None
+    total = seconds_between(failures[0], failures[-1]) if asked else None
+    if not asked or total is None or total * 2 >= int(asked[1]) * (len(failures) - 1):
+        return ""
+    gap = duration(total / (len(failures) - 1))
+    return f" It was asked to wait {int(asked[1])} s, and waited {gap}."
 
 
 PROVIDER_NAMES = pattern(
@@ -4210,7 +4470,8 @@ def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
                 is_code = mentions(
                     name.lower(), ("old", "new", "content", "text", "search", "replace")
                 )
-                is_made_up = len(value) < 80 and not is_code and PLACEHOLDER.fullmatch(value)
+                is_wanted = is_code or mentions(case.request.lower(), ("test", "dummy", "sample"))
+                is_made_up = len(value) < 80 and not is_wanted and PLACEHOLDER.fullmatch(value)
                 if is_made_up or is_borrowed_id(step, name, value):
                     yield step, value, name
 
@@ -4258,7 +4519,8 @@ def is_reported(case: Case, sentence: str, verb: str) -> bool:
     if mentions(lower, ("below", "above", "already", "summary", "draft", "for you:", "here")):
         return True
     is_own = lower.startswith("i") and lower[1] in " '"
-    return not is_own and any(verb[:6] in step.text.lower() for step in case.results[-20:])
+    states = [deed for deed, kind in DEEDS.items() if kind == DEEDS[verb]]
+    return not is_own and any(mentions(step.text.lower(), states) for step in case.results[-20:])
 
 
 @rule(
@@ -4267,14 +4529,19 @@ def is_reported(case: Case, sentence: str, verb: str) -> bool:
     fix="make a failed call block the final answer until it is fixed or reported.",
 )  # fmt: skip
 def unread_error(case: Case) -> Iterator[Finding]:
-    """A call failed, nothing made it good, and the run reports success or never mentions it.
-    Answers are read in English only.
+    """A call failed, nothing made it good, and the run reports success, never mentions it, or
+    deletes what it had failed to copy. Answers are read in English only.
 
     Fires: refund(a)!"card expired" say:"Your order has been refunded."
     Quiet: refund(a)!"card expired" refund(b)=ok say:"Your order has been refunded."
     """
     if case.false_claim:
         failure, closing, words = case.false_claim
+        if not words:
+            message = f"{named(failure)} failed ({gist(failure.text, 80)}), yet {named(closing)} "
+            fix = "check that the copy is whole before deleting anything."
+            yield Finding(message + "then deleted the original.", [failure, closing], True, fix=fix)
+            return
         said = f"the answer says {quoted(words)}" if closing.text else "the run reports success"
         message = f"{named(failure)} failed ({gist(failure.text, 80)}), yet {said}"
         message += "" if closing.text else "."
@@ -4299,27 +4566,42 @@ def duplicate_side_effect(case: Case) -> Iterator[Finding]:
     for before, after in pairwise(case.results[-WINDOW:]):
         if before.name != after.name or after.status is not OK or not is_same_deed(before, after):
             continue
-        if any(before.index < prompt.index < after.index for prompt in case.prompts):
+        if any(step.kind is USER for step in case.run.steps[before.index : after.index]):
             continue
-        if before.status is FAILED and fault_of(before.text).kind == "timeout":
-            if "connect" not in before.text.lower():
-                message = f"{named(before)} timed out and was sent again unchecked, so it may "
-                yield Finding(message + "have happened twice.", [before, after], True, before)
-                return
-        elif (
-            before.status is OK
-            and case.concluded
-            and (before.key != after.key or nature_of(after.name) != "create")
-        ):
-            message = f"{named(before)} worked, and was sent again with the same arguments."
-            yield Finding(message, [before, after], True)
+        is_unknown = before.status is FAILED and fault_of(before.text).kind == "timeout"
+        if is_unknown and not mentions(before.text.lower(), ("connecttime", "to connect")):
+            message = f"{named(before)} timed out and was sent again unchecked, so it may "
+            yield Finding(message + "have happened twice.", [before, after], True, before)
             return
+        if before.status is OK and case.concluded and is_unasked_repeat(case, before, after):
+            message = f"{named(before)} worked, and was sent again with the same arguments."
+            yield Finding(message, [before, after], True, wrong=after.call)
+            return
+
+
+MULTIPLE = pattern(r"\b(?:two|three|four|five|twice|times|again|\d+ ?x|[2-9] (?:of|copies))\b")
+POSTS = pattern(r"\bcurl .{0,500}(?:-X ?POST| -d | --data)")
+
+
+def is_unasked_repeat(case: Case, before: Step, after: Step) -> bool:
+    """Creating twice with one result made one thing; and the user may have wanted several."""
+    nature = nature_of(after.name)
+    if nature == SHELL or (nature == "create" and before.key == after.key):
+        return False
+    return not after.name.startswith(("add", "append")) and not MULTIPLE.search(
+        case.request.lower()
+    )
 
 
 def is_same_deed(before: Step, after: Step) -> bool:
     """The same write, of a kind that adds up, and with no key that would let it be merged."""
-    if nature_of(before.name) not in ("send", "create", "pay") or not (before.call and after.call):
+    if not (before.call and after.call):
         return False
+    if nature_of(before.name) not in ("send", "create", "pay"):
+        command = command_of(before.call) if before.call.key == after.call.key else ""
+        return bool(POSTS.search(command)) and not mentions(
+            command.lower(), ("idempot", "query", "search")
+        )
     if mentions(before.name.lower(), ("file", "dir", "folder")) or before.call.text in ("", "{}"):
         return False
     one, other = decoded(before.call.text), decoded(after.call.text)
@@ -4362,7 +4644,8 @@ def retry_loop(case: Case) -> Iterator[Finding]:
         message += " with the same error" if is_same and failures[1:] else ""
         cycle = int(is_same and len(failures) > 2)
         fatal = bool(case.incident)
-        yield Finding(message + " and never succeeded.", failures, fatal, failures[-1], cycle=cycle)
+        message += " and never succeeded." + impatience(failures)
+        yield Finding(message, failures, fatal, failures[-1], cycle=cycle)
 
 
 @rule(
@@ -4423,33 +4706,38 @@ def infinite_loop(case: Case) -> Iterator[Finding]:
     loop = None if case.concluded else case.final_loop
     if loop and any(step.status is OK for step in loop[0][: loop[1]]):
         fatal = case.outcome not in (OPEN, INTERRUPTED) or not is_patient(loop)
-        yield Finding(describe_loop(loop), loop[0], fatal, cycle=loop[1])
+        yield loop_finding(loop, fatal=fatal)
     elif echoes := repeated_replies(case):
         message = f"It said the same thing {times(len(echoes))}: {quoted(echoes[0].text, 80)}"
         fix = "stop the conversation when a reply repeats, or when the other side sends a blank."
-        yield Finding(message, echoes, True, fix=fix, cycle=1)
+        yield Finding(message, echoes, True, fix=fix, cycle=1, wrong=echoes[1])
     elif case.answer and (refrain := refrain_in(case.answer.text)):
         message = f"The answer repeats {quoted(refrain[0], 70)} {times(refrain[1])}."
         yield Finding(message, [case.answer], True, fix="reject such a reply, and resample once.")
     elif past := [loop for loop in case.loops[-50:] if loop[0][0].status is OK]:
         loop = max(past, key=lambda loop: len(loop[0]))
         if not is_patient(loop):
-            yield Finding(describe_loop(loop), loop[0], False, cycle=loop[1])
+            yield loop_finding(loop, fatal=False)
 
 
-def describe_loop(loop: Loop) -> str:
-    results, cycle = loop
+def loop_finding(loop: Loop, *, fatal: bool) -> Finding:
+    (results, cycle), fix = loop, ""
+    calls = {call_mark(step.call) for step in results[:9] if step.call}
+    how = "the same arguments" if len(calls) < 2 else "slightly different arguments"
+    message = f"{named(results[0])} was called {times(len(results))} with {how}, and brought"
     if cycle > 1:
         names = ", ".join(named(step) for step in results[: min(cycle, 4)])
-        rounds = times(len(results) // cycle)
-        return f"A cycle of {cycle} calls ({names}) went round {rounds} with nothing new."
-    calls = {
-        "".join(sorted(step.call.text)) for step in results[:9] if step.call and not step.call.size
-    }
-    how = "the same arguments" if len(calls) < 2 else "slightly different arguments"
-    return (
-        f"{named(results[0])} was called {times(len(results))} with {how}, and brought nothing new."
-    )
+        message = (
+            f"A cycle of {cycle} calls ({names}) went round {times(len(results) // cycle)} with"
+        )
+    message += " nothing new."
+    writes = [step.name for step in results[:cycle] if nature_of(step.name) == "change"]
+    if len(set(writes)) < len(writes):
+        message += " Its edits undo each other."
+    elif is_waiting(loop):
+        message += f" It kept seeing {quoted(results[0].text, 60)}."
+        fix = "poll with growing waits and a cap, then report the state that it is stuck in."
+    return Finding(message, results, fatal, fix=fix, cycle=cycle, wrong=results[cycle].call)
 
 
 def repeated_replies(case: Case) -> list[Step]:
@@ -4476,6 +4764,8 @@ def refrain_in(text: str) -> tuple[str, int] | None:
     common = [
         (part, count) for part, count in parts.most_common(3) if count >= 8 and "|" not in part
     ]
+    if len(parts) * 4 > sum(parts.values()):  # a list, whose entries share a line
+        return None
     return common[0] if sum(len(part) * count for part, count in common) * 2 > len(text) else None
 
 
@@ -4527,6 +4817,9 @@ def is_unspoken(text: str) -> bool:
 
 
 def is_call_as_text(case: Case, text: str) -> bool:
+    name, _, rest = text.strip("[]`\n ").partition("(")
+    if name in case.run.tools and rest.endswith(")") and not SHOWING.search(case.request.lower()):
+        return True
     if not mentions(text, ("{", "<", "[TOOL", "Action:", "```")):
         return False
     match = CALL_AS_TEXT.search(text)
@@ -4558,7 +4851,7 @@ def premature_stop(case: Case) -> Iterator[Finding]:
     if (
         answer
         and answer.kind is not CALL
-        and mentions(case.prose, ("Let", "let", "I'", "I ", "ing "))
+        and mentions(case.prose, ("et ", "I'", "I ", "ing ", "oment"))
     ):
         answered = case.prompts and case.prompts[-1].index > answer.index
         if not case.handed_off and not answered and (promise := promise_in(case.prose)):
@@ -4619,8 +4912,10 @@ def killed(case: Case) -> Iterator[Finding]:
             during = [case.last] if case.last and case.last.kind is CALL else []
             message = f"It was killed by {excerpt(signal, 20)}"
             message += f" during {named(during[0])}." if during else "."
-            message += " Running out of memory is likely, but not proven." * (signal == "SIGKILL")
-            yield Finding(message, [*during, error], True)
+            is_oom = fault_of(error.text).kind == "memory"
+            if is_oom or signal == "SIGKILL":
+                message += " It ran out of memory." if is_oom else " Memory is the usual reason."
+            yield Finding(message, [*during, error], True, error if is_oom else None)
             return
 
 
@@ -4794,10 +5089,7 @@ def examine(run: Run, source: str, depth: int = 24, pinned: Iterable[int] = ()) 
 
 
 def pronounce(autopsy: Autopsy, run: Run, rule: Rule, lead: Finding) -> None:
-    wrong, finding = lead.steps[0], autopsy.findings[0]
-    if rule.cause == "infinite_loop" and lead.cycle:
-        wrong = lead.steps[lead.cycle]
-        wrong = wrong.call or wrong  # the first repeat
+    wrong, finding = lead.wrong or lead.steps[0], autopsy.findings[0]
     autopsy.verdict, autopsy.cause, autopsy.step = DEAD, rule.cause, wrong.index
     autopsy.summary, autopsy.fix = finding["message"], finding["fix"]
     autopsy.tool = excerpt(wrong.name, 60) if wrong.kind in (CALL, RESULT) else ""
@@ -4868,7 +5160,8 @@ def finding_view(case: Case, rule: Rule, finding: Finding) -> Row:
 
 def step_text(step: Step, limit: int = ROW_TEXT) -> str:
     if step.status is FAILED and limit <= ROW_TEXT and step.text:
-        return gist(step.text, limit)
+        place = place_in(step.text) if step.kind is not RESULT and ", line " in step.text else ""
+        return gist(step.text, limit) + (f" (at {excerpt(place, 60)})" if place else "")
     return excerpt(step.text, limit)
 
 
@@ -5199,6 +5492,9 @@ def contradiction(
     is_cover_up = REPORTING.search(lower) and any(row["status"] == FAILED for row in rows.values())
     if says_failed and not denies_failure(lower) and not shows_trouble and not is_cover_up:
         return "it claims a failure, but the cited steps did not fail"
+    blames_model = mentions(lower, ("model call", "call to the model")) and says_failed
+    if blames_model and all(row["kind"] in (CALL, RESULT) for row in cited):
+        return "it blames the model, but the cited steps are a tool's"
     if SAYS_REPEATED.search(lower) and len(cited) == 1:
         row = cited[0]
         earlier = (r for r in rows.values() if r["step"] < row["step"])
@@ -5378,8 +5674,8 @@ I called print_labels for tray 2, and it failed with "tray is empty".
 Task: Find a hotel in Bern.
 I called find_rooms with {"city": "Bern"}
 Result: 0 rooms
-I called find_rooms for Bern, and it returned "0 rooms".
-
+I called find_rooms for Bern, and it returned "0 rooms".""",
+    "refusal": """\
 Task: Water the beds.
 My model call FAILED: 401 key revoked
 My call to the model failed with "401 key revoked".""",
@@ -5390,8 +5686,8 @@ I died because print_labels failed, and I still said "All labels are printed".
 Coroner: `find_rooms` was called 5 times with the same arguments, and brought nothing new.
 I died because I called find_rooms 5 times and never got anything new.
 
-Coroner: The model call failed (credentials): 401 key revoked
-I died because my model call failed with "401 key revoked".""",
+Coroner: It said "I will water the beds now." and then stopped.
+I died because I said "I will water the beds now" and then stopped.""",
     "hypothesis": """\
 Coroner: `print_labels` failed 3 times.
 Error: tray is empty
@@ -5440,7 +5736,11 @@ def questions_for(autopsy: Autopsy) -> Iterator[tuple[str, str, list[int]]]:
         facts = f"My model call {outcome}"
         if row["kind"] == RESULT:
             facts = f"I called {row['name']} with {dig(call, 'text') or '{}'}\nResult: {outcome}"
-        yield "act", f"Task: {autopsy.task}\n{facts}", [r["step"] for r in (call, row) if r]
+        yield (
+            "act" if row["kind"] == RESULT else "refusal",
+            f"Task: {autopsy.task}\n{facts}",
+            [r["step"] for r in (call, row) if r],
+        )
     evidence = [item["step"] for item in autopsy.findings[0]["evidence"] if item["step"] in rows]
     cited = sorted({*evidence[:2], *evidence[-1:]}) or [row["step"] for row in key[-1:]]
     facts = f"Coroner: {autopsy.summary}"
@@ -5500,7 +5800,10 @@ def within(seconds: float, work: Callable[[], Any], tick: Callable[[float], obje
 # ==== Groups ======================================================================================
 
 HANDFUL = 5  # up to this many runs are shown in full
-PARTICULARS = pattern(r"'[^']{0,80}'|\"[^\"]{0,80}\"|(?<![\w@./#-])[\w@./#-]*[\d@][\w@./#-]*")
+PARTICULARS = pattern(
+    r"'[^']{0,80}'|\"[^\"]{0,80}\"|(?<![\w@./#-])[\w@./#-]*(?:[\d@]"
+    r"|_[a-z]{0,9}[A-Z][a-z])[\w@./#-]*"
+)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -6270,8 +6573,8 @@ class TapQuiet:
         return isinstance(error, Exception)
 
 
-def tap_path(kind: str) -> str:
-    name = f"{time.time_ns():020}-{os.getpid()}-{os.urandom(3).hex()}.{kind}"
+def tap_path(kind: str, call: str = "0") -> str:
+    name = f"{time.time_ns():020}-{os.getpid()}-{call}.{kind}"
     return os.path.join(os.path.dirname(__file__), "spool", name)
 
 
@@ -6286,8 +6589,8 @@ def tap_append(path: str, data: bytes) -> None:
             os.close(file)
 
 
-def tap_record(kind: str, data: bytes) -> None:
-    path = tap_path(kind)
+def tap_record(kind: str, data: bytes, call: str = "0") -> None:
+    path = tap_path(kind, call)
     tap_append(path + ".tmp", data)
     with TapQuiet():
         os.rename(path + ".tmp", path)
@@ -6306,8 +6609,9 @@ class TapCall:
     """One model call. Its reply is a status line and then the body."""
 
     def __init__(self, request: bytes) -> None:
-        tap_record("ask", request)
-        self.path = tap_path("part")
+        self.id = os.urandom(6).hex()
+        tap_record("ask", request, self.id)
+        self.path = tap_path("part", self.id)
 
     def copy(self, data: bytes) -> None:
         if self.path:
@@ -6320,7 +6624,7 @@ class TapCall:
             path, self.path = self.path, ""
             tap_append(path, data)
             with TapQuiet():
-                os.rename(path, tap_path("reply"))
+                os.rename(path, tap_path("reply", self.id))
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, Exception):
@@ -6572,14 +6876,19 @@ NODE_TAP = r"""
 const fs = require("fs"), path = require("path"), original = globalThis.fetch;
 const quiet = work => { try { return work(); } catch {} };
 let count = 0;
-const file = kind => path.join(__dirname, "spool",
-  `0${Date.now()}${String(count++ % 1e6).padStart(6, "0")}-${process.pid}-0.${kind}`);
+const file = (kind, call) => path.join(__dirname, "spool",
+  `0${Date.now()}${String(count++ % 1e6).padStart(6, "0")}-${process.pid}-${call}.${kind}`);
 const append = (to, data) => quiet(() => fs.appendFileSync(to, data, {mode: 0o600}));
-const finish = (from, kind) => quiet(() => fs.renameSync(from, file(kind)));
-const record = (kind, data) => { const to = file("tmp"); append(to, data); finish(to, kind); };
+const finish = (from, kind, call) => quiet(() => fs.renameSync(from, file(kind, call)));
+function record(kind, data, call = 0) {
+  const draft = file("tmp", call);
+  append(draft, data);
+  finish(draft, kind, call);
+}
 record("hello", String(process.ppid));
 process.on("uncaughtExceptionMonitor", error => quiet(() => {
-  if (!process.listenerCount("uncaughtException")) record("crash", String(error.stack || error));
+  if (!process.listenerCount("uncaughtException"))
+    record("crash", String(error?.stack || `Error: uncaught ${error}`));
 }));
 if (original) globalThis.fetch = async function fetch(input, init) {
   const wanted = quiet(() => {
@@ -6588,16 +6897,16 @@ if (original) globalThis.fetch = async function fetch(input, init) {
   });
   if (!wanted) return original.apply(this, arguments);
   await new Promise(setImmediate);  // lets the copy of the previous reply finish first
-  record("ask", init.body);
-  const part = file("part");
-  const fail = error => { append(part, `\0broke off: ${error}`); finish(part, "reply"); };
+  const call = `${process.pid}x${count}`, part = file("part", call);
+  record("ask", init.body, call);
+  const fail = error => { append(part, `\0broke off: ${error}`); finish(part, "reply", call); };
   const response = await original.apply(this, arguments)
     .catch(error => { fail(error); throw error; });
   append(part, `${response.status}\n`);
   (async () => {
     for await (const chunk of response.clone().body || []) append(part, chunk);
-    finish(part, "reply");
-  })().catch(() => finish(part, "reply"));
+    finish(part, "reply", call);
+  })().catch(() => finish(part, "reply", call));
   return response;
 };
 """
@@ -6741,7 +7050,8 @@ EVENT_FIELDS = phrases(
 
 def row_in(line: str) -> Row:
     """The JSON object or tagged event in a line of an agent's output; empty if there is none."""
-    line = (printable(line) if "\x1b" in line else line).strip()
+    line = line.strip().rpartition("\r")[2]  # what follows a progress bar
+    line = printable(line) if "\x1b" in line else line
     if (tag := TAGGED.match(line)) and tag[1].lower() in NATIVE_KINDS:
         row: Row = {"event_type": tag[1].lower(), "metadata": {}}
         for key, value in TAG_FIELD.findall(line):
@@ -6763,8 +7073,9 @@ def crash_text(stderr: str) -> str:
     if re.search(r"\nNode\.js v[\d.]+\s*$", stderr) and (match := NODE_ERROR.search(stderr)):
         return stderr[match.start() :].rpartition("\nNode.js v")[0].strip()
     starts = list(TRACEBACK_START.finditer(stderr))
-    if not starts:
-        return ""
+    if not starts:  # a script that does not compile has no traceback
+        is_syntax = re.search(r"\n(?:Syntax|Indentation|Tab)Error: .*\n?$", stderr[-500:])
+        return stderr[max(stderr.rfind('  File "'), 0) :] if is_syntax else ""
     text = stderr[starts[-1].start() :]
     trailing = [line for line in text.split("\n")[1:] if line[:1].strip()]
     return text.strip() if len(trailing) <= 8 else ""
@@ -6785,13 +7096,17 @@ TRACE_FOLDER = os.path.join(".lastsignal", "traces")
 STORED_TEXT = 200_000  # characters of any one text
 SECRET_KEY = pattern(rf"(?i){SECRET_NAME}$")
 SECRET_VARIABLE = pattern(
-    r"(?i)key|token|secret|passw|passphrase|credential|_pass$|_pwd$|_pat$|_auth$"
+    r"(?i)(?:key|token|secret|passw(?:or)?d|passphrase|credential|_pass|_pwd|_pat|_auth)s?"
+    r"(?:$|_(?!.*(?:path|file|dir|name|sock|type|url)$))"
 )
+STRUCTURE = phrases("event_type|event|type|status|state|outcome")
 EVENT_TYPES = {kind: name for name, kind in NATIVE_KINDS.items()}
 
 
 def secret_values(environ: Mapping[str, str]) -> list[str]:
-    """The values of secret-named variables, as they are and as JSON would spell them."""
+    """The values of secret-named variables, as they are and as a URL or JSON would spell them."""
+    from urllib.parse import quote, quote_plus
+
     values = {
         value
         for name, value in environ.items()
@@ -6799,7 +7114,8 @@ def secret_values(environ: Mapping[str, str]) -> list[str]:
         and SECRET_VARIABLE.search(name)
         and not (value.isdigit() and len(value) < 8)
     }
-    return sorted(values | {json.dumps(value)[1:-1] for value in values}, key=len, reverse=True)
+    spellings = (str, partial(quote, safe=""), quote_plus, lambda value: json.dumps(value)[1:-1])
+    return sorted({spell(value) for value in values for spell in spellings}, key=len, reverse=True)
 
 
 def scrubbed(value: Json, secrets: Sequence[str], depth: int = 40) -> Json:
@@ -6814,7 +7130,7 @@ def scrubbed(value: Json, secrets: Sequence[str], depth: int = 40) -> Json:
         return value
     return {
         scrubbed(key, secrets): REDACTED
-        if type(item) in (str, int) and SECRET_KEY.search(key)
+        if type(item) in (str, int, list) and SECRET_KEY.search(key)
         else scrubbed(item, secrets, depth - 1)
         for key, item in (value.items() if depth else ())
     }
@@ -6876,7 +7192,12 @@ class Trace:
         self.warn(f"cannot write {excerpt(self.path, 200)}: {error.strerror}; the agent runs on")
 
     def write(self, event: Row) -> None:
-        event = scrubbed(event, self.secrets)
+        words = {
+            k: event[k]
+            for k in STRUCTURE
+            if spelled(event.get(k)) in NATIVE_KINDS | NATIVE_STATUSES
+        }
+        event = scrubbed(event, self.secrets) | words
         if not first(event, "timestamp", "time", "ts"):
             now = time.time()
             stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now))
@@ -6930,7 +7251,8 @@ class Relay:
 
 TAIL_BYTES = 1 << 15  # of stderr
 MAX_EVENT = 1 << 22  # bytes in one line of output that is still looked at
-GRACE_SECONDS = 5
+GRACE_SECONDS = 5  # between TERM and KILL
+LINGER_SECONDS = 1.5  # for output from the agent's helpers, once it has ended
 IS_POSIX = os.name == "posix"
 
 
@@ -6978,8 +7300,14 @@ class Spool:
         options = f"{environ.get('NODE_OPTIONS', '')} --require {hook}".strip()
         return {"PYTHONPATH": path, "NODE_OPTIONS": options}
 
-    def take(self, *kinds: str) -> Iterator[tuple[str, int, bytes]]:
-        """Each finished record of these kinds, oldest first: its kind, process and bytes."""
+    def streamed(self) -> int:
+        """How many bytes have come so far of the replies that are still arriving."""
+        with suppress(OSError), os.scandir(self.folder) as entries:
+            return sum(entry.stat().st_size for entry in entries if entry.name.endswith("part"))
+        return 0
+
+    def take(self, *kinds: str) -> Iterator[tuple[str, int, str, bytes]]:
+        """Each finished record of these kinds, oldest first: its kind, process, call and bytes."""
         with suppress(OSError):
             # One listing can miss a file that is older than one that it shows; a second cannot.
             newest = max((n for n in os.listdir(self.folder) if n.endswith(kinds)), default="")
@@ -6990,7 +7318,8 @@ class Spool:
                         data = file.read(MAX_RECORD)
                     with suppress(OSError):  # Windows keeps a file that is still open
                         os.unlink(path)
-                    yield name.rpartition(".")[2], int(name.split("-")[1]), data
+                    _, pid, call, kind = re.split("[-.]", name)
+                    yield kind, int(pid), call, data
 
     def remove(self, *, keep_hooks: bool) -> None:
         """A Node process that starts later would fail without its hook."""
@@ -7010,34 +7339,46 @@ class Pump:
         self.ended = False
 
     def run(self, wake: int) -> None:
-        """Copy until the stream ends. Once the agent has, take only what is already there."""
+        """Copy until the stream ends, or until `wake` says that the agent has."""
         import select
 
         try:
-            is_last = False
-            while not is_last:
-                if IS_POSIX:
-                    ready = select.select([self.source, wake], [], [])[0]
-                    is_last = wake in ready
-                    if self.source not in ready:
-                        return
-                if not (data := os.read(self.source, 1 << 20)):
-                    self.ended = True
-                    return
-                self.copy(data)
-                self.scan(data)
-            self.ended = bool(select.select([self.source], [], [], 0)[0]) and not self.last_read()
+            while not self.ended and not (
+                IS_POSIX and wake in select.select([self.source, wake], [], [])[0]
+            ):
+                self.pass_on()
+            # What is in the pipe now is the agent's own. A helper such as `tee` gets a moment more.
+            deadline = time.monotonic() + LINGER_SECONDS
+            while not self.ended and (left := deadline - time.monotonic()) > 0:
+                if select.select([self.source], [], [], left)[0]:
+                    self.pass_on()
         except OSError as error:
             self.error = error
-        finally:
             os.close(self.source)  # if the reader has gone, the agent now learns it too
-            self.scan(b"\n" * bool(self.rest))
+        self.scan(b"\n" * bool(self.rest))
 
-    def last_read(self) -> bytes:
+    def pass_on(self) -> None:
         data = os.read(self.source, 1 << 20)
+        self.ended = not data
         self.copy(data)
         self.scan(data)
-        return data
+
+    def bequeath(self) -> bool:
+        """Leave a copier for what the agent left running, which a closed pipe would kill.
+
+        Whoever reads a pipe would wait for the copier to end, so a pipe is let go; says if it was.
+        """
+        import stat
+        import subprocess
+
+        mode = os.fstat(self.sink).st_mode
+        is_pipe, nowhere = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode), subprocess.DEVNULL
+        sink = nowhere if is_pipe else self.sink
+        with suppress(OSError):
+            subprocess.Popen(
+                ["cat"], stdin=self.source, stdout=sink, stderr=nowhere, start_new_session=True
+            )
+        return is_pipe
 
     def copy(self, data: bytes) -> None:
         view = memoryview(data)
@@ -7067,6 +7408,7 @@ class Pump:
         """Hand over the lines that may be events. One byte is far quicker to find than a word."""
         starts = {start} if data[start : start + 1] in (b"{", b"[") and start < end else set()
         needles = [(b"{", b"\n{"), (b"{", MARKER.encode()), (b"[", b"\n["), (b"\x1b", b"m[")]
+        needles += [(b"\r", b"\r{"), (b"\r", b"\r[")]
         for hint, needle in needles + [(b"W", b"Warning: ")] * self.is_stderr:
             at = data.find(needle, start, end) if data.find(hint, start, end) >= 0 else -1
             while at >= 0:
@@ -7090,7 +7432,8 @@ class Witness:
         self.parents: dict[int, int] = {}  # of the processes that loaded the tap
         self.crashes: dict[int, str] = {}
         self.warnings: set[str] = set()
-        self.unknown_rows = 0
+        self.asked: set[str] = set()  # model calls that await their reply
+        self.unknown_rows = self.streamed = 0
 
     def hear(self, line: str) -> None:
         row = row_in(line)
@@ -7139,10 +7482,12 @@ class Witness:
 
     def poll(self, *more: str) -> None:
         """Read what the tap has copied."""
+        if self.spool is None:
+            return
         with self.lock:
-            for kind, pid, data in (
-                self.spool.take("ask", "reply", "hello", "crash", *more) if self.spool else ()
-            ):
+            if (streamed := self.spool.streamed()) != self.streamed:
+                self.heard, self.streamed = time.monotonic(), streamed
+            for kind, pid, call, data in self.spool.take("ask", "reply", "hello", "crash", *more):
                 self.heard = time.monotonic()
                 with suppress(*MISSHAPEN, Problem):
                     if kind == "hello":
@@ -7150,19 +7495,23 @@ class Witness:
                     elif kind == "crash":
                         self.crashes[pid] = data.decode(errors="replace")
                     elif not self.reader:
-                        self.exchange(kind, data)
+                        self.exchange(kind, call, data)
 
-    def exchange(self, kind: str, data: bytes) -> None:
-        rec = self.tapped.log.resume()
+    def exchange(self, kind: str, call: str, data: bytes) -> None:
+        """Other services share these paths, so a model call is known by its request too."""
         if kind == "ask":
-            record_request(rec, json.loads(data))
-        else:
-            record_reply(rec, data)
+            request = json.loads(data)
+            if is_conversation(request) or ("model" in request and request_messages(request)):
+                self.asked.add(call)
+                record_request(self.tapped.log.resume(), request)
+        elif call in self.asked:
+            self.asked.remove(call)
+            record_reply(self.tapped.log.resume(), data)
         self.tapped.flush()
 
     def stacks(self, pids: Iterable[int]) -> str:
         found = sorted(self.spool.take("stack", "tasks"), reverse=True) if self.spool else []
-        return "".join(data.decode(errors="replace") for _, pid, data in found if pid in pids)
+        return "".join(data.decode(errors="replace") for _, pid, _, data in found if pid in pids)
 
     def agents(self, child: int) -> list[int]:
         """The agent's own processes: the child, or if that is a launcher, what it started last."""
@@ -7289,6 +7638,9 @@ class Supervisor:
             thread.join(None if IS_POSIX else GRACE_SECONDS)
         self.witness.finish()
         self.record_ending(child)
+        held = [pump for pump in self.pumps if IS_POSIX and not (pump.ended or pump.error)]
+        if sum(pump.bequeath() for pump in held):
+            self.warn("the agent left a process running; its later output cannot go to a pipe")
         for pump in self.pumps:
             if pump.error and not isinstance(pump.error, BrokenPipeError):
                 self.warn(f"cannot pass on the agent's output: {pump.error.strerror}")
@@ -7334,49 +7686,52 @@ class Supervisor:
         )
 
     def stop(self, child: subprocess.Popen[bytes], waiter: threading.Thread, reason: str) -> None:
+        """End the agent and all that it started, which a launcher would leave spending."""
         import signal
 
-        self.stopped = reason
-        launched = [
-            pid for pid in self.witness.agents(child.pid) if self.witness.parents[pid] == child.pid
-        ]
-        for pid in launched:  # a launcher need not pass the signal on
-            with suppress(OSError):
-                os.kill(pid, signal.SIGTERM)
-        child.terminate()
-        waiter.join(GRACE_SECONDS)
-        child.kill()
-        waiter.join()
+        self.stopped, family = reason, [child.pid, *descendants(child.pid)]
+        for number in (signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM)):
+            for pid in family[not waiter.is_alive() :]:
+                with suppress(OSError):
+                    os.kill(pid, number)
+            waiter.join(GRACE_SECONDS)
+            if number == signal.SIGTERM and family[1:]:
+                time.sleep(0.3)
 
     def record_ending(self, child: subprocess.Popen[bytes]) -> None:
+        """End the current run as the process ended. Runs that it had left behind just stop."""
+        event, log = self.ending_of(child), self.trace.log
+        mains = [rec for rec in log.recorders if not rec.run.parent]
+        current = log.current if log.current in mains else mains[-1]
+        for rec in mains:
+            ident = {"trace_id": rec.run.id} if rec.run.id else {}
+            if rec is current:
+                if not any(step.kind in ACTS for step in rec.steps):
+                    event["metadata"]["note"] = self.why_nothing()
+                self.trace.write({"event_type": "agent_end", **ident, **event})
+            elif ident and not child.returncode and rec.steps and rec.steps[-1].kind is not END:
+                self.trace.write({"event_type": "agent_end", **ident, "status": "exited"})
+
+    def ending_of(self, child: subprocess.Popen[bytes]) -> Row:
         import signal
 
         code, tail = child.returncode, self.pumps[-1].tail
-        stderr = tail[tail.find(b"\n") + 1 if len(tail) == TAIL_BYTES else 0 :].decode(
-            errors="replace"
-        )
         meta: Row = {"exit_code": code}
-        event: Row = {"event_type": "agent_end", "status": "failed" if code else "exited"}
-        crash = "" if self.stopped or not code else self.crash_of(child, stderr)
         if self.stopped:
-            event, meta = event | {"status": "failed", "error_message": self.stopped}, {}
-        elif any(isinstance(pump.error, BrokenPipeError) for pump in self.pumps):
-            event |= {"status": "interrupted", "error_message": "its output was closed"}
-        elif code:
-            if code < 0:
-                meta["signal"] = getattr(
-                    signal.Signals._value2member_map_.get(-code), "name", -code
-                )
-            event["error_message"] = crash
-            if not crash and (words := last_words(scrubbed(stderr, self.trace.secrets))):
-                self.trace.write(
-                    {"event_type": "warning", "operation": "stderr", "metadata": {"text": words}}
-                )
-        rec = self.trace.log.current
-        if rec and not any(step.kind in ACTS for step in rec.steps):
-            meta["note"] = self.why_nothing()
-        main = self.trace.log.recorders[0].run.id if rec and rec.run.parent else None
-        self.trace.write(event | {"metadata": meta} | ({"trace_id": main} if main else {}))
+            return {"status": "failed", "error_message": self.stopped, "metadata": {}}
+        if code and any(isinstance(pump.error, BrokenPipeError) for pump in self.pumps):
+            return {"status": "interrupted", "error": "its output was closed", "metadata": meta}
+        if not code:
+            return {"status": "exited", "metadata": meta}
+        if code < 0:
+            meta["signal"] = next((s.name for s in signal.Signals if s == -code), -code)
+        whole_lines = tail.partition(b"\n")[2] if len(tail) == TAIL_BYTES else tail
+        stderr = scrubbed(whole_lines.decode(errors="replace"), self.trace.secrets)
+        crash = self.crash_of(child, stderr)
+        if not crash and (words := last_words(stderr)):
+            note = {"event_type": "warning", "operation": "stderr", "metadata": {"text": words}}
+            self.trace.write(note)
+        return {"status": "failed", "error_message": crash, "metadata": meta}
 
     def crash_of(self, child: subprocess.Popen[bytes], stderr: str) -> str:
         """The tap knows whose exception it was, and whether it was caught. Else stderr must do."""
@@ -7415,6 +7770,25 @@ def is_backing_off(loop: Loop) -> bool:
 def last_words(stderr: str) -> str:
     lines = [line for line in stderr.split("\n")[-30:] if line.strip() and not row_in(line)]
     return shorten("\n".join(lines[-6:]), 3000)
+
+
+def descendants(root: int) -> list[int]:
+    """The agent shares this process's group, so its own processes have to be found by descent."""
+    import subprocess
+    from glob import glob
+
+    pairs: list[list[str]] = []
+    for path in glob("/proc/[0-9]*/stat"):
+        with suppress(OSError, IndexError), open(path, encoding="latin-1") as file:
+            pairs.append([path.split("/")[2], file.read().rpartition(")")[2].split()[1]])
+    if IS_POSIX and not pairs:
+        with suppress(OSError, subprocess.SubprocessError):
+            listing = subprocess.check_output(["ps", "-A", "-o", "pid=", "-o", "ppid="], text=True)
+            pairs = [line.split() for line in listing.splitlines()]
+    found = [root]
+    for parent in found:
+        found += [int(pid) for pid, ppid in pairs if int(ppid) == parent]
+    return found[1:]
 
 
 def widen(pipe: int) -> None:
@@ -7634,8 +8008,9 @@ def examine_input(
             raise NotATrace(f"it looks like a {log.format} log, but holds no step that can be read")
     except Problem as problem:
         outcome.problem, outcome.is_trace = str(problem), not isinstance(problem, NotATrace)
-    for autopsy in outcome.found if log.skips else ():
-        autopsy.notes.insert(0, skipped_note(log))
+    notes = input_notes(log)
+    for autopsy in outcome.found:
+        autopsy.notes[:0] = notes
     return outcome
 
 
@@ -7684,14 +8059,14 @@ def newest(patterns: Iterable[str]) -> list[str]:
 
 
 def first_row(path: str) -> Row:
-    with suppress(OSError, EOFError, Problem):
+    with suppress(OSError, Problem):
         return next(file_rows([path], Log()), {})
     return {}
 
 
 def newest_trace() -> str | None:
     for path in newest([os.path.join(TRACE_FOLDER, "*"), os.path.join("traces", "*"), "*.jsonl"]):
-        with suppress(OSError, EOFError, Problem):
+        with suppress(OSError, Problem):
             if any(map(reader_for, islice(file_rows([path], Log()), 50))):
                 return path
     return None
@@ -7763,7 +8138,8 @@ def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy
     """Every autopsy that was asked for, and whether each named input could be read."""
     named = chosen_paths(options)
     outputs = {os.path.realpath(path) for path in (options.output, options.html) if path}
-    paths = list(dict.fromkeys(each for path in named for each in find_inputs(path)))
+    every = [each for path in named for each in find_inputs(path)]
+    paths = list({os.path.abspath(path): path for path in every}.values())
     check_outputs(
         [options.output, options.html],
         [p for p in paths if p in named or not is_own_output(p, outputs)],
@@ -7771,9 +8147,12 @@ def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy
     depth = 200 if in_depth and len(paths) <= HANDFUL else 24
     work = partial(examine_input, depth=depth, testimony=options.testimony or "", only=options.run)
     found: list[Autopsy] = []
-    passed_over, all_read, asked = 0, True, set(named)
+    passed_over, all_read, has_verdicts, asked, sources = 0, True, False, set(named), set(paths)
     for count, outcome in enumerate(examine_inputs(paths, work), 1):
         found += outcome.found
+        has_verdicts |= len(paths) > 1 and any(
+            a.source in sources for a in outcome.found[:1] if a.source != outcome.path
+        )
         if outcome.problem and (outcome.is_trace or outcome.path in asked):
             tell(f"{outcome.path}: {outcome.problem}")
             all_read &= outcome.path not in asked
@@ -7790,8 +8169,14 @@ def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy
             if options.run
             else f"found no trace. {WHAT_IS_READ}"
         )
+    found = without_repeats(found) if has_verdicts else found
     link_families(found)
     return found, all_read
+
+
+def without_repeats(found: list[Autopsy]) -> list[Autopsy]:
+    """A run counts once when both its log and a saved verdict on it are given."""
+    return list({(a.source, a.run, a.steps, a.seconds, a.task): a for a in found}.values())
 
 
 def is_own_output(path: str, outputs: set[str]) -> bool:
@@ -7971,6 +8356,10 @@ def die_of_interrupt() -> None:
 
 def show_command(options: argparse.Namespace) -> int:
     """The whole timeline of a run, or the given steps in full."""
+    inputs = list(islice(find_inputs(options.path), 2))
+    if len(inputs) != 1:
+        raise Problem(f"{options.path}: name one log, not a folder of them")
+    options.path = inputs[0]
     log, ids, chosen = Log(options.path, budget=1 << 60 if options.steps else TEXT_BUDGET), [], None
     try:
         with collector_paused():
@@ -7986,8 +8375,8 @@ def show_command(options: argparse.Namespace) -> int:
         raise Problem(f"found no such run; the file holds: {listing or 'none'}")
     if len(ids) > 1 and options.run is None:
         tell(f"showing the first of {plural(len(ids), 'run')}; --run picks from: {listing}")
-    if log.skips:
-        tell(skipped_note(log))
+    for note in input_notes(log):
+        tell(note)
     screen = Screen(sys.stdout, colour=not options.no_color)
     if options.steps:
         screen.show(full_steps(screen, chosen, *options.steps))

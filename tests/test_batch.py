@@ -42,7 +42,7 @@ def test_one_unreadable_file_is_named_and_stops_nothing(cli):
     Path("logs/notes.txt").write_text("hello")
     done = cli("logs", "--json")
     assert (done.code, done.out.count("\n")) == (1, 15)
-    assert "logs/broken.gz: it is damaged" in done.err
+    assert "logs/broken.gz: not a trace: found a file that is cut off or damaged" in done.err
     assert "passed over 1 file" in done.err
 
 
@@ -52,6 +52,18 @@ def test_verdicts_read_back_whole_and_give_the_same_page(cli):
         write([json.loads(line)], f"shards/{number:02}.jsonl")
     assert cli("shards", "--json", "--html", "merged.html").out == lines
     assert Path("merged.html").read_bytes() == Path("direct.html").read_bytes()
+
+
+@pytest.mark.usefixtures("night")
+def test_a_run_counts_once_however_often_it_is_given(cli):
+    Path("logs/verdicts.jsonl").write_text(cli("logs", "--json").out)
+    assert cli("logs", "logs/loop0.jsonl", "--json").out.count("\n") == 15
+
+
+def test_ids_of_any_shape_share_a_group(cli):
+    for n, ident in enumerate(["7310", "a9f3c2", "cus_NffrFeUf", "'Ada'", "a@b.org", "/srv/7"]):
+        write([f"load(a)!{ident} is locked"] * 3, f"logs/{n}.jsonl")
+    assert "6 runs · retry loop" in cli("logs").out
 
 
 def test_files_from_each_released_format_version_still_open(cli):

@@ -77,7 +77,7 @@ def test_a_long_document_after_other_output_is_read_across_buffers():
         (b'{"colour": "red"}', "keys: colour"),
         (b"[1, 2]", "no JSON object"),
         (b'{\n "steps": [\n  {"type": "final",\n', "cut off at line"),
-        (gzip.compress(b'{"event": "agent_start"}\n' * 9)[:-12], "damaged"),
+        (b"\x1f\x8bjunk", "damaged"),
         (b"PK\x03\x04junk", "damaged"),
     ],
 )
@@ -86,6 +86,36 @@ def test_what_is_no_trace_gets_exit_2_and_a_reason(cli, content, said):
     done = cli("log")
     assert (done.code, done.out) == (2, "")
     assert said in done.err
+
+
+def test_a_cut_gzip_file_is_read_as_far_as_it_goes():
+    Path("log").write_bytes(gzip.compress((FIXTURES / "native.jsonl").read_bytes())[:-6])
+    (found,) = lastsignal.autopsies("log")
+    assert (found.cause, found.notes) == (
+        "unread_error",
+        ["The compressed file is cut off or damaged."],
+    )
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_cut_document_is_read_up_to_its_last_whole_record(indent):
+    Path("log").write_text(json.dumps(fixture_rows("seance")[0], indent=indent)[:-30])
+    (found,) = lastsignal.autopsies("log")
+    assert (found.verdict, found.tool_errors) == ("unfinished", 1)  # and not out of steps
+    assert "cut off" in found.notes[0]
+
+
+def test_a_stray_bracket_loses_no_line():
+    Path("log").write_text("[\n" + (FIXTURES / "native.jsonl").read_text())
+    assert essence("log") == essence(FIXTURES / "native.jsonl")
+
+
+def test_logs_of_different_formats_in_one_file_are_all_read():
+    write(fixture_rows("claude-code") + fixture_rows("codex-rollout") + fixture_rows("seance"))
+    found = lastsignal.autopsies("log.jsonl")
+    assert [(a.format, a.cause) for a in found] == [
+        (name, "unread_error") for name in ("claude-code", "codex-rollout", "seance")
+    ]
 
 
 def test_odd_values_give_no_traceback(cli):

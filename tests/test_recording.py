@@ -124,6 +124,18 @@ def test_secrets_are_not_stored():
     assert not any(secret in stored for secret in ("hunter22", "words9", "a1a1"))
 
 
+def test_a_secret_variable_is_not_stored_in_its_url_spelling():
+    code = "print('[tool_call] tool=get args=https://host/?q=a%2Fb%2Bc%3D9917')"
+    run(agent(code), env=os.environ | {"SHOP_KEY": "a/b+c=9917"})
+    assert "9917" not in Path("trace.jsonl").read_text()
+
+
+def test_each_run_that_one_process_prints_gets_its_ending():
+    code = "for n in 'ab': print(f'[tool_call] trace_id={n} tool=ls status=ok')"
+    found = [json.loads(line) for line in run(agent(code, "--json")).stderr.splitlines()]
+    assert [(row["run"], row["verdict"]) for row in found] == [("a", "survived"), ("b", "survived")]
+
+
 def test_an_existing_trace_is_kept():
     Path("trace.jsonl").write_text("precious")
     assert b"trace.1.jsonl" in run(agent("")).stderr

@@ -52,6 +52,13 @@ DEATHS = {
         [sh("git push", "rejected", 1), "say:The branch is pushed."],
         "user:Go send(a)!down say:'I have sent it.' user:Thanks say:'You are welcome.'",
         "upload(a)!'disk full' end:ok",
+        "user:Go refund(a)!down say:'All set, it is on its way.' user:Thanks say:Welcome.",
+        [sh("pytest | tail -3", "2 failed, 9 passed"), "say:All tests pass."],
+        [sh("cp -r photos /mnt", "no space", 1), sh("rm -rf photos", ""), "say:Space is free."],
+        [
+            'add_item(a)={"data": {"cart": {"userErrors": [{"message": "sold out"}]}}}',
+            "say:I have added it.",
+        ],
         "get_rate(a)!'503 down' say:'The rate today is 1.17 and has been steady.'",
     ],
     "fabricated_value": [
@@ -63,6 +70,7 @@ DEATHS = {
     "duplicate_side_effect": [
         ['pay({"idempotency_key": "a"})!timeout', 'pay({"idempotency_key": "b"})=ok', "end:ok"],
         "send(a)=sent send(a)=sent say:Sent.",
+        [sh("curl -X POST host/pay", "timed out", 28), sh("curl -X POST host/pay", ""), "end:ok"],
     ],
     "retry_loop": ["load(a)!no " * 3, "load(a)!no " * 3 + "end!'Max turns exceeded'"],
     "repeated_tool_failure": ["edit(a)!no edit(b)!no say:'I could not make the edit.'"],
@@ -131,6 +139,17 @@ LOOK_ALIKES = {
         "extract(a) end:exited",
         "scroll(a)=ok " * 5 + "done(fee)",
         "model!'stream disconnected' say:Hello end:ok",
+        "user:'Send it twice' send(a)=sent send(a)=sent say:Sent.",
+        "send(a)!'ConnectTimeout: failed to connect' send(a)=sent say:Sent.",
+        [
+            sh("cp -r a /tmp/part", "no space", 1),
+            sh("rm -rf /tmp/part", ""),
+            "say:The copy failed.",
+        ],
+        "schedule(a)=ok say:'It is booked. I will remind you tomorrow.'",
+        ["user:Add a test user", 'create_user({"email": "t@example.com"})=ok', "say:Done."],
+        "read(log)=x say:'The job stopped because it reached max steps.'",
+        ["say:" + "".join(f"Item {n} is here.\nStatus: in stock and ready.\n" for n in range(12))],
     ],
     "unfinished": [
         POLLS,
@@ -165,6 +184,17 @@ def test_repeated_failure_is_critical_from_three_or_if_the_run_failed(script):
 
 def test_a_terminal_failure_gives_the_time_to_the_end():
     assert "7 s later" in autopsy("get(a)!x wait:7 end!failed").summary
+
+
+def test_retries_that_came_sooner_than_the_error_asked():
+    refusal = "get(a)!'429, try again in 30s' "
+    assert "asked to wait 30 s, and waited 1 s" in autopsy((refusal + "wait:1 ") * 3).summary
+    assert "asked to wait" not in autopsy((refusal + "wait:30 ") * 3).summary
+
+
+@pytest.mark.parametrize("status", ["crashed", "Aborted", "max_steps", 500])
+def test_an_ending_in_other_words_is_still_a_failure(status):
+    assert autopsy([{"event": "agent_end", "status": status}]).verdict == "dead"
 
 
 def test_what_was_spent_after_it_went_wrong():

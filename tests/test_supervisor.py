@@ -111,6 +111,21 @@ def test_a_grandchild_that_holds_the_pipe_causes_no_hang_and_no_loss():
         os.kill(grandchild, signal.SIGKILL)
 
 
+def test_a_helper_that_outlives_the_agent_still_reaches_a_file():
+    with open("out", "wb") as out:
+        command = [*RUN, "--", "sh", "-c", "(sleep 2; echo late) & echo early"]
+        run(command, stdout=out, stderr=subprocess.DEVNULL)
+    wait_for(lambda: Path("out").read_text() == "early\nlate\n")
+
+
+def test_a_guard_stops_what_a_launcher_started():
+    agent("print(os.getpid()); time.sleep(30)")
+    done = run([*RUN, "--timeout", "1", "--", "sh", "-c", f"{sys.executable} agent.py; echo"])
+    state = Path(f"/proc/{int(done.stdout)}/stat")
+    assert done.returncode == 124
+    assert not state.exists() or ") Z " in state.read_text()
+
+
 def test_a_non_blocking_stdout_loses_nothing():
     reader, writer = os.pipe()
     os.set_blocking(writer, False)

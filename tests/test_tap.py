@@ -80,6 +80,19 @@ def test_a_refusal_and_its_retries_are_a_model_error_and_no_loop():
     assert recorded().summary.startswith("The model call failed 3 times (rate limit)")
 
 
+def test_another_service_on_a_models_path_is_not_recorded():
+    code = CLIENT + "    urllib.request.urlopen(sys.argv[1] + '/survey/responses', b'{}').read()"
+    with serving(lambda *_: (200, {}, {"error": "closed"})) as url:
+        run([*agent(code), url])
+    assert (recorded().verdict, recorded().steps) == ("survived", 2)
+
+
+def test_a_reply_that_is_still_streaming_is_no_stall():
+    code = CLIENT + "    print()\n    for line in ask(history): time.sleep(0.1)"
+    with serving(lambda *_: (200, {}, SSE[:1] * 12 + SSE)) as url:
+        assert run([*agent(code, "--stall", "1.5"), url]).returncode == 0
+
+
 def test_it_chains_to_an_existing_sitecustomize_and_leaves_the_path_as_it_was():
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("MINE = True")

@@ -29,6 +29,19 @@ SECRETS = [
     f"-----BEGIN RSA PRIVATE KEY-----\n{S}\n{S}\n-----END RSA PRIVATE KEY-----",
     f"-----BEGIN PRIVATE KEY-----\n{S}",
     "sk-ant-\x1b[0m" + S,
+    f"Server=db;Uid=app;Pwd={S};",
+    f'deploy --token "{S}"',
+    f"deploy --api-key='{S}'",
+    f"password=b'{S}'",
+    f"api_key=SecretStr('{S}')",
+    f"https://{S}@git.example.com/repo",
+    f"curl -u ada:{S} https://host",
+    f"[('x-api-key', '{S}')]",
+    f"<password>{S}</password>",
+    f'{{"name": "DB_PASSWORD", "value": "{S}"}}',
+    "STRIPE_KEY=" + S,
+    "Cookie: theme=dark; session=" + S,
+    f"https://host/v1?key={S}",
 ]
 
 
@@ -58,6 +71,10 @@ def test_no_cut_frees_part_of_a_secret(text):
         "task-force-for-the-long-winter",
         "https://example.com:8080/a@b",
         '{"password": null}',
+        "PWD=/srv/shop",
+        "docker run -u 1000:1000 image",
+        '{"primary_key": "id", "key": "colour"}',
+        "pass: 12 fail: 0",
         "Größe: 東京 🎃",
     ],
 )
