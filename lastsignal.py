@@ -54,14 +54,15 @@ import argparse
 import gc
 import io
 import json
+import marshal
 import os
 import re
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain, islice, pairwise
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
@@ -73,6 +74,7 @@ if TYPE_CHECKING:
 
     Json = Any
     Row = dict[str, Any]
+    Place = tuple[int | None, Any]
     Part = tuple[str, Any, Any, Any, Any]  # kind, content, tool name, call id, failed
 
 __version__ = "1.0.0"
@@ -114,7 +116,10 @@ def phrases(listing: str) -> tuple[str, ...]:
 
 
 def mentions(text: str, wanted: Iterable[str]) -> bool:
-    return any(map(text.__contains__, wanted))
+    for phrase in wanted:  # noqa: SIM110  (twice as fast as `any`)
+        if phrase in text:
+            return True
+    return False
 
 
 # `json.dumps` builds a new encoder for each value, which takes longer than a small value does.
@@ -158,6 +163,8 @@ def as_seconds(stamp: Json) -> float | None:
         return None
     if not 0 <= seconds < 1e20:
         return None
+    if seconds > 1e17:
+        return seconds / 1e9
     while seconds > 1e11:
         seconds /= 1000
     return seconds
@@ -202,10 +209,10 @@ def dig(value: Json, *path: str | int) -> Json:
     return value
 
 
-def first(row: Row, *keys: str) -> Json:
+def first(row: Row, keys: Iterable[str]) -> Json:
     """The first of these fields that is present and not null."""
     for key in keys:
-        if (value := row.get(key)) is not None:
+        if key in row and (value := row[key]) is not None:
             return value
     return None
 
@@ -374,27 +381,56 @@ CRITICAL, HIGH, MEDIUM = "critical", "high", "medium"
 EXPLICIT, INFERRED = "explicit", "inferred"
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(slots=True, init=False, eq=False, repr=False)
 class Step:
-    """One thing that happened. A long run holds millions, so each field has to earn its place."""
+    """One thing that happened. A long run holds millions, so each field has to earn its place.
+
+    `Recorder.add` fills the fields in itself, at half the cost of calling an `__init__`.
+    """
 
     index: int
     kind: str
     name: str  # the tool or model; for an ending, the signal
     text: str
     status: str  # a call is PENDING until it takes its result's status
-    line: int | None
-    time: Json  # as logged: parsing is left to the few steps that need it
+    place: Place | bytes  # its line and its time as logged, or those of its whole block, packed
     key: str | int  # equal for equal texts, even once they are shortened
     size: int  # characters, if the text is long; 0 if it is short
-    call: Step | None = None  # the call that a result answers
-    code: int | None = None  # an exit code; for a call or a retry, the attempt
-    prompt: int = 0  # tokens read by the model turn that made this step
-    output: int = 0  # and tokens written
+    call: Step | None  # the call that a result answers
+    code: int | None  # an exit code; for a call or a retry, the attempt
+    prompt: int  # tokens read by the model turn that made this step
+    output: int  # and tokens written
+
+    @property
+    def line(self) -> int | None:
+        return place_of(self)[0]
+
+    @property
+    def time(self) -> float | None:
+        stamp = place_of(self)[1]
+        return None if stamp is None else as_seconds(stamp)
 
     @property
     def whole(self) -> bool:
         return self.size <= len(self.text)
+
+
+BLOCK = 1000  # steps whose places are packed together
+unpacked_places = lru_cache(maxsize=2)(marshal.loads)
+
+
+def pack_places(block: list[Step]) -> None:
+    """Few lines and times are ever read, and as objects they are a third of a run's memory."""
+    if type(block[0].place) is tuple:
+        with suppress(ValueError):  # a "time" that is nested too deeply
+            packed = marshal.dumps([step.place for step in block], 2)
+            for step in block:
+                step.place = packed
+
+
+def place_of(step: Step) -> Place:
+    place = step.place
+    return unpacked_places(place)[step.index % BLOCK] if isinstance(place, bytes) else place
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -464,9 +500,7 @@ class Autopsy:
 
 
 def seconds_between(earlier: Step, later: Step) -> float | None:
-    if earlier.time is None or later.time is None:
-        return None
-    start, end = as_seconds(earlier.time), as_seconds(later.time)
+    start, end = earlier.time, later.time
     return None if start is None or end is None or end < start else end - start
 
 
@@ -842,6 +876,13 @@ DENIALS = phrases(
     "|rejected by user|aborted by user|user denied|[operation cancelled]|user rejected"
     "|interrupted by user|denied by user|cancelled: parallel tool call"
 )
+
+
+def is_denial(text: str) -> bool:
+    """Whether a person, or the harness, stopped a call: no fault of the tool's."""
+    return mentions(text.lower(), DENIALS)
+
+
 ERROR_LINE = pattern(
     r"(?:Error|ERROR|error|Exception|Fatal|fatal|FATAL|Failed|FAILED|Failure)(?::|$| [a-z\d-])"
     r"|[\w.]{0,60}[a-zA-Z](?:Error|Exception)[:(]|\w{1,12} [Ee]rror[: ][ -]|Traceback \(most"
@@ -896,10 +937,10 @@ def reads_as_failure(text: str, tool: str) -> bool:
 
 def envelope_failed(body: Row, tool: str) -> bool:
     """Test values, not words: `"error": null` and `"failed": 0` are good news."""
-    code = as_int(first(body, "exit_code", "exitCode", "returncode", "return_code"))
+    code = as_int(first(body, ("exit_code", "exitCode", "returncode", "return_code")))
     if code is not None:
         return code != 0
-    if first(body, "ok", "success") is False or first(body, "is_error", "isError") is True:
+    if first(body, ("ok", "success")) is False or first(body, ("is_error", "isError")) is True:
         return True
     status = as_text(body.get("status")).lower()
     if nature_of(tool) == READS and len(body) > 3:
@@ -934,17 +975,26 @@ class Recorder:
     def add(self, kind: str, text: Json = "", name: Json = "", status: str = OK) -> Step:
         if type(text) is not str:
             text = as_text(text)
-        log, index = self.log, len(self.steps)
-        name = sys.intern(name) if type(name) is str and len(name) < 99 else tool_name(name)
-        step = Step(index, kind, name, text, status, log.line, self.time, text, 0)
+        step, log = Step(), self.log
+        step.kind, step.status, step.place = kind, status, (log.line, self.time)
+        step.name = sys.intern(name) if type(name) is str and len(name) < 99 else tool_name(name)
+        step.call = step.code = None
+        step.size = step.prompt = step.output = 0
+        step.text = step.key = text
         if len(text) > EXCERPT:
             step.key, step.size = hash(text), len(text)
             step.text = self.keep(text, EXCERPT if kind is not REPLY else 8 * EXCERPT)
-        if index == MAX_STEPS:
-            raise Problem(f"a run has more than {MAX_STEPS:,} steps; split the log")
+        step.index = index = len(self.steps)
+        if not index % BLOCK and index:
+            self.close_block()
         self.steps.append(step)
         log.is_idle = False
         return step
+
+    def close_block(self) -> None:
+        if len(self.steps) >= MAX_STEPS:
+            raise Problem(f"a run has more than {MAX_STEPS:,} steps; split the log")
+        pack_places(self.steps[-BLOCK:])
 
     def keep(self, text: str, least: int) -> str:
         kept = self.log.keep(text, least)
@@ -969,13 +1019,13 @@ class Recorder:
         for entry in as_list(decoded(tools)):
             tool = decoded(entry)
             if type(tool) is dict:
-                self.declare(first(tool, "functionDeclarations", "function_declarations"))
-                spec = as_dict(first(tool, "function", "toolSpec")) or tool
+                self.declare(first(tool, ("functionDeclarations", "function_declarations")))
+                spec = as_dict(first(tool, ("function", "toolSpec"))) or tool
                 schema = first(
-                    spec, "parameters", "input_schema", "inputSchema", "parametersJsonSchema"
+                    spec, ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
                 )
                 schema = as_dict(decoded(schema))
-                if name := first(spec, "name", "title"):
+                if name := first(spec, ("name", "title")):
                     self.run.tools[tool_name(name)] = as_dict(schema.get("json")) or schema
             elif tool:
                 self.run.tools.setdefault(tool_name(tool), {})
@@ -1064,11 +1114,6 @@ def tool_name(value: Json) -> str:
     return shorten(as_text(value), 98)
 
 
-@lru_cache(maxsize=256)
-def is_denial(text: str) -> bool:
-    return mentions(text.lower(), DENIALS)
-
-
 class Log:
     """The runs being read from one input, and the place that has been reached in it."""
 
@@ -1125,7 +1170,7 @@ class Log:
 # ==== Input =======================================================================================
 
 MARKER = "__LS_EVENT__"
-DECODE = json.JSONDecoder(strict=False).raw_decode
+DECODER = json.JSONDecoder(strict=False)
 BLANKS = pattern(r"[\s,\ufeff\x00\x1e]*")
 CHUNK = 1 << 16
 
@@ -1196,6 +1241,7 @@ class Input:
     def rows(self) -> Iterator[Row]:
         """Each JSON object, with `log.line` set to its line. Top-level arrays are opened."""
         log, text, at, line = self.log, "", 0, 1
+        scan = DECODER.scan_once  # type: ignore[attr-defined]  # `raw_decode` without its wrapper
         while True:
             end = text.find("\n", at)
             if end < 0:
@@ -1204,8 +1250,8 @@ class Input:
                     return
                 continue
             try:
-                value, used = DECODE(text[at:end])
-            except (ValueError, RecursionError):
+                value, used = scan(text[at:end], 0)
+            except (ValueError, RecursionError, StopIteration):
                 value, used = None, 0
             log.line = line
             if type(value) is dict and (at + used == end or text[at + used : end].isspace()):
@@ -1236,7 +1282,7 @@ class Input:
             try:
                 if line[at] not in "{[":
                     break
-                value, at = DECODE(line, at)
+                value, at = DECODER.raw_decode(line, at)
             except (ValueError, RecursionError) as error:
                 is_open = getattr(error, "pos", 0) >= len(line.rstrip())
                 if is_open and not values and self.line >= self.broken_until:
@@ -1356,6 +1402,7 @@ RESULT_BLOCKS = frozenset(
 )
 THOUGHTS = frozenset(phrases("thinking|reasoning|redacted_thinking|thought"))
 CALL_IDS = ("call_id", "tool_call_id", "toolCallId", "toolUseId", "tool_use_id", "id")
+CALL_LISTS = frozenset(phrases("tool_calls|invalid_tool_calls|function_call|additional_kwargs"))
 TOOL_NAMES = ("name", "tool_name", "toolName", "function_name", "tool.name")
 ARGUMENTS = ("arguments", "input", "args", "tool.args", "action", "parameters")
 
@@ -1370,7 +1417,9 @@ def content_text(content: Json) -> str:
         if kind in ("image", "input_image", "image_url", "document"):
             texts.append(f"[{kind} {len(as_text(block)):,}]")
         elif kind in ("text", "input_text", "output_text") or (not kind and len(block) == 1):
-            texts.append(as_text(first(block, "text", "content", "json") if kind else sole(block)))
+            texts.append(
+                as_text(first(block, ("text", "content", "json")) if kind else sole(block))
+            )
         else:
             return as_text(content)
     return "\n".join(texts)
@@ -1380,23 +1429,27 @@ def sole(block: Row) -> Json:
     return block.get("text", block.get("json", block))
 
 
+def text_part(role: str, text: Json) -> Part:
+    return role, text, None, None, None
+
+
 def call_part(block: Row) -> Part:
     function = block.get("function")
     spec = function if type(function) is dict else block
-    name = function if type(function) is str else first(spec, *TOOL_NAMES)
+    name = function if type(function) is str else spec.get("name") or first(spec, TOOL_NAMES)
     name = name or as_text(block.get("type")).removesuffix("_call")
-    return CALL, first(spec, *ARGUMENTS), name, first(block, *CALL_IDS), None
+    return CALL, first(spec, ARGUMENTS), name, first(block, CALL_IDS), None
 
 
 def result_part(block: Row) -> Part:
-    output = first(block, "content", "output", "response", "result", "parts")
-    failed = first(block, "is_error", "isError")
+    output = first(block, ("content", "output", "response", "result", "parts"))
+    failed = first(block, ("is_error", "isError"))
     if type(output) is dict:
         if output.get("type") and "value" in output:
             failed, output = output["type"] in ("error-text", "error-json"), output["value"]
         elif len(output) == 1 and (key := next(iter(output))) in ("result", "output", "error"):
             failed, output = failed or key == "error" or None, output[key]
-    outcome = first(block, "outcome", "status", "part_kind", "type")
+    outcome = first(block, ("outcome", "status", "part_kind", "type"))
     if error := block.get("error"):
         failed, output = True, dig(error, "message") or error
         outcome = dig(error, "type") or outcome
@@ -1404,15 +1457,15 @@ def result_part(block: Row) -> Part:
         failed = DENIED
     elif outcome in ("error", "failed", "retried", "retry-prompt"):
         failed = True
-    name = first(block, *TOOL_NAMES)
-    return RESULT, content_text(output), name, first(block, *CALL_IDS), failed
+    name = first(block, TOOL_NAMES)
+    return RESULT, content_text(output), name, first(block, CALL_IDS), failed
 
 
 def block_parts(block: Json, role: str) -> Sequence[Part]:
     """One content block, or one flat item of the Responses API."""
     if type(block) is not dict:
-        return [(role, as_text(block), None, None, None)]
-    kind = as_text(block.get("type") or block.get("part_kind"))
+        return [text_part(role, as_text(block))]
+    kind = block.get("type") or block.get("part_kind") or ""
     if kind in CALL_BLOCKS or "tool.name" in block:
         return [call_part(block)]
     if kind in RESULT_BLOCKS or kind.endswith(("_output", "_tool_result")):
@@ -1424,13 +1477,13 @@ def block_parts(block: Json, role: str) -> Sequence[Part]:
     if kind in THOUGHTS or block.get("thought") is True:
         return []
     if not kind:
-        if inner := first(block, "functionCall", "function_call", "toolUse"):
+        if inner := first(block, ("functionCall", "function_call", "toolUse")):
             return [call_part(inner)]
-        if inner := first(block, "functionResponse", "function_response", "toolResult"):
+        if inner := first(block, ("functionResponse", "function_response", "toolResult")):
             return [result_part(inner)]
-    text = first(block, "text", "content", "refusal")
+    text = first(block, ("text", "content", "refusal"))
     role = SYSTEM if kind == "system-prompt" else role
-    return [] if text is None else [(role, content_text(text), None, None, None)]
+    return [] if text is None else [text_part(role, content_text(text))]
 
 
 def unwrapped(message: Json) -> Row:
@@ -1450,12 +1503,13 @@ def unwrapped(message: Json) -> Row:
 
 def role_of(message: Row) -> str | None:
     role = message.get("role") or message.get("type") or message.get("kind")
-    return ROLES.get(role.lower()) if type(role) is str else None
+    return ROLES.get(role) or ROLES.get(role.lower()) if type(role) is str else None
 
 
 def message_parts(message: Json) -> list[Part]:
     """One message in any dialect, as results, then its words, then calls."""
-    message = unwrapped(message)
+    if type(message) is not dict or "role" not in message:
+        message = unwrapped(message)
     role = role_of(message)
     if role is None:
         return [part for part in block_parts(message, SYSTEM) if part[0] != SYSTEM]
@@ -1464,26 +1518,31 @@ def message_parts(message: Json) -> list[Part]:
         content = message.get("parts")
     elif role is RESULT and type(content) is str:
         return [result_part(message)]
-    blocks = content if type(content) is list else [content] if content else []
-    parts = [part for block in blocks for part in block_parts(block, role)]
-    if role == RESULT:
-        inner = [part for part in parts if part[0] == RESULT and (part[2] or part[3])]
-        is_definition = dig(content, "function", "name") and "tool_call_id" not in message
-        return [] if is_definition else inner or [result_part(message)]
-    if role == REPLY:
+    parts: list[Part] = []
+    for block in content if type(content) is list else (content,) if content else ():
+        parts += block_parts(block, role)
+    if role is RESULT:
+        return tool_message_parts(message, parts)
+    if role is REPLY and not CALL_LISTS.isdisjoint(message):
         parts += declared_calls(message, parts)
     if len(parts) > 1:
         return joined(parts, role)
-    return parts or ([] if blocks or role == SYSTEM or "state" in message else [blank(role)])
+    return parts or (
+        [] if content or role is SYSTEM or "state" in message else [text_part(role, "")]
+    )
 
 
-def blank(role: str) -> Part:
-    return role, "", None, None, None
+def tool_message_parts(message: Row, parts: list[Part]) -> list[Part]:
+    """A tool's message holds results, or is one; some exporters log a tool's definition so."""
+    if inner := [part for part in parts if part[0] is RESULT and (part[2] or part[3])]:
+        return inner
+    is_definition = dig(message, "content", "function", "name") and "tool_call_id" not in message
+    return [] if is_definition else [result_part(message)]
 
 
 def declared_calls(message: Row, known: list[Part]) -> list[Part]:
     """Calls listed beside a message's content, unless the content already holds them."""
-    if any(part[0] == CALL for part in known):
+    if known and any(part[0] == CALL for part in known):
         return []
     listed, invalid = message.get("tool_calls"), as_list(message.get("invalid_tool_calls"))
     if not listed and not invalid:
@@ -1498,29 +1557,32 @@ def declared_calls(message: Row, known: list[Part]) -> list[Part]:
 def joined(parts: list[Part], role: str) -> list[Part]:
     words = "\n".join(part[1] for part in parts if part[0] == role)
     rest = [part for part in parts if part[0] != role]
-    said: list[Part] = [(role, words, None, None, None)] if words.strip() or not rest else []
+    said = [text_part(role, words)] if words.strip() or not rest else []
     return said + rest if role == REPLY else rest + said
+
+
+USAGE_FIELDS = phrases("usage|usage_metadata|usageMetadata|metrics")
+PROMPT_COUNTS = phrases(
+    "prompt_tokens|inputTokens|promptTokenCount|prompt_token_count|prompt_eval_count"
+)
+OUTPUT_COUNTS = phrases(
+    "completion_tokens|outputTokens|candidatesTokenCount|candidates_token_count|eval_count"
+)
 
 
 def usage_in(holder: Row) -> tuple[int, int]:
     """Prompt and output tokens, from any provider's usage fields."""
-    usage = as_dict(first(holder, "usage", "usage_metadata", "usageMetadata", "metrics")) or holder
-    if len(usage) < 4 and "role" in usage:
-        return 0, 0
+    usage = first(holder, USAGE_FIELDS)
+    if type(usage) is not dict or not usage:
+        if "role" in holder:  # a message keeps its counts in a field of their own
+            return 0, 0
+        usage = holder
     get = usage.get
-    prompt = get("input_tokens") or first(
-        usage, "prompt_tokens", "inputTokens", "promptTokenCount", "prompt_token_count",
-        "prompt_eval_count",
-    )  # fmt: skip
-    output = get("output_tokens") or first(
-        usage, "completion_tokens", "outputTokens", "candidatesTokenCount",
-        "candidates_token_count", "eval_count",
-    )  # fmt: skip
-    total = as_int(prompt) or 0
+    prompt = as_int(get("input_tokens") or first(usage, PROMPT_COUNTS)) or 0
     if "prompt_tokens" not in usage:  # Anthropic counts cached input apart
-        total += as_int(get("cache_read_input_tokens")) or 0
-        total += as_int(get("cache_creation_input_tokens")) or 0
-    return total, as_int(output) or 0
+        prompt += as_int(get("cache_read_input_tokens")) or 0
+        prompt += as_int(get("cache_creation_input_tokens")) or 0
+    return prompt, as_int(get("output_tokens") or first(usage, OUTPUT_COUNTS)) or 0
 
 
 FINISH_FIELDS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "done_reason")
@@ -1536,7 +1598,7 @@ FAILED_FINISHES = phrases(
 def finish_in(holder: Row) -> str:
     if FINISH_KEYS.isdisjoint(holder):
         return ""
-    reason = first(holder, *FINISH_FIELDS) or dig(holder, "response_metadata", "finish_reason")
+    reason = first(holder, FINISH_FIELDS) or dig(holder, "response_metadata", "finish_reason")
     return as_text(reason or dig(holder, "incomplete_details", "reason")).lower()
 
 
@@ -1546,27 +1608,32 @@ def finish_status(finish: str) -> str:
 
 def response_parts(response: Json) -> tuple[list[Part], str, tuple[int, int]]:
     """A model's whole response in any API's shape: its parts, finish reason and tokens."""
-    body = as_dict(response)
-    choice = as_dict(dig(first(body, "choices", "candidates", "generations"), 0) if body else None)
-    choice = choice or (as_dict(dig(body, "generations", 0, 0)) if body else {})
-    messages = reply_messages(choice or body or response)
-    parts = [part for message in messages for part in message_parts(message)]
-    last = messages[-1] if messages else {}
-    finish = finish_in(choice) or finish_in(body) or finish_in(last)
-    usage = max(usage_in(body), usage_in(last)) if body else usage_in(last)
-    return joined(parts, REPLY) if len(messages) > 1 and parts else parts, finish, usage
+    finish, usage = "", (0, 0)
+    if type(response) is dict:
+        choice = dig(first(response, ("choices", "candidates", "generations")), 0)
+        choice = as_dict(dig(choice, 0) if type(choice) is list else choice)
+        finish, usage = finish_in(choice) or finish_in(response), usage_in(response)
+        response = choice or response
+    messages = reply_messages(response)
+    if not messages:
+        return [], finish, usage
+    parts = message_parts(messages[0])
+    if len(messages) > 1:
+        parts += parts_of(messages[1:])
+        parts = parts and joined(parts, REPLY)
+    return parts, finish or finish_in(messages[-1]), max(usage, usage_in(messages[-1]))
 
 
 def reply_messages(reply: Json) -> list[Row]:
     """A reply as messages: it may be one, hold one, or be bare text, blocks or items."""
     if type(reply) is dict:
-        inner = first(reply, "message", "output")
+        inner = first(reply, ("message", "output"))
         if inner is None and type(reply.get("content")) is dict:
             inner = reply["content"]
         if inner is not None:
             return reply_messages(inner)
         is_message = not {"content", "parts", "role", "tool_calls", "lc", "data"}.isdisjoint(reply)
-        reply = reply if is_message else first(reply, "text", "response")
+        reply = reply if is_message else first(reply, ("text", "response"))
     if reply is None:
         return []
     messages = []
@@ -1596,7 +1663,9 @@ def record_parts(rec: Recorder, parts: Iterable[Part], *, repeated: bool = False
             rec.brief(content)
 
 
-def record_turn(rec: Recorder, parts: list[Part], finish: str, usage: tuple[int, int]) -> None:
+def record_turn(
+    rec: Recorder, parts: Sequence[Part], finish: str, usage: tuple[int, int] | None = None
+) -> None:
     """Record a model's turn, with how it ended and what it cost."""
     start = rec.turn = len(rec.steps)
     record_parts(rec, parts)
@@ -1607,7 +1676,8 @@ def record_turn(rec: Recorder, parts: list[Part], finish: str, usage: tuple[int,
     elif rec.steps[-1].kind == REPLY:
         rec.steps[-1].status = finish_status(finish)
     rec.turn = start
-    rec.spend(*usage)
+    if usage:
+        rec.spend(*usage)
 
 
 def record_message(rec: Recorder, message: Json) -> None:
@@ -1623,31 +1693,35 @@ def request_messages(request: Json) -> list[Json]:
     """The history in a request, whatever the API calls it."""
     found = request
     if type(request) is dict:
-        found = first(request, "messages", "input", "contents", "traj", "prompt", "task")
+        found = first(request, ("messages", "input", "contents", "traj", "prompt", "task"))
     if type(found) is list:
         is_batch = len(found) == 1 and type(dig(found, 0, 0)) is dict
         return found[0] if is_batch else found
     return [found] if found else []
 
 
-def request_parts(messages: list[Json], *, whole: bool) -> tuple[list[Part], list[Part]]:
-    """A request's history, split after the model's last turn: what is old, and what is news.
-
-    Unless `whole`, the old half is that last turn alone, so that the cost follows the news.
-    """
+def request_parts(messages: list[Json]) -> tuple[int, list[Part]]:
+    """How much of a history is old, up to the model's last turn, and the news that follows."""
     news: list[Part] = []
-    for position in range(len(messages) - 1, -1, -1):
-        parts = message_parts(messages[position])
-        if any(part[0] in (REPLY, CALL) for part in parts):
-            earlier = messages[:position] if whole else []
-            return [part for message in earlier for part in message_parts(message)] + parts, news
+    for position in range(len(messages), 0, -1):
+        message = messages[position - 1]
+        if type(message) is dict and message.get("role") == "assistant":
+            return position, news
+        parts = message_parts(message)
+        for part in parts:
+            if part[0] is REPLY or part[0] is CALL:
+                return position, news
         news[:0] = parts
-    return [], news
+    return 0, news
+
+
+def parts_of(messages: list[Json]) -> list[Part]:
+    return [part for message in messages for part in message_parts(message)]
 
 
 def record_setup(rec: Recorder, request: Row) -> None:
     """The system prompt and tools that a request declares beside its messages."""
-    rec.brief(first(request, "system", "instructions", "systemInstruction"))
+    rec.brief(first(request, ("system", "instructions", "systemInstruction")))
     rec.declare(request.get("tools") or dig(request, "toolConfig", "tools"))
 
 
@@ -1711,6 +1785,10 @@ NATIVE_STATUSES: dict[Json, str | None] = {
     "denied": DENIED,
     "exited": STOPPED,
 }
+ATTEMPT_FIELDS = ("attempt", "attempt_number", "try_count")
+OUTCOME_FIELDS = frozenset(
+    phrases("status|state|outcome|error_message|error|err|exception") + ATTEMPT_FIELDS
+)
 UNDERSTOOD = frozenset(phrases("args|output|exit_code|call_id|prompt_tokens|completion_tokens"))
 
 
@@ -1758,20 +1836,13 @@ def read_native(log: Log, row: Row) -> None:
         rec = native_run(log, ident, kind)
     rec.time = get("timestamp") or get("time") or get("ts")
     name = get("operation") or get("tool") or get("tool_name") or get("action") or ""
-    said = get("status") or get("state") or get("outcome")
-    status = NATIVE_STATUSES.get(said) or (None if said is None else loose_status(said))
     meta = get("metadata")
     if type(meta) is not dict:
         meta = {}
-    error = None
-    if status is not OK:
-        error = get("error_message") or get("error") or get("err") or get("exception")
-        if error in ("null", "None"):
-            error = None
-        if error and status in (None, PENDING) and kind is not RETRY:
-            status = FAILED
-        elif status is FAILED and not error and spelled(said) not in ("failed", "error", "fatal"):
-            error = as_text(said).replace("_", " ")
+    status, error = NATIVE_STATUSES.get(get("status")), None
+    is_bare = status is not OK and OUTCOME_FIELDS.isdisjoint(row)
+    if status is not OK and not is_bare:
+        status, error = native_status(row, kind)
     if kind is RESULT:
         native_result(rec, name, status, error, meta)
     elif kind is CALL:
@@ -1779,18 +1850,40 @@ def read_native(log: Log, row: Row) -> None:
         if arguments is None:
             arguments = get("args") or other_fields(meta)
         call = rec.call(name, arguments, meta.get("call_id"))
-        if attempt := get("attempt") or get("attempt_number") or get("try_count"):
-            call.code = as_int(attempt)
-        if "prompt_tokens" in meta:
-            rec.turn = call.index
-            rec.spend(meta["prompt_tokens"], meta.get("completion_tokens"))
-        if status and status is not PENDING:
-            rec.waiting.pop(meta.get("call_id") or call.index, None)
-            rec.memo = native_outcome(rec, call, name, status, error, meta.get("output"), meta)
+        if not is_bare or "prompt_tokens" in meta:
+            native_call_details(rec, call, status, error, row, meta)
     elif kind is MODEL or kind is REPLY:
         native_model(rec, name, status, error, meta)
     else:
         native_other(rec, kind, name, status, error, row | meta)
+
+
+def native_status(row: Row, kind: str) -> tuple[str | None, Json]:
+    """How an event turned out, and its error. Either can imply the other."""
+    get = row.get
+    said = get("status") or get("state") or get("outcome")
+    status = NATIVE_STATUSES.get(said) or (None if said is None else loose_status(said))
+    error = get("error_message") or get("error") or get("err") or get("exception")
+    if status is OK or error in ("null", "None"):
+        error = None
+    if error and status in (None, PENDING) and kind is not RETRY:
+        return FAILED, error
+    if status is FAILED and not error and spelled(said) not in ("failed", "error", "fatal"):
+        return FAILED, as_text(said).replace("_", " ")
+    return status, error
+
+
+def native_call_details(
+    rec: Recorder, call: Step, status: Json, error: Json, row: Row, meta: Row
+) -> None:
+    """A call may carry its attempt, the tokens of the turn that made it, and its own outcome."""
+    call.code = as_int(first(row, ATTEMPT_FIELDS))
+    if "prompt_tokens" in meta:
+        rec.turn = call.index
+        rec.spend(meta["prompt_tokens"], meta.get("completion_tokens"))
+    if status and status is not PENDING:
+        rec.waiting.pop(as_text(meta.get("call_id")) or call.index, None)
+        rec.memo = native_outcome(rec, call, call.name, status, error, meta.get("output"), meta)
 
 
 def native_run(log: Log, ident: Json, kind: str) -> Recorder:
@@ -1849,14 +1942,14 @@ def native_model(rec: Recorder, name: Json, status: Json, error: Json, meta: Row
 def native_other(
     rec: Recorder, kind: str, name: Json, status: Json, error: Json, meta: Row
 ) -> None:
-    text = first(meta, "output", "text", "message")
-    rec.task(first(meta, "task", "goal"))
+    text = first(meta, ("output", "text", "message"))
+    rec.task(first(meta, ("task", "goal")))
     rec.declare(meta.get("tools"))
     if note := meta.get("note"):
         rec.note(shorten(as_text(note), 1000))
     if kind is START:
         rec.run.parent = as_text(meta.get("parent")) or None
-        rec.add(START, first(meta, "task", "goal", "command"), name)
+        rec.add(START, first(meta, ("task", "goal", "command")), name)
     elif kind is USER:
         rec.user(text)
     elif kind is SYSTEM:
@@ -1868,7 +1961,7 @@ def native_other(
         rec.end(status, error or text, code, signal)
     else:
         step = rec.add(kind, error or text, name, FAILED if kind is ERROR else OK)
-        step.code = as_int(first(meta, "exit_code", "attempt", "attempt_number", "try_count"))
+        step.code = as_int(first(meta, ("exit_code", *ATTEMPT_FIELDS)))
 
 
 def is_seance(row: Row) -> bool:
@@ -1931,11 +2024,12 @@ def read_claude_code(log: Log, row: Row) -> None:
     kind, uuid = row.get("type"), row.get("uuid")
     if kind not in ("user", "assistant", "system"):
         return
-    seen = log.state.setdefault("seen", set())
+    if not log.state:
+        log.state |= {"seen": set(), "session": as_text(row.get("sessionId"))}
+    seen, session = log.state["seen"], log.state["session"]
     if uuid and hash(uuid) in seen:
         return  # a resumed session repeats rows
     seen.add(hash(uuid))
-    session = log.state.setdefault("session", as_text(row.get("sessionId")))
     if row.get("isSidechain"):
         if not row.get("parentUuid") or "chain" not in log.state:
             log.state["chain"] = as_text(uuid)[:8]
@@ -2019,7 +2113,7 @@ def claude_reply(rec: Recorder, row: Row, message: Row) -> None:
             earlier.kind, earlier.status = NOTE, OK  # an attempt that was abandoned and resent
     ident = message.get("id")
     start = rec.turn if ident and ident == rec.memo else len(rec.steps)
-    record_turn(rec, parts, as_text(message.get("stop_reason")), (0, 0))
+    record_turn(rec, parts, message.get("stop_reason") or "")
     rec.turn, rec.memo = start, ident
     rec.spend(*usage_in(message))
 
@@ -2107,10 +2201,10 @@ def read_codex_exec(log: Log, row: Row) -> None:
     elif item.get("type") in CODEX_CALLS:
         ident = as_text(item.get("id"))
         if ident not in rec.waiting:
-            arguments = first(item, "command", "changes", "arguments", "query", "prompt")
+            arguments = first(item, ("command", "changes", "arguments", "query", "prompt"))
             rec.call(item.get("tool") or item["type"], arguments, ident)
         if kind == "item.completed":
-            output = dig(item, "error", "message") or first(item, "aggregated_output", "result")
+            output = dig(item, "error", "message") or first(item, ("aggregated_output", "result"))
             failed = {"failed": True, "declined": DENIED}.get(item.get("status", ""), False)
             rec.answer(ident, output, failed, item.get("exit_code"))
     elif kind == "item.completed" and item.get("type") == "agent_message":
@@ -2165,7 +2259,7 @@ def gemini_message(rec: Recorder, message: Row, seen: Row) -> None:
 def gemini_call(rec: Recorder, call: Row) -> None:
     rec.call(call.get("name"), call.get("args"), call.get("id"))
     response = as_dict(dig(call, "result", 0, "functionResponse", "response"))
-    text = as_text(first(response, "error", "output"))
+    text = as_text(first(response, ("error", "output")))
     failed = {"error": True, "cancelled": DENIED, "success": False}.get(call.get("status", ""))
     if failed is not None or response:
         is_shell = nature_of(as_text(call.get("name"))) == SHELL
@@ -2176,7 +2270,7 @@ def gemini_call(rec: Recorder, call: Row) -> None:
 @reader("atif", lambda row: as_text(row.get("schema_version")).startswith("ATIF"))
 def read_atif(log: Log, row: Row) -> None:
     """Harbor's trajectory.json. The ending comes from the trial's result.json, if it is there."""
-    steps, rec = row["steps"], log.fresh(first(row, "trajectory_id", "session_id"))
+    steps, rec = row["steps"], log.fresh(first(row, ("trajectory_id", "session_id")))
     atif_run(rec, steps, row)
     folder = os.path.dirname(os.path.abspath(log.path))
     for place in (folder, os.path.dirname(folder)) if log.path not in ("", "-") else ():
@@ -2207,7 +2301,7 @@ def atif_run(rec: Recorder, steps: list[Json], row: Row) -> None:
 def atif_turn(rec: Recorder, step: Row, text: str) -> None:
     calls = [call_part(call) for call in as_list(step.get("tool_calls"))]
     is_filler = calls and (not text or text.startswith("Executed "))
-    said: list[Part] = [] if is_filler else [(REPLY, text, None, None, None)]
+    said = [] if is_filler else [text_part(REPLY, text)]
     record_turn(rec, said + calls, "", usage_in(step))
     for result in as_list(dig(step, "observation", "results")):
         output = content_text(result.get("content"))
@@ -2278,7 +2372,7 @@ def read_mini_swe(log: Log, row: Row) -> None:
     info, detail = as_dict(row.get("info")), ""
     for message in messages:
         role, extra = message.get("role"), as_dict(message.get("extra"))
-        text = content_text(first(message, "content", "output"))
+        text = content_text(first(message, ("content", "output")))
         rec.time = extra.get("timestamp") or message.get("timestamp")
         if role == "exit":
             detail = text
@@ -2287,9 +2381,9 @@ def read_mini_swe(log: Log, row: Row) -> None:
         elif role == "system" or not rec.steps:
             record_message(rec, message)
         elif rec.waiting:
-            code = first(extra, "returncode") or exit_code_in(text)
+            code = extra.get("returncode") or exit_code_in(text)
             is_late = code is None and "timed out" in text
-            rec.answer(first(message, *CALL_IDS[:2]), command_output(text), is_late or None, code)
+            rec.answer(first(message, CALL_IDS[:2]), command_output(text), is_late or None, code)
         else:
             rec.add(NOTE, text)
     if status := as_text(info.get("exit_status")):
@@ -2335,7 +2429,7 @@ def read_openhands(log: Log, row: Row) -> None:
     if "history" not in row:
         openhands_event(log.resume(), row)
         return
-    rec = log.fresh(first(row, "instance_id", "id"))
+    rec = log.fresh(first(row, ("instance_id", "id")))
     for entry in as_list(row["history"]):
         for event in entry if type(entry) is list else [entry]:
             openhands_event(rec, event)
@@ -2402,7 +2496,7 @@ def read_openhands_sdk(log: Log, row: Row) -> None:
         text, code = content_text(seen.get("content") or seen), seen.get("exit_code")
         rec.answer(ident, text, seen.get("is_error"), 0 if code == -1 else code)
     elif kind in ("AgentErrorEvent", "UserRejectObservation"):
-        rec.answer(ident, first(row, "error", "rejection_reason"), "Error" in kind or DENIED)
+        rec.answer(ident, first(row, ("error", "rejection_reason")), "Error" in kind or DENIED)
     elif kind == "ConversationErrorEvent":
         rec.end(FAILED, ": ".join(as_text(row[key]) for key in ("code", "detail") if row.get(key)))
     elif kind in ("PauseEvent", "InterruptEvent"):
@@ -2462,17 +2556,18 @@ def inspect_sample(rec: Recorder, sample: Row) -> None:
 def record_request(rec: Recorder, request: Row) -> None:
     """Take what is new in a model request. Each repeats the history, and a retry repeats all."""
     messages = request_messages(request)
-    old, news = request_parts(messages, whole=rec.memo is None)
+    old, news = request_parts(messages)
     mark = len(messages), hash(as_text(news))
     is_retry = mark == rec.memo and rec.steps and rec.steps[-1].status == FAILED
     if not is_retry:
         record_setup(rec, request)
-        record_parts(rec, old + news if rec.memo is None else news, repeated=True)
+        earlier = parts_of(messages[:old]) if rec.memo is None else []
+        record_parts(rec, earlier + news, repeated=True)
     rec.memo = mark
 
 
 def is_conversation(row: Row) -> bool:
-    found = first(row, "messages", "input", "contents", "traj")
+    found = first(row, ("messages", "input", "contents", "traj"))
     return type(found) is list and bool(found) and is_message(unwrapped(found[0]))
 
 
@@ -2499,7 +2594,7 @@ def read_messages(log: Log, row: Row) -> None:
             log.state["array"] = log.array
         record_listed(log.resume(), row)
         return
-    rec = log.fresh(first(row, "trace_id", "session_id", "name", "id", "task_id"))
+    rec = log.fresh(first(row, ("trace_id", "session_id", "name", "id", "task_id")))
     log.state.clear()
     record_setup(rec, row)
     for message in request_messages(row):
@@ -2536,12 +2631,13 @@ class Span:
     line: int | None
     kind: str = OTHER
     session: Json = None
-    old: Sequence[Part] = ()  # the history that a model was given, up to its own last turn
+    old: Sequence[Part] = ()  # in a trace's first model span, the history up to the last turn
     news: Sequence[Part] = ()  # and what followed; for a tool, its call and result
     said: Sequence[Part] = ()
     finish: str = ""
     usage: tuple[int, int] = (0, 0)
     tools: Json = None
+    continues: bool = False  # the history holds a turn of the model's, though `old` may not
     limit: int | None = None  # the most model turns that an agent span allows
 
 
@@ -2562,33 +2658,40 @@ def attributes(listed: Json) -> Row:
     if type(listed) is not list:
         return as_dict(listed)
     try:
-        return {a["key"]: a["value"].get("stringValue") or attribute(a["value"]) for a in listed}
+        return {
+            a["key"]: (v := a["value"]).get("stringValue") or v.get("intValue") or attribute(v)
+            for a in listed
+        }
     except (AttributeError, KeyError):  # Jaeger's values are bare
         return {a["key"]: attribute(a.get("value")) for a in listed}
 
 
-def indexed(fields: Row, prefix: str) -> list[Row]:
-    """Undo the flattening of a list into keys such as `prefix.3.role`."""
-    if type(listed := fields.get(prefix[:-1])) is list:
-        return listed
-    items: dict[int, Row] = {}
-    for key, value in fields.items():
-        if key.startswith(prefix):
-            number, _, rest = key[len(prefix) :].partition(".")
-            if number.isdigit():
-                items.setdefault(int(number), {})[rest] = value
+@lru_cache(maxsize=4096)
+def split_at_index(key: str) -> tuple[str, int, str]:
+    """`a.b.3.c.0` as ("a.b", 3, "c.0"), where "message." counts for nothing."""
+    match = re.fullmatch(r"(.*?)\.(\d{1,9})\.(?:message\.)?(.*)", key)
+    return (match[1], int(match[2]), match[3]) if match else ("", 0, "")
+
+
+def indexed(fields: Row, name: str) -> list[Row]:
+    """Undo the flattening of a list into keys such as `name.3.role`."""
+    if type(listed := fields.get(name)) is list:
+        return [{k.removeprefix("message."): v for k, v in item.items()} for item in listed]
+    items: dict[int, Row] = defaultdict(dict)
+    for (prefix, number, rest), value in zip(map(split_at_index, fields), fields.values()):  # noqa: B905
+        if prefix == name:
+            items[number][rest] = value
     return [items[number] for number in sorted(items)]
 
 
 def flat_message(fields: Row) -> Row:
     """A message from OpenInference's or OpenLLMetry's dotted keys."""
-    fields = {key.removeprefix("message."): value for key, value in fields.items()}
-    blocks = [block.get("message_content.text") for block in indexed(fields, "contents.")]
+    blocks = [block.get("message_content.text") for block in indexed(fields, "contents")]
     calls = [
         {key.rpartition(".")[2]: value for key, value in call.items()}
-        for call in indexed(fields, "tool_calls.")
+        for call in indexed(fields, "tool_calls")
     ]
-    content = first(fields, "content", "content.0") or "\n".join(filter(None, blocks))
+    content = first(fields, ("content", "content.0")) or "\n".join(filter(None, blocks))
     return fields | {"content": content, "tool_calls": calls}
 
 
@@ -2613,7 +2716,7 @@ SPAN_KINDS = {
     **dict.fromkeys(
         phrases("llm|generation|chat|generate_content|text_completion|call_llm"), MODEL
     ),
-    **dict.fromkeys(phrases("tool|execute_tool|ai.toolcall"), TOOL),
+    **dict.fromkeys(phrases("tool|execute_tool|toolcall"), TOOL),
     **dict.fromkeys(phrases("completion|dogenerate|dostream"), MODEL),
 }
 KIND_FIELDS = (
@@ -2621,10 +2724,29 @@ KIND_FIELDS = (
     "ai.operationId", "traceloop.span.kind", "llm.request.type", "kind",
 )  # fmt: skip
 INPUT_FIELDS = ("input.value", "langfuse.observation.input", "traceloop.entity.input")
-HISTORY_FIELDS = ("gen_ai.input.messages", "ai.prompt.messages", "gcp.vertex.agent.llm_request")
-REPLY_FIELDS = ("gen_ai.output.messages", "gcp.vertex.agent.llm_response", "gen_ai.output")
+OUTPUT_FIELDS = ("output.value", "langfuse.observation.output", "traceloop.entity.output")
+HISTORY_FIELDS = (
+    *phrases("gen_ai.input.messages|ai.prompt.messages|gcp.vertex.agent.llm_request"),
+    *INPUT_FIELDS,
+)
+REPLY_FIELDS = (
+    *phrases("gen_ai.output.messages|gcp.vertex.agent.llm_response|gen_ai.output"),
+    *OUTPUT_FIELDS,
+)
+NAME_FIELDS = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "traceloop.entity.name")
+ARGUMENT_FIELDS = (
+    *phrases("gen_ai.tool.call.arguments|ai.toolCall.args|tool_arguments|gen_ai.tool.args"),
+    "gcp.vertex.agent.tool_call_args",
+    *INPUT_FIELDS,
+)
+RESULT_FIELDS = (
+    *phrases("gen_ai.tool.call.result|ai.toolCall.result|tool_response|gen_ai.output"),
+    *phrases("anthropic.tool_result.content|gcp.vertex.agent.tool_response"),
+    *OUTPUT_FIELDS,
+)
 FINISH_ATTRIBUTES = phrases(
-    "ai.response.finishReason|anthropic.message.stop_reason|llm.finish_reason"
+    "gen_ai.response.finish_reasons|ai.response.finishReason|anthropic.message.stop_reason"
+    "|llm.finish_reason"
 )
 PROMPT_TOKENS = phrases(
     "gen_ai.usage.input_tokens|gen_ai.usage.prompt_tokens|llm.token_count.prompt"
@@ -2632,18 +2754,16 @@ PROMPT_TOKENS = phrases(
 OUTPUT_TOKENS = phrases(
     "gen_ai.usage.output_tokens|gen_ai.usage.completion_tokens|llm.token_count.completion"
 )
-OUTPUT_FIELDS = ("output.value", "langfuse.observation.output", "traceloop.entity.output")
 
 
 def span_kind(fields: Row) -> str:
-    said = first(fields, *KIND_FIELDS)
+    said = first(fields, KIND_FIELDS)
     if said is None:
         if "gen_ai.tool.name" in fields:
             return TOOL
         is_model = "gen_ai.request.model" in fields or "gen_ai.completion.0.role" in fields
         return MODEL if is_model else OTHER
-    said = as_text(said).lower()
-    return SPAN_KINDS.get(said) or SPAN_KINDS.get(said.rpartition(".")[2], AGENT)
+    return SPAN_KINDS.get(said) or SPAN_KINDS.get(as_text(said).lower().rpartition(".")[2], AGENT)
 
 
 def history_in(value: Json, *, whole: bool) -> list[Json]:
@@ -2657,36 +2777,38 @@ def history_in(value: Json, *, whole: bool) -> list[Json]:
 
 def fill_model_span(log: Log, span: Span, fields: Row, events: list[Json], *, whole: bool) -> None:
     history, reply = event_messages(events) if events else ([], None)
-    old, news = request_parts(span_history(fields, whole=whole) or history, whole=whole)
+    history = span_history(fields, whole=whole) or history
+    old, news = request_parts(history)
     parts, finish, usage = span_reply(fields, reply)
-    span.old = kept(log, old if whole else old[-1:])
-    span.news, span.said = kept(log, news), kept(log, parts)
-    reasons = fields.get("gen_ai.response.finish_reasons")
-    span.finish = finish or as_text(dig(reasons, 0) or first(fields, *FINISH_ATTRIBUTES)).lower()
-    if prompt := as_int(first(fields, *PROMPT_TOKENS)):
-        usage = prompt, as_int(first(fields, *OUTPUT_TOKENS)) or 0
+    span.news, span.said, span.continues = kept(log, news), kept(log, parts), old > 0
+    if not finish and (reason := first(fields, FINISH_ATTRIBUTES)):
+        finish = as_text(reason[0] if type(reason) is list else reason).lower()
+    span.finish = finish
+    if prompt := as_int(first(fields, PROMPT_TOKENS)):
+        usage = prompt, as_int(first(fields, OUTPUT_TOKENS)) or 0
     span.usage = usage
     if whole:
-        span.tools = declared_in(fields)
+        span.old, span.tools = kept(log, parts_of(history[:old])), declared_in(fields)
         if system := fields.get("gen_ai.system_instructions"):
-            span.news = [(SYSTEM, log.keep(as_text(system)), None, None, None), *span.news]
+            span.news = [text_part(SYSTEM, log.keep(as_text(system))), *span.news]
 
 
 def span_history(fields: Row, *, whole: bool) -> list[Json]:
     """The raw request is trusted first: exporters drop flattened keys once there are 128."""
-    history = history_in(first(fields, *HISTORY_FIELDS, *INPUT_FIELDS), whole=whole)
+    history = history_in(first(fields, HISTORY_FIELDS), whole=whole)
     if history and type(history[0]) is not str:
         return history
-    flat = indexed(fields, "llm.input_messages.") or indexed(fields, "gen_ai.prompt.")
-    return [flat_message(message) for message in flat] or history
+    flat = indexed(fields, "llm.input_messages") or indexed(fields, "gen_ai.prompt")
+    turns = (n for n in range(len(flat) - 1, 0, -1) if flat[n].get("role") == "assistant")
+    return [flat_message(message) for message in flat[0 if whole else next(turns, 0) :]] or history
 
 
 def span_reply(fields: Row, event: Json) -> tuple[list[Part], str, tuple[int, int]]:
-    raw = decoded(first(fields, *REPLY_FIELDS, *OUTPUT_FIELDS))
+    raw = decoded(first(fields, REPLY_FIELDS))
     found = response_parts(raw or event or vercel_reply(fields))
     if found[0] and type(raw) is not str:
         return found
-    flat = indexed(fields, "llm.output_messages.") or indexed(fields, "gen_ai.completion.")
+    flat = indexed(fields, "llm.output_messages") or indexed(fields, "gen_ai.completion")
     return response_parts([flat_message(message) for message in flat]) if flat else found
 
 
@@ -2697,9 +2819,9 @@ def vercel_reply(fields: Row) -> Row | None:
 
 def declared_in(fields: Row) -> Json:
     return (
-        first(fields, "gen_ai.tool.definitions", "ai.prompt.tools")
-        or [tool.get("tool.json_schema") for tool in indexed(fields, "llm.tools.")]
-        or indexed(fields, "llm.request.functions.")
+        first(fields, ("gen_ai.tool.definitions", "ai.prompt.tools"))
+        or [tool.get("tool.json_schema") for tool in indexed(fields, "llm.tools")]
+        or indexed(fields, "llm.request.functions")
     )
 
 
@@ -2709,22 +2831,13 @@ def kept(log: Log, parts: Sequence[Part]) -> Sequence[Part]:
 
 
 def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> None:
-    name = first(
-        fields, "gen_ai.tool.name", "tool.name", "ai.toolCall.name", "traceloop.entity.name"
-    )
-    ident = first(fields, "gen_ai.tool.call.id", "ai.toolCall.id", "tool.id")
-    arguments = first(
-        fields, "gen_ai.tool.call.arguments", "ai.toolCall.args", "tool_arguments",
-        "gen_ai.tool.args", "gcp.vertex.agent.tool_call_args", *INPUT_FIELDS,
-    )  # fmt: skip
-    output = first(
-        fields, "gen_ai.tool.call.result", "ai.toolCall.result", "tool_response", "gen_ai.output",
-        "anthropic.tool_result.content", "gcp.vertex.agent.tool_response", *OUTPUT_FIELDS,
-    )  # fmt: skip
+    name, arguments = first(fields, NAME_FIELDS), first(fields, ARGUMENT_FIELDS)
+    ident = first(fields, ("gen_ai.tool.call.id", "ai.toolCall.id", "tool.id"))
+    output = first(fields, RESULT_FIELDS)
     if events and output is None:
         asked, reply = event_messages(events)
         arguments, output = arguments or dig(asked, 0, "content"), dig(reply, "message", "content")
-    if type(arguments) is dict or "kwargs" in as_text(arguments):
+    if type(arguments) is not str or "kwargs" in arguments:
         wrapper = as_dict(decoded(arguments))
         if "kwargs" in wrapper:
             arguments = wrapper.get("inputs") or wrapper["kwargs"] or wrapper.get("args")
@@ -2737,26 +2850,30 @@ def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> Non
             failed = failed or flagged
     name = name or span.name.removeprefix("execute_tool ").removeprefix("tool.")
     text = content_text(output) if output or not span.error else span.error
-    span.news = kept(
-        log, [(CALL, arguments, name, ident, None), (RESULT, text, name, ident, failed)]
+    call = CALL, log.keep(as_text(arguments)), name, ident, None
+    span.news = call, (RESULT, log.keep(text), name, ident, failed)
+
+
+def has_failed(raw: Row, fields: Row) -> bool:
+    status = raw.get("status")
+    code = (
+        first(status, ("code", "status_code")) if type(status) is dict else raw.get("status_code")
     )
+    if code is None:
+        code = 2 if fields.get("error") is True else fields.get("otel.status_code")
+    return code == 2 or (type(code) is str and code.upper().endswith(("ERROR", "2")))
 
 
 def error_in(raw: Row, fields: Row, events: list[Json]) -> str:
-    status = raw.get("status")
-    code = first(status, "code", "status_code") if type(status) is dict else raw.get("status_code")
-    if code is None:
-        code = 2 if fields.get("error") is True else fields.get("otel.status_code")
-    if code != 2 and (type(code) is not str or not code.upper().endswith(("ERROR", "2"))):
-        return ""
-    message = first(as_dict(status), "message", "description") or raw.get("status_message")
+    status = as_dict(raw.get("status"))
+    message = first(status, ("message", "description")) or raw.get("status_message")
     for event in events:
         if event.get("name") == "exception":
             found = attributes(event.get("attributes"))
             kind, said = as_text(found.get("exception.type")), found.get("exception.message")
             if not message or (said and kind.rpartition(".")[2] not in as_text(message)):
                 message = f"{kind}: {as_text(said or message)}"
-    message = message or first(fields, "otel.status_description", "error.type") or "error"
+    message = message or first(fields, ("otel.status_description", "error.type")) or "error"
     return as_text(message).partition("Traceback (most")[0].strip() or as_text(message)
 
 
@@ -2765,16 +2882,16 @@ def span_identity(raw: Row) -> tuple[Json, Json, Json, Json, Json]:
     if "startTimeUnixNano" in raw:
         start, end = raw["startTimeUnixNano"], raw.get("endTimeUnixNano")
         return raw.get("traceId"), raw.get("spanId"), raw.get("parentSpanId"), start, end
-    ids = raw | as_dict(first(raw, "context", "spanContext", "_spanContext"))
-    parent = first(raw, "parentSpanId", "parent_span_id", "parent_id", "parentId")
-    holder = as_dict(first(raw, "parent", "parentSpanContext") or dig(raw, "references", 0))
-    start = first(raw, "start_time", "startTime", "start_time_unix_nano", "timestamp")
+    ids = raw | as_dict(first(raw, ("context", "spanContext", "_spanContext")))
+    parent = first(raw, ("parentSpanId", "parent_span_id", "parent_id", "parentId"))
+    holder = as_dict(first(raw, ("parent", "parentSpanContext")) or dig(raw, "references", 0))
+    start = first(raw, ("start_time", "startTime", "start_time_unix_nano", "timestamp"))
     return (
-        first(ids, "traceId", "trace_id", "traceID", "context.trace_id"),
-        first(ids, "spanId", "span_id", "spanID", "context.span_id", "id"),
-        parent or first(holder, "span_id", "spanId", "spanID"),
+        first(ids, ("traceId", "trace_id", "traceID", "context.trace_id")),
+        first(ids, ("spanId", "span_id", "spanID", "context.span_id", "id")),
+        parent or first(holder, ("span_id", "spanId", "spanID")),
         start,
-        first(raw, "end_time", "endTime", "end_time_unix_nano") or start,
+        first(raw, ("end_time", "endTime", "end_time_unix_nano")) or start,
     )
 
 
@@ -2789,31 +2906,30 @@ def add_span(log: Log, raw: Row) -> None:
         fields["kind"] = raw["span_kind"]
     events = as_list(raw.get("events"))
     name = sys.intern(as_text(raw.get("name") or raw.get("operationName")))
-    error = log.keep(error_in(raw, fields, events), 4 * EXCERPT)
-    span = Span(
-        ident, parent or None, name, as_seconds(start) or 0, as_seconds(end), error, log.line
-    )
-    span.kind = span_kind(fields)
+    error = log.keep(error_in(raw, fields, events), 4 * EXCERPT) if has_failed(raw, fields) else ""
+    began, kind = as_seconds(start) or 0, span_kind(fields)
+    span = Span(ident, parent or None, name, began, as_seconds(end), error, log.line, kind)
     span.session = fields.get("session.id") or fields.get("gen_ai.conversation.id")
-    earliest = log.state.setdefault("earliest", {})
-    if span.kind == MODEL:
-        is_first = span.start <= earliest.get(trace, span.start)
-        if is_first:
-            earliest[trace] = span.start
-        fill_model_span(log, span, fields, events, whole=is_first)
-    elif span.kind == TOOL or (fields.get("kind") == "SPAN" and parent):
+    if kind is MODEL:
+        earliest = log.state.setdefault("earliest", {})
+        opening = earliest.setdefault(trace, span)
+        if began <= opening.start:
+            opening = earliest[trace] = span
+        fill_model_span(log, span, fields, events, whole=opening.id in (ident, parent))
+    elif kind is TOOL or (fields.get("kind") == "SPAN" and parent):
         fill_tool_span(log, span, fields, events)
     elif not parent or "smolagents.max_steps" in fields:
         fill_root_span(log, span, fields)
     spans = log.state.setdefault("traces", {}).setdefault(trace, {})
     spans[len(spans) if ident is None else ident] = span
+    log.is_idle = False
 
 
 def fill_root_span(log: Log, span: Span, fields: Row) -> None:
-    asked = history_in(first(fields, *INPUT_FIELDS, "ai.prompt"), whole=True)
-    span.news = kept(log, [part for m in asked[:3] for part in message_parts(m) if part[0] == USER])
-    answer = decoded(first(fields, "final_result", "ai.response.text", *OUTPUT_FIELDS))
-    span.said = kept(log, [(REPLY, answer, None, None, None)] if type(answer) is str else [])
+    asked = history_in(first(fields, (*INPUT_FIELDS, "ai.prompt")), whole=True)
+    span.news = kept(log, [part for part in parts_of(asked[:3]) if part[0] == USER])
+    answer = decoded(first(fields, ("final_result", "ai.response.text", *OUTPUT_FIELDS)))
+    span.said = kept(log, [text_part(REPLY, answer)] if type(answer) is str else [])
     span.finish = as_text(fields.get("ai.response.finishReason"))
     span.limit = as_int(fields.get("smolagents.max_steps"))
 
@@ -2826,29 +2942,33 @@ def add_log_record(log: Log, record: Row) -> None:
         events.append({"name": name, "attributes": as_dict(attribute(record.get("body")))})
 
 
-SPAN_HOLDERS = phrases(
-    "resourceSpans|scopeSpans|spans|resource_spans|scope_spans|batches|instrumentationLibrarySpans"
-    "|data|resourceLogs|scopeLogs"
+SPAN_HOLDERS = frozenset(
+    phrases("resourceSpans|scopeSpans|spans|resource_spans|scope_spans|instrumentationLibrarySpans")
+    + phrases("batches|data|resourceLogs|scopeLogs|logRecords")
 )
 
 
-def spans_in(row: Json, depth: int = 4) -> list[Row]:
+def spans_in(row: Row) -> Iterator[Row]:
     """The spans and log records in any envelope."""
-    if type(row) is not dict or not depth:
-        return []
-    if "name" in row or "operationName" in row:
-        return [row] if "attributes" in row or span_identity(row)[1] is not None else []
-    found = []
-    for key, listed in row.items():
-        if key in SPAN_HOLDERS:
-            found += [span for inner in as_list(listed) for span in spans_in(inner, depth - 1)]
-    return found + as_list(row.get("logRecords"))
+    queue = [row]
+    for item in queue:
+        if type(item) is not dict:
+            continue
+        if "name" in item or "operationName" in item:
+            if "attributes" in item or span_identity(item)[1] is not None:
+                yield item
+        elif "body" in item and item is not row:
+            yield item
+        else:
+            for key in item:
+                if key in SPAN_HOLDERS and type(item[key]) is list:
+                    queue += item[key]
 
 
 def has_spans(row: Row) -> bool:
     if "run_type" in row or "observations" in row:
         return False
-    span = as_dict(dig(spans_in(row), 0))
+    span = next(spans_in(row), {})
     return "resourceSpans" in row or all(span_identity(span)[:2]) or "body" in span
 
 
@@ -2898,11 +3018,14 @@ def demote_wrappers(spans: list[Span]) -> None:
     """Of nested model spans keep the one with content, and blame only the deepest error."""
     by_id = {span.id: span for span in spans}
     for span in [span for span in spans if span.kind == MODEL]:
-        outer = next((a for a in ancestors(span, by_id) if a.kind in (MODEL, TOOL)), None)
-        if outer and outer.kind == MODEL:
-            loser = span if has_content(outer) and not has_content(span) else outer
-            loser.kind, (outer if loser is span else span).error = AGENT, span.error or outer.error
-            loser.error = "" if loser is span else loser.error
+        for outer in ancestors(span, by_id):
+            if outer.kind is MODEL and has_content(outer) and not has_content(span):
+                span.kind, span.error, outer.error = AGENT, "", span.error or outer.error
+            elif outer.kind is MODEL:
+                outer.kind, span.error = AGENT, span.error or outer.error
+            elif outer.kind is not TOOL:
+                continue
+            break
     for span in spans:
         if span.error and span.kind != OTHER:
             for outer in ancestors(span, by_id):
@@ -2947,11 +3070,13 @@ def chained(traces: dict[Json, list[Span]]) -> dict[Json, list[Span]]:
     return chains
 
 
-def record_spans(rec: Recorder, spans: list[Span]) -> None:
+def moment_of(span: Span) -> float:
     """Model and tool spans are recorded where they start, and the rest where they end."""
-    moments = [
-        (s.start if s.kind in (MODEL, TOOL) or (s.news and s.parent) else s.end, s) for s in spans
-    ]
+    is_call = span.kind is MODEL or span.kind is TOOL or (span.news and span.parent)
+    return span.start if is_call or span.end is None else span.end
+
+
+def record_spans(rec: Recorder, spans: list[Span]) -> None:
     roots = [span for span in spans if span.parent is None and span.kind != MODEL]
     models = [span for span in spans if span.kind == MODEL]
     if roots and roots[-1].limit and len(models) > roots[-1].limit:
@@ -2959,8 +3084,8 @@ def record_spans(rec: Recorder, spans: list[Span]) -> None:
     if roots and not (models and (models[0].news or models[0].old)):
         rec.log.line, rec.time = roots[0].line, roots[0].start
         record_parts(rec, [part for part in roots[0].news if part[0] == USER])
-    for moment, span in sorted(((m, s) for m, s in moments if m is not None), key=lambda x: x[0]):
-        rec.log.line, rec.time = span.line, moment or None
+    for span in sorted(spans, key=moment_of):
+        rec.log.line, rec.time = span.line, moment_of(span) or None
         if span.kind == MODEL:
             record_model_span(rec, span)
         elif span.kind == TOOL or is_plain_tool(rec, span):
@@ -2970,10 +3095,10 @@ def record_spans(rec: Recorder, spans: list[Span]) -> None:
                 rec.result(call, span.error, failed=True)
             else:
                 rec.add(ERROR, span.error, status=FAILED)
-    if not any(span.said for span in models):
+    if not any(span.said for span in models + roots):
         rec.note("The spans hold no replies, so claims and endings could not be checked.")
     if roots and roots[-1].end is not None:
-        record_root_span(rec, roots[-1], len(models))
+        record_root_span(rec, roots[-1], models)
 
 
 def is_plain_tool(rec: Recorder, span: Span) -> bool:
@@ -2989,17 +3114,17 @@ def record_model_span(rec: Recorder, span: Span) -> None:
     rec.declare(span.tools)
     if rec.memo is None:
         record_parts(rec, [*span.old, *span.news], repeated=True)
-    elif not span.old and any(part[0] == RESULT for part in span.news):
+    elif not span.continues and any(part[0] == RESULT for part in span.news):
         record_parts(rec, [part for part in span.news if part[0] == RESULT], repeated=True)
-    elif (span.old, span.news) != rec.memo or rec.steps[-1].status != FAILED:
+    elif span.news != rec.memo or rec.steps[-1].status != FAILED:
         record_parts(rec, span.news, repeated=True)
-    rec.memo, rec.time = (span.old, span.news), span.end or rec.time
+    rec.memo, rec.time = span.news, span.end or rec.time
     if span.error:
         rec.model(span.error, status=FAILED)
     elif span.end is None:
         rec.model(None, status=PENDING)
     else:
-        record_turn(rec, list(span.said), span.finish, span.usage)
+        record_turn(rec, span.said, span.finish, span.usage)
 
 
 def record_tool_span(rec: Recorder, span: Span) -> None:
@@ -3013,14 +3138,14 @@ def record_tool_span(rec: Recorder, span: Span) -> None:
         rec.result(call, text, name, failed)
 
 
-def record_root_span(rec: Recorder, root: Span, turns: int) -> None:
+def record_root_span(rec: Recorder, root: Span, models: list[Span]) -> None:
     rec.log.line, rec.time = root.line, root.end or None
     if root.error:
         rec.end(FAILED, root.error)
-    elif root.finish in CALL_FINISHES or (root.limit and turns > root.limit):
+    elif root.finish in CALL_FINISHES or (root.limit and len(models) > root.limit):
         rec.end(FAILED, "stopped at the step limit")
     else:
-        if not turns:
+        if not models or not (models[-1].said or models[-1].error):
             record_parts(rec, root.said)
         rec.end(STOPPED)
 
@@ -3039,13 +3164,13 @@ def read_spans(log: Log, row: Row) -> None:
 
 def mapped_span(trace: Json, ident: Json, parent: Json, row: Row, error: Json, fields: Row) -> Row:
     """A vendor's record in the shape that `add_span` reads."""
-    end = first(row, "end_time", "endTime")
+    end = first(row, ("end_time", "endTime"))
     return {
         "traceId": trace,
         "spanId": ident,
         "parentSpanId": parent,
         "name": row.get("name"),
-        "startTimeUnixNano": first(row, "start_time", "startTime"),
+        "startTimeUnixNano": first(row, ("start_time", "startTime")),
         "endTimeUnixNano": end,
         "status": {"code": 2 if error else 0, "message": error},
         "attributes": fields,
@@ -3059,7 +3184,7 @@ def read_langsmith(log: Log, row: Row) -> None:
         for half in as_list(row.get("post")) + as_list(row.get("patch")):
             read_langsmith(log, half)
         return
-    ident, halves = first(row, "id", "run_id"), log.state.setdefault("halves", {})
+    ident, halves = first(row, ("id", "run_id")), log.state.setdefault("halves", {})
     row = halves.pop(ident, {}) | {key: value for key, value in row.items() if value is not None}
     if "end_time" not in row or "run_type" not in row:
         halves[ident] = row  # an upload log splits a run into a post and a patch
@@ -3086,7 +3211,7 @@ def is_langfuse(row: Row) -> bool:
 @reader("langfuse", is_langfuse, assemble_runs)
 def read_langfuse(log: Log, row: Row) -> None:
     """A Langfuse trace, downloaded as JSON or fetched from its API."""
-    for seen in as_list(first(row, "observations", "data")) or [row]:
+    for seen in as_list(first(row, ("observations", "data"))) or [row]:
         fields = {
             "kind": seen.get("type"),
             "input.value": seen.get("input"),
@@ -3105,7 +3230,7 @@ def read_langfuse(log: Log, row: Row) -> None:
 
 WHAT_IS_READ = (
     "Last Signal reads its own JSON lines, message lists, coding agents' logs and tracing spans; "
-    "see `help formats`."
+    "see `help formats`. To record an agent that keeps no such log, use `run`."
 )
 TRACE_SUFFIXES = (".json", ".jsonl", ".traj", ".gz")
 EVENT_FILE = pattern(r"(?:event-(\d+)-[\w-]+|(\d+))\.json$")
@@ -3513,6 +3638,20 @@ ANSWERED, OPEN = "answered", "open"  # with FAILED, STOPPED and INTERRUPTED, how
 ACTS = (REPLY, MODEL, CALL, RESULT)
 Loop = tuple[list[Step], int]  # the results that repeat, and how many make one round
 
+if TYPE_CHECKING:
+    from functools import cached_property as fact
+else:
+
+    class fact:
+        """`cached_property` without its lock, which before Python 3.12 costs more than a fact."""
+
+        def __init__(self, find: Callable[[Case], object]) -> None:
+            self.find, self.name = find, find.__name__
+
+        def __get__(self, case: Case, owner: type) -> object:
+            found = case.__dict__[self.name] = self.find(case)
+            return found
+
 
 class Case:
     """The facts about a run that several rules need, each worked out once."""
@@ -3587,34 +3726,34 @@ class Case:
             return STOPPED
         return FAILED if self.run.complete else OPEN
 
-    @cached_property
+    @fact
     def prompts(self) -> list[Step]:
         """What the user said, leaving out the blank replies of an automatic user."""
         return [step for step in self.run.steps if step.kind is USER and step.text.strip()]
 
-    @cached_property
+    @fact
     def turn_start(self) -> int:
         """Where the last turn that the agent acted in began."""
         end = self.last.index if self.last else 0
         return next((step.index for step in reversed(self.prompts) if step.index < end), 0)
 
-    @cached_property
+    @fact
     def request(self) -> str:
         """What the last turn was asked to do."""
         opening = self.run.steps[self.turn_start] if self.run.steps else None
         return shorten(opening.text if opening and opening.kind is USER else self.run.task, 4000)
 
-    @cached_property
+    @fact
     def recent(self) -> list[Step]:
         """The results of the last turn."""
         return [step for step in self.results[-WINDOW:] if step.index > self.turn_start]
 
-    @cached_property
+    @fact
     def worked(self) -> bool:
         """Whether the last turn may have changed anything."""
         return any(s.status is OK and nature_of(s.name) not in (READS, CLOSES) for s in self.recent)
 
-    @cached_property
+    @fact
     def unresolved(self) -> list[Step]:
         """The failures that no later success made good, oldest first."""
         if not self.failures:
@@ -3629,7 +3768,7 @@ class Case:
                 found.append(step)
         return found[::-1]
 
-    @cached_property
+    @fact
     def admission(self) -> str | None:
         """The sentence in which the answer gives up the task, if it does."""
         failure = next((s for s in self.unresolved[-1:] if s.index > self.turn_start), None)
@@ -3676,14 +3815,14 @@ class Case:
             bool(self.asked_for) or sentence in sentences_in(self.prose)[:2]
         )
 
-    @cached_property
+    @fact
     def asked_for(self) -> set[str]:
         """The kinds of write that the request names."""
         return {VERBS[word] for word in WORD.findall(self.request.lower()) if word in VERBS} & set(
             WRITES
         )
 
-    @cached_property
+    @fact
     def question(self) -> str | None:
         """What the agent still needs from its user, if its only prompt is left waiting on that."""
         answer = self.answer
@@ -3694,19 +3833,19 @@ class Case:
         is_needed = not self.results or (bool(self.asked_for) and not self.worked)
         return request_in(self.prose, self.asked_for, blocked=is_needed)
 
-    @cached_property
+    @fact
     def handed_off(self) -> bool:
         """Whether its last call passed the work to someone else, which claims nothing."""
         return bool(self.results) and nature_of(self.results[-1].name) == HANDS_OFF
 
-    @cached_property
+    @fact
     def concluded(self) -> bool:
         """Whether the run reached an answer of its own, and does not call it a defeat."""
         if self.outcome != ANSWERED or self.admission:
             return False
         return self.answer is None or self.answer.kind is CALL or bool(self.answer.text.strip())
 
-    @cached_property
+    @fact
     def false_claim(self) -> tuple[Step, Step, str] | None:
         """A failure, the later step that passes over it, and the words with which it does."""
         for failure in reversed(self.unresolved[-20:]):
@@ -3725,7 +3864,7 @@ class Case:
                 return failure, *found
         return None
 
-    @cached_property
+    @fact
     def incident(self) -> list[Step]:
         """The failures that the run died of, oldest first; none if it died of something else."""
         if self.false_claim:
@@ -3772,11 +3911,11 @@ class Case:
             return older[::-1] + kin
         return kin
 
-    @cached_property
+    @fact
     def loops(self) -> list[Loop]:
         return list(stalls(self.run.steps)) if len(self.results) > 2 else []
 
-    @cached_property
+    @fact
     def final_loop(self) -> Loop | None:
         """The loop that the run was still in when it stopped, however well it is disguised."""
         if len(self.recent) < 3:
@@ -4004,9 +4143,10 @@ def disguises(results: list[Step]) -> Iterator[tuple[Callable[[Step, Step], obje
     Comparing results is costly, so the calls are looked at first."""
     calls = [result.call for result in results if result.call]
     marks = [call_mark(call) for call in calls]
-    if any(marks.count(mark) > 2 for mark in marks[-2:]):
+    if marks and max(map(marks.count, marks[-2:])) > 2:
         yield steady_exchange, 3
-    if any(sum(c.name == call.name for c in calls) > 3 and query_in(call) for call in calls[-2:]):
+    names = [call.name for call in calls]
+    if any(names.count(call.name) > 3 and query_in(call) for call in calls[-2:]):
         yield reworded_exchange, 4
 
 
@@ -5054,6 +5194,11 @@ def unrecovered_failure(case: Case) -> Iterator[Finding]:
 ROW_TEXT = 200  # characters of each step in a timeline
 
 
+@lru_cache(maxsize=1)
+def safe_path(path: str) -> str:
+    return safe(path).replace("\n", " ")
+
+
 def examine(run: Run, source: str, depth: int = 24, pinned: Iterable[int] = ()) -> Autopsy:
     """Apply the rules to a run. A dead run's timeline keeps about `depth` steps."""
     case = Case(run)
@@ -5061,7 +5206,7 @@ def examine(run: Run, source: str, depth: int = 24, pinned: Iterable[int] = ()) 
     found.sort(key=lambda pair: not pair[1].fatal)
     steps = run.steps
     autopsy = Autopsy(
-        source=safe(source).replace("\n", " "),
+        source=safe_path(source),
         run=excerpt(run.id, 120),
         format=run.format,
         task=excerpt(run.task, 200),
@@ -5106,9 +5251,10 @@ def pronounce(autopsy: Autopsy, run: Run, rule: Rule, lead: Finding) -> None:
 
 
 def elapsed(steps: list[Step]) -> float | None:
-    timed = [step for step in steps[:9] + steps[9:][-9:] if step.time is not None]
-    seconds = seconds_between(timed[0], timed[-1]) if timed[1:] else None
-    return seconds and round(seconds, 3)
+    """From the first time near the start to the last near the end."""
+    start = next(filter(None, (step.time for step in steps[:9])), None)
+    end = start and next(filter(None, (step.time for step in steps[:-10:-1])), None)
+    return round(end - start, 3) if start and end and end > start else None
 
 
 def unchecked(case: Case) -> list[str]:
@@ -5210,12 +5356,12 @@ def timeline_of(case: Case, lead: Finding | None, depth: int, pinned: Iterable[i
     """The key steps, and about `depth` more: from the start, the first wrong step and the end."""
     steps, (key, folded) = case.run.steps, key_steps(case, lead)
     centre, sixth = lead.steps[0].index if lead else len(steps) // 2, depth // 6
-    around = chain(
-        range(sixth),
-        range(centre - sixth, centre + 2 * sixth),
-        range(len(steps) - 2 * sixth, len(steps)),
-    )
-    wanted = key.union(pinned, range(len(steps)) if len(steps) <= depth else around)
+    wanted = key.union(pinned)
+    if len(steps) <= depth:
+        wanted.update(range(len(steps)))
+    elif depth:
+        ending = range(len(steps) - 2 * sixth, len(steps))
+        wanted.update(range(sixth), range(centre - sixth, centre + 2 * sixth), ending)
     rows = {
         i: step_view(steps[i]) | {"key": i in key} for i in sorted(wanted) if 0 <= i < len(steps)
     }
@@ -6965,13 +7111,13 @@ class Stream:
     def add(self, event: Row) -> None:
         choice = as_dict(dig(event, "choices", 0))
         delta = as_dict(choice.get("delta") or event.get("delta"))
-        index = first(event, "index", "contentBlockIndex")
+        index = first(event, ("index", "contentBlockIndex"))
         if opening := dig(event, "start", "toolUse") or event.get("content_block"):
             if opening.get("type", "tool_use") == "tool_use":
-                self.piece(index, first(opening, "id", "toolUseId"), opening.get("name"), "")
+                self.piece(index, first(opening, ("id", "toolUseId")), opening.get("name"), "")
         elif delta:
-            self.text.append(as_text(first(delta, "content", "text")))
-            more = first(delta, "partial_json") or dig(delta, "toolUse", "input")
+            self.text.append(as_text(first(delta, ("content", "text"))))
+            more = delta.get("partial_json") or dig(delta, "toolUse", "input")
             if more and index in self.calls:
                 self.piece(index, None, None, more)
             for call in as_list(delta.get("tool_calls")):
@@ -6996,7 +7142,7 @@ class Stream:
             call_part(c | {"arguments": "".join(c["arguments"]) or "{}"})
             for c in self.calls.values()
         ]
-        said: Part = (REPLY, "".join(self.text), None, None, None)
+        said = text_part(REPLY, "".join(self.text))
         return joined([said, *calls, *self.whole_calls], REPLY), self.finish, self.usage
 
 
@@ -7042,9 +7188,8 @@ def record_reply(rec: Recorder, data: bytes) -> None:
 
 TAGGED = pattern(r"\[(\w{5,20})\](?: |$)")
 TAG_FIELD = pattern(r"(?<![\w.])(\w{1,40})=(\"(?:[^\"\\]|\\.)*\"|'[^']*'|\S*)")
-EVENT_FIELDS = phrases(
-    "operation|tool|tool_name|action|status|state|outcome|error_message|error|err|exception"
-    "|attempt|attempt_number|try_count|timestamp|time|ts|trace_id|session_id"
+EVENT_FIELDS = OUTCOME_FIELDS.union(
+    phrases("operation|tool|tool_name|action|timestamp|time|ts|trace_id|session_id")
 )
 
 
@@ -7198,7 +7343,7 @@ class Trace:
             if spelled(event.get(k)) in NATIVE_KINDS | NATIVE_STATUSES
         }
         event = scrubbed(event, self.secrets) | words
-        if not first(event, "timestamp", "time", "ts"):
+        if not first(event, ("timestamp", "time", "ts")):
             now = time.time()
             stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now))
             event = {"timestamp": f"{stamp}.{int(now % 1 * 1000):03}Z"} | event
@@ -7464,13 +7609,16 @@ class Witness:
 
     def was_tapped(self, event: Row) -> bool:
         """Whether the agent announces a call that the tap has already seen the model make."""
-        rec, name = self.trace.log.current, first(event, "operation", "tool", "tool_name", "action")
+        rec, name = (
+            self.trace.log.current,
+            first(event, ("operation", "tool", "tool_name", "action")),
+        )
         staged = self.tapped.log.current
         if not (rec and staged):
             return False
         kind = event["event_type"]
         is_waiting = any(call.name == name for call in staged.waiting.values())
-        is_outcome = NATIVE_STATUSES.get(spelled(first(event, "status", "state", "outcome"))) in (
+        is_outcome = NATIVE_STATUSES.get(spelled(first(event, ("status", "state", "outcome")))) in (
             OK,
             FAILED,
         )

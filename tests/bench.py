@@ -57,7 +57,7 @@ def main_table(scale):
     against_floor("native, large outputs", inputs.native_large(scale(320_000)))
     against_floor("Claude Code", inputs.claude(scale(112_000)))
     against_floor("Codex", inputs.codex(scale(226_000)))
-    against_floor("OTLP", inputs.otlp(scale(31_000)))
+    against_floor("OTLP", inputs.otlp(scale(23_000)))
 
 
 def start_up(_):

@@ -100,27 +100,48 @@ def codex(size):
         yield row(n, "response_item", type="function_call_output", call_id=f"c{n}", output=output)
 
 
+def typed(fields):
+    def value(v):
+        if isinstance(v, list):
+            return {"arrayValue": {"values": [value(item) for item in v]}}
+        return {"intValue": str(v)} if isinstance(v, int) else {"stringValue": v}
+
+    return [{"key": key, "value": value(v)} for key, v in fields.items()]
+
+
+def span(trace, n, name, fields, parent="f" * 16):
+    start = 1_772_000_000_000_000_000 + (trace * 100 + n) * 10**9
+    ids = {"traceId": f"{trace:032x}", "spanId": f"{n:016x}" if parent else "f" * 16}
+    times = {"startTimeUnixNano": str(start), "endTimeUnixNano": str(start + 10**8)}
+    rest = {"kind": 3, "attributes": typed(fields), "status": {}, "flags": 256}
+    return ids | {"parentSpanId": parent, "name": name} | times | rest
+
+
+SERVICE = {"service.name": "ledger", "telemetry.sdk.name": "opentelemetry", "host.name": "night"}
+SERVICE |= {"telemetry.sdk.language": "python", "telemetry.sdk.version": "1.40.0"}
+SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
+CHAT = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "openai", "server.port": 443}
+CHAT |= {"gen_ai.request.model": "m", "gen_ai.response.model": "m", "server.address": "models"}
+CHAT |= {"gen_ai.usage.input_tokens": 900, "gen_ai.usage.output_tokens": 40}
+CHAT |= {"gen_ai.response.finish_reasons": ["tool_calls"], "gen_ai.agent.name": "clerk"}
+CHAT["gen_ai.tool.definitions"] = json.dumps(
+    [{"name": name, "description": text(0, 80), "parameters": SCHEMA} for name in TOOLS]
+)
+
+
 def otlp(size, turns=10):
     """GenAI spans, a batch on each line; each model span repeats its run's history."""
-
-    def span(trace, n, name, fields, parent="root"):
-        listed = [{"key": key, "value": {"stringValue": value}} for key, value in fields.items()]
-        start = 1_772_000_000_000_000_000 + (trace * 100 + n) * 10**9
-        ids = {"traceId": f"{trace:032x}", "spanId": f"{n:016x}" if parent else "root"}
-        times = {"startTimeUnixNano": str(start), "endTimeUnixNano": str(start + 10**8)}
-        return ids | times | {"parentSpanId": parent, "name": name, "attributes": listed}
-
     for trace in range(size // turns):
         history = [{"role": "user", "parts": [{"type": "text", "content": "Reconcile the ledger"}]}]
         for n in range(turns):
             ident, tool, output = f"c{trace}-{n}", TOOLS[n % 5], text(trace + n, 600)
             call = {"type": "tool_call", "id": ident, "name": tool, "arguments": arguments(n)}
             said = {"role": "assistant", "parts": [call]}
-            chat = {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "openai"}
-            chat |= {"gen_ai.request.model": "m", "gen_ai.response.id": ident}
-            chat |= {"gen_ai.usage.input_tokens": "900", "gen_ai.usage.output_tokens": "40"}
-            chat |= {"gen_ai.input.messages": json.dumps(history)}
-            chat |= {"gen_ai.output.messages": json.dumps([said])}
+            chat = CHAT | {
+                "gen_ai.response.id": ident,
+                "gen_ai.input.messages": json.dumps(history),
+            }
+            chat["gen_ai.output.messages"] = json.dumps([said])
             work = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool}
             work |= {"gen_ai.tool.call.id": ident, "gen_ai.tool.call.result": output}
             work |= {"gen_ai.tool.call.arguments": json.dumps(arguments(n))}
@@ -128,7 +149,9 @@ def otlp(size, turns=10):
             if n == turns - 1:
                 root = {"gen_ai.operation.name": "invoke_agent"}
                 spans.append(span(trace, 2 * turns, "agent", root, ""))
-            yield json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]})
+            scoped = [{"scope": {"name": "agent", "version": "2.0"}, "spans": spans}]
+            batch = {"resource": {"attributes": typed(SERVICE)}, "scopeSpans": scoped}
+            yield json.dumps({"resourceSpans": [batch]})
             result = {"type": "tool_call_response", "id": ident, "response": output}
             history += [said, {"role": "tool", "parts": [result]}]
 

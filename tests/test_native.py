@@ -69,3 +69,14 @@ def test_past_the_text_budget_loops_still_show_and_origins_are_not_guessed():
     assert examined([f"read(a)={page}{n}{page}" for n in "xyz"]).cause is None
     script = ["user:Cancel it", f"get(a)={page}AB-1234 {page}", 'cancel({"id": "AB-1234"})=ok']
     assert examined([*script, "say:Done."]).verdict == "survived"
+
+
+def test_lines_and_times_are_exact_all_through_a_long_run():
+    rows = [{"event": "agent_start", "ts": 1000}, {"event": "retry"}]
+    for n in range(1500):  # each result repeats its call's outcome, and so replaces a step
+        fields = {"tool": "get", "status": "failed", "ts": 2000 + n}
+        rows += [{"event": "tool_call", **fields}, {"event": "tool_result", **fields}]
+    for shift in (0, 1):
+        (run,) = lastsignal.read_runs(lastsignal.Log(str(write(rows[shift:]))))
+        assert [step.line for step in run.steps] == list(range(1, len(rows) + 1 - shift))
+        assert [step.time for step in run.steps[2 - shift :: 2]] == list(range(2000, 3500))
