@@ -146,6 +146,8 @@ def as_int(value: Json) -> int | None:
     """A whole number however it was spelled; None for anything else, or anything absurd."""
     if value is None or (type(value) is int and -(1 << 63) < value < 1 << 63):
         return value
+    if type(value) is str and len(value) < 19 and value.isdecimal():
+        return int(value)
     try:
         number = float(value.replace(",", "") if type(value) is str else value)
     except (TypeError, ValueError, OverflowError):
@@ -2641,6 +2643,39 @@ class Span:
     limit: int | None = None  # the most model turns that an agent span allows
 
 
+class Trail:
+    """The spans of one trace so far, and what they spare the next from reading."""
+
+    __slots__ = ("answered", "open_calls", "opening", "spans")
+
+    def __init__(self) -> None:
+        self.spans: dict[Json, Span] = {}
+        self.opening: Span | None = None  # the earliest model span, whose history is read whole
+        self.open_calls: set[Json] = set()  # ids that a model gave, and no tool span has answered
+        self.answered: Json = None  # the id in the latest tool span
+
+    def is_opening(self, span: Span) -> bool:
+        if self.opening is None or span.start <= self.opening.start:
+            self.opening = span
+        return self.opening.id in (span.id, span.parent)
+
+    def has_told(self, history: Json) -> bool:
+        """Whether all that is new in a history is results that tool spans have already given."""
+        if self.open_calls or type(self.answered) is not str or type(history) is not str:
+            return False
+        news = history[history.rfind('"assistant"') :]
+        return self.answered in news and '"user"' not in news
+
+    def add(self, span: Span) -> None:
+        self.spans[len(self.spans) if span.id is None else span.id] = span
+        if span.kind is TOOL:
+            self.answered = span.news[0][3] or None
+            self.open_calls.discard(self.answered)
+        for kind, _, _, ident, _ in span.said:
+            if kind is CALL:
+                self.open_calls.add(ident or span)
+
+
 def attribute(value: Json) -> Json:
     """An OTLP value, without the wrapper that names its type."""
     if type(value) is not dict:
@@ -2775,27 +2810,28 @@ def history_in(value: Json, *, whole: bool) -> list[Json]:
     return request_messages(decoded(value))
 
 
-def fill_model_span(log: Log, span: Span, fields: Row, events: list[Json], *, whole: bool) -> None:
+def fill_model_span(log: Log, span: Span, fields: Row, events: list[Json], trail: Trail) -> None:
     history, reply = event_messages(events) if events else ([], None)
-    history = span_history(fields, whole=whole) or history
-    old, news = request_parts(history)
-    parts, finish, usage = span_reply(fields, reply)
-    span.news, span.said, span.continues = kept(log, news), kept(log, parts), old > 0
-    if not finish and (reason := first(fields, FINISH_ATTRIBUTES)):
-        finish = as_text(reason[0] if type(reason) is list else reason).lower()
-    span.finish = finish
-    if prompt := as_int(first(fields, PROMPT_TOKENS)):
-        usage = prompt, as_int(first(fields, OUTPUT_TOKENS)) or 0
-    span.usage = usage
+    request, whole = first(fields, HISTORY_FIELDS), trail.is_opening(span)
+    if whole or not trail.has_told(request):
+        history = span_history(request, fields, whole=whole) or history
+        old, news = request_parts(history)
+        span.news, span.continues = kept(log, news), old > 0
     if whole:
         span.old, span.tools = kept(log, parts_of(history[:old])), declared_in(fields)
         if system := fields.get("gen_ai.system_instructions"):
             span.news = [text_part(SYSTEM, log.keep(as_text(system))), *span.news]
+    parts, finish, usage = span_reply(fields, reply)
+    if not finish and (reason := first(fields, FINISH_ATTRIBUTES)):
+        finish = as_text(reason[0] if type(reason) is list else reason).lower()
+    if prompt := as_int(first(fields, PROMPT_TOKENS)):
+        usage = prompt, as_int(first(fields, OUTPUT_TOKENS)) or 0
+    span.said, span.finish, span.usage = kept(log, parts), finish, usage
 
 
-def span_history(fields: Row, *, whole: bool) -> list[Json]:
+def span_history(request: Json, fields: Row, *, whole: bool) -> list[Json]:
     """The raw request is trusted first: exporters drop flattened keys once there are 128."""
-    history = history_in(first(fields, HISTORY_FIELDS), whole=whole)
+    history = history_in(request, whole=whole)
     if history and type(history[0]) is not str:
         return history
     flat = indexed(fields, "llm.input_messages") or indexed(fields, "gen_ai.prompt")
@@ -2910,18 +2946,15 @@ def add_span(log: Log, raw: Row) -> None:
     began, kind = as_seconds(start) or 0, span_kind(fields)
     span = Span(ident, parent or None, name, began, as_seconds(end), error, log.line, kind)
     span.session = fields.get("session.id") or fields.get("gen_ai.conversation.id")
+    trails = log.state.setdefault("traces", {})
+    trail = trails.get(trace) or trails.setdefault(trace, Trail())
     if kind is MODEL:
-        earliest = log.state.setdefault("earliest", {})
-        opening = earliest.setdefault(trace, span)
-        if began <= opening.start:
-            opening = earliest[trace] = span
-        fill_model_span(log, span, fields, events, whole=opening.id in (ident, parent))
+        fill_model_span(log, span, fields, events, trail)
     elif kind is TOOL or (fields.get("kind") == "SPAN" and parent):
         fill_tool_span(log, span, fields, events)
     elif not parent or "smolagents.max_steps" in fields:
         fill_root_span(log, span, fields)
-    spans = log.state.setdefault("traces", {}).setdefault(trace, {})
-    spans[len(spans) if ident is None else ident] = span
+    trail.add(span)
     log.is_idle = False
 
 
@@ -2974,7 +3007,7 @@ def has_spans(row: Row) -> bool:
 
 def assemble_runs(log: Log) -> Iterator[None]:
     """Turn the spans into runs: one for each trace, or chain of traces that continue each other."""
-    traces = {key: list(spans.values()) for key, spans in log.state.pop("traces", {}).items()}
+    traces = {key: list(trail.spans.values()) for key, trail in log.state.pop("traces", {}).items()}
     events = log.state.pop("events", None)
     for spans in traces.values():
         spans.sort(key=lambda span: (span.start, span.parent is not None))
@@ -2982,7 +3015,7 @@ def assemble_runs(log: Log) -> Iterator[None]:
             if span.kind == MODEL and not span.said and span.id in events:
                 finish, usage = span.finish, span.usage
                 with suppress(*MISSHAPEN):
-                    fill_model_span(log, span, {}, events.pop(span.id), whole=True)
+                    fill_model_span(log, span, {}, events.pop(span.id), Trail())
                 span.finish, span.usage = span.finish or finish, usage
         demote_wrappers(spans)
     drop_doubles(traces)
@@ -3027,7 +3060,7 @@ def demote_wrappers(spans: list[Span]) -> None:
                 continue
             break
     for span in spans:
-        if span.error and span.kind != OTHER:
+        if span.error and span.kind is not OTHER:
             for outer in ancestors(span, by_id):
                 if outer.kind == AGENT and outer.parent and span.error[-40:] in outer.error:
                     outer.error = ""

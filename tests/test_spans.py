@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import autopsy, fate, fixture_rows, write
+from support import autopsy, fate, fixture_rows, steps_of, write
 
 import lastsignal
 
@@ -161,3 +161,32 @@ def test_many_traces_in_one_file():
     text = write(fixture_rows("spans")).read_text()
     Path("log").write_text(text.replace("ID", "a") + text.replace("ID", "b"))
     assert [(a.run, a.steps) for a in lastsignal.autopsies("log")] == [("a", 5), ("b", 5)]
+
+
+def test_a_langsmith_patch_on_its_own_line_is_no_second_run():
+    ends = ("outputs", "error", "end_time")
+    rows = []
+    for run in fixture_rows("langsmith"):
+        rows.append({k: v for k, v in run.items() if k not in ends})
+        rows.append({k: v for k, v in run.items() if k in (*ends, "id", "name", "trace_id")})
+    assert_the_scripted_run(rows)
+
+
+def test_what_no_tool_span_told_is_taken_from_the_next_history():
+    def tool(start, ident):
+        fields = {"gen_ai.tool.name": "refund", "gen_ai.tool.call.id": ident}
+        return span(start, fields | {"gen_ai.tool.call.result": "ok"})
+
+    both = {"role": "assistant", "tool_calls": [CALL, CALL | {"id": "d"}]}
+    results = [HISTORY[2], {"role": "tool", "tool_call_id": "d", "content": "ok"}]
+    opening, history = span(1, raw(HISTORY[:1], both)), [HISTORY[0], both, *results]
+    assert autopsy([opening, tool(2, "d"), span(4, raw(history, HISTORY[3]))]).tool_errors == 1
+    closing = span(4, raw([*history, {"role": "user", "content": "Stop"}], HISTORY[3]))
+    steps = steps_of(write([opening, tool(2, "c"), tool(3, "d"), closing]))
+    assert [step[2] for step in steps[3:]] == ["ok", "ok", "Stop", ANSWER]
+
+
+def test_an_answer_that_only_the_root_holds():
+    root = span(0, {"openinference.span.kind": "AGENT", "output.value": ANSWER}, None, 9)
+    silent = span(3, {"openinference.span.kind": "LLM", "input.value": json.dumps(HISTORY[:3])})
+    assert_the_scripted_run([turns(raw)[0], silent, root])
