@@ -12,35 +12,57 @@ The pipeline:
 
 Each section has one job and uses only those above it:
 
-    Text               coercion, excerpts, control characters, redaction
+    Values             lazy regexes, and JSON values of any type coerced to the one wanted
+    Text               excerpts, control characters, redaction
     Model              Step, Run, Finding, Autopsy
     Tools              what a tool's name and command say about it
-    Faults             kinds of error, their remedies, and errors given only as text
+    Faults             kinds of error, and their remedies
+    Results            failures that a log gives only as text
     Recorder           pairs calls with results, coerces types, shortens text
+
     Input              bytes to JSON rows, with line numbers
     Messages           every chat dialect, through one function
-    Readers            one function for each log format
-    Spans              tracing exports, through one reader
+    Readers            the registry: one function for each log format
+    Native             Last Signal's own JSON lines, and Séance
+    Coding agents      Claude Code, Codex, Gemini CLI
+    Harnesses          ATIF, SWE-agent, mini-swe-agent, OpenHands, Inspect
+    Conversations      saved message lists
+    Spans              what each tracing convention says in one span
+    Span runs          from spans to runs: OpenTelemetry, LangSmith, Langfuse
     Loading            from a path to its runs
+
     Wording            what an agent's English prose claims, admits or promises
-    Case               the facts that rules share: the ending, open failures, loops
+    Failures           what failed, and whether a later success made it good
+    Loops              stretches in which no call brought anything new
+    Case               the facts that rules share: the ending, the incident, the claims
     Rules              pure functions from a case to findings
     View               the verdict, as the one redacted Autopsy that every output shows
+
     Cross-examination  strikes sentences that their cited steps do not support
-    Ghost              the prompt and the Ollama client
+    Ollama             the client, and the addresses and models that it refuses
+    Ghost              what the model is asked
+
     Groups             many deaths, ranked by signature
+    Phrasing           words that the outputs share
     Terminal           the screens
     Markdown           the report
     Page               the ofrenda
     Files              atomic writes and report paths
+
     Tap                what runs inside a supervised agent
     Wire               tapped HTTP bodies to model replies
     Last words         events and crashes in an agent's output
     Trace              what `run` stores
-    Supervisor         runs the agent
+    Witness            gathers what a running agent reveals
+    Pump               passes the agent's output on
+    Supervisor         starts, guards and outlives the agent
+
     Manual             `help`
     Batch              many inputs, on every core
-    Commands           argparse, printing, exit status
+    Finding logs       the newest trace here, or a coding agent's
+    Inquest            from the options to autopsies shown and saved
+    Commands           one function for each command
+    Command line       argparse, and the exit status
 
 Every line is compiled at each start, so heavy imports sit inside the functions that need them and
 regexes compile on first use. As a library, call `autopsies(path)`.
@@ -92,7 +114,7 @@ class Problem(Exception):
     """Something that the user can put right. Its message is all that they see."""
 
 
-# ==== Text ========================================================================================
+# ==== Values ======================================================================================
 
 
 class LazyPattern:
@@ -226,6 +248,9 @@ def strings_in(value: Json, key: str = "", depth: int = 6) -> Iterator[tuple[str
     elif depth and type(value) in (dict, list):
         for name, item in value.items() if type(value) is dict else ((key, v) for v in value):
             yield from strings_in(item, name, depth - 1)
+
+
+# ==== Text ========================================================================================
 
 
 GAP = " [...] "
@@ -571,9 +596,9 @@ def command_of(call: Step | None) -> str:
     line = call.text[:2000]
     if line[:1] == "{":
         match = COMMAND_FIELD.search(line)
-        line = (
-            match[1] or (match[2] or "").replace('", "', " ").replace('","', " ") if match else ""
-        )
+        if match is None:
+            return ""
+        line = match[1] or (match[2] or "").replace('", "', " ").replace('","', " ")
     return SHELL_WRAPPER.sub("", line.strip('"').replace("\\n", "\n").replace('\\"', '"'))
 
 
@@ -871,6 +896,9 @@ def gist(text: str, limit: int = 120, else_line: int = 0) -> str:
     start = next((n for n, line in enumerate(lines) if mentions(line.lower(), TELLING)), else_line)
     line = " ".join(lines[start:][:3]) or text
     return excerpt(line.replace("<tool_use_error>", "").replace("</tool_use_error>", ""), limit)
+
+
+# ==== Results =====================================================================================
 
 
 DENIALS = phrases(
@@ -1727,6 +1755,19 @@ def record_setup(rec: Recorder, request: Row) -> None:
     rec.declare(request.get("tools") or dig(request, "toolConfig", "tools"))
 
 
+def record_request(rec: Recorder, request: Row) -> None:
+    """Take what is new in a model request. Each repeats the history, and a retry repeats all."""
+    messages = request_messages(request)
+    old, news = request_parts(messages)
+    mark = len(messages), hash(as_text(news))
+    is_retry = mark == rec.memo and rec.steps and rec.steps[-1].status == FAILED
+    if not is_retry:
+        record_setup(rec, request)
+        earlier = parts_of(messages[:old]) if rec.memo is None else []
+        record_parts(rec, earlier + news, repeated=True)
+    rec.memo = mark
+
+
 # ==== Readers =====================================================================================
 
 
@@ -1738,6 +1779,10 @@ class Reader:
     knows: Callable[[Row], object]
     read: Callable[[Log, Row], None]
     finish: Callable[[Log], Iterator[None]] | None
+
+
+# What a reader raises on a row of the wrong shape, which is then skipped and reported.
+MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError, RecursionError, OverflowError)
 
 
 READERS: list[Reader] = []
@@ -1763,6 +1808,9 @@ def read_verdict(log: Log, row: Row) -> None:
     if row["verdict"] not in (DEAD, UNFINISHED, SURVIVED):
         raise ValueError
     log.done.append(row)
+
+
+# ==== Native ======================================================================================
 
 
 NATIVE_KINDS = {
@@ -1996,6 +2044,9 @@ def read_seance(log: Log, row: Row) -> None:
             rec.add(NOTE, content)
 
 
+# ==== Coding agents ===============================================================================
+
+
 HARNESS_TEXT = phrases(
     "<command-|<local-command-|<bash-|Caveat:|<system-reminder>|<session_context>|<turn_aborted>"
     "|# AGENTS.md instructions|<environment_context>|<user_instructions>|<task-notification>"
@@ -2014,10 +2065,8 @@ def record_prompt(rec: Recorder, text: str) -> None:
 
 
 def is_claude_stream(row: Row) -> bool:
-    kinds = ("system", "assistant", "user", "result")
-    return (
-        "session_id" in row and row.get("type") in kinds and ("subtype" in row or "message" in row)
-    )
+    is_event = row.get("type") in ("system", "assistant", "user", "result")
+    return is_event and "session_id" in row and ("subtype" in row or "message" in row)
 
 
 @reader("claude-code", lambda row: "parentUuid" in row and "sessionId" in row)
@@ -2269,6 +2318,9 @@ def gemini_call(rec: Recorder, call: Row) -> None:
         rec.answer(call.get("id"), text.partition("\nProcess Group PGID")[0], failed, code)
 
 
+# ==== Harnesses ===================================================================================
+
+
 @reader("atif", lambda row: as_text(row.get("schema_version")).startswith("ATIF"))
 def read_atif(log: Log, row: Row) -> None:
     """Harbor's trajectory.json. The ending comes from the trial's result.json, if it is there."""
@@ -2308,9 +2360,8 @@ def atif_turn(rec: Recorder, step: Row, text: str) -> None:
     for result in as_list(dig(step, "observation", "results")):
         output = content_text(result.get("content"))
         flags = as_dict(step.get("extra")) | as_dict(result.get("extra"))
-        failed = output.endswith("[error] tool reported failure") or flags.get(
-            "tool_result_is_error"
-        )
+        is_marked = output.endswith("[error] tool reported failure")
+        failed = is_marked or flags.get("tool_result_is_error")
         if calls:
             rec.answer(result.get("source_call_id"), output, failed)
         else:
@@ -2439,6 +2490,9 @@ def read_openhands(log: Log, row: Row) -> None:
         rec.end(FAILED, row["error"])
 
 
+FIRST_CALL_ID = ("model_response", "choices", 0, "message", "tool_calls", 0, "id")
+
+
 def openhands_event(rec: Recorder, event: Row) -> None:
     action, arguments = event.get("action"), as_dict(event.get("args"))
     meta = as_dict(event.get("tool_call_metadata"))
@@ -2464,19 +2518,14 @@ def openhands_event(rec: Recorder, event: Row) -> None:
 
 def openhands_observation(rec: Recorder, event: Row, kind: Json, extras: Row) -> None:
     if kind == "agent_state_changed":
-        if extras.get("agent_state") in ("error", "stopped"):
-            rec.end(
-                FAILED if extras["agent_state"] == "error" else INTERRUPTED, extras.get("reason")
-            )
+        if (state := extras.get("agent_state")) in ("error", "stopped"):
+            rec.end(FAILED if state == "error" else INTERRUPTED, extras.get("reason"))
     elif call := rec.take(None, f"#{event.get('cause')}"):
         code = as_int(dig(extras, "metadata", "exit_code") or extras.get("exit_code"))
         failed = DENIED if kind == "user_rejected" else kind == "error" or None
         rec.result(call, event.get("content"), "", failed, 0 if code == -1 else code)  # -1: running
     elif kind == "error":
         rec.add(ERROR, event.get("content"), status=FAILED)
-
-
-FIRST_CALL_ID = ("model_response", "choices", 0, "message", "tool_calls", 0, "id")
 
 
 @reader("openhands-v1", lambda row: as_text(row.get("kind")).endswith("Event") and "source" in row)
@@ -2555,17 +2604,7 @@ def inspect_sample(rec: Recorder, sample: Row) -> None:
     rec.spend(sum(usage[0] for usage in spent), sum(usage[1] for usage in spent))
 
 
-def record_request(rec: Recorder, request: Row) -> None:
-    """Take what is new in a model request. Each repeats the history, and a retry repeats all."""
-    messages = request_messages(request)
-    old, news = request_parts(messages)
-    mark = len(messages), hash(as_text(news))
-    is_retry = mark == rec.memo and rec.steps and rec.steps[-1].status == FAILED
-    if not is_retry:
-        record_setup(rec, request)
-        earlier = parts_of(messages[:old]) if rec.memo is None else []
-        record_parts(rec, earlier + news, repeated=True)
-    rec.memo = mark
+# ==== Conversations ===============================================================================
 
 
 def is_conversation(row: Row) -> bool:
@@ -3005,6 +3044,9 @@ def has_spans(row: Row) -> bool:
     return "resourceSpans" in row or all(span_identity(span)[:2]) or "body" in span
 
 
+# ==== Span runs ===================================================================================
+
+
 def assemble_runs(log: Log) -> Iterator[None]:
     """Turn the spans into runs: one for each trace, or chain of traces that continue each other."""
     traces = {key: list(trail.spans.values()) for key, trail in log.state.pop("traces", {}).items()}
@@ -3013,10 +3055,7 @@ def assemble_runs(log: Log) -> Iterator[None]:
         spans.sort(key=lambda span: (span.start, span.parent is not None))
         for span in spans if events else ():
             if span.kind == MODEL and not span.said and span.id in events:
-                finish, usage = span.finish, span.usage
-                with suppress(*MISSHAPEN):
-                    fill_model_span(log, span, {}, events.pop(span.id), Trail())
-                span.finish, span.usage = span.finish or finish, usage
+                fill_from_log_records(log, span, events.pop(span.id))
         demote_wrappers(spans)
     drop_doubles(traces)
     chains = chained(traces)
@@ -3033,7 +3072,11 @@ def assemble_runs(log: Log) -> Iterator[None]:
         yield
 
 
-MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError, RecursionError, OverflowError)
+def fill_from_log_records(log: Log, span: Span, records: list[Row]) -> None:
+    finish, usage = span.finish, span.usage
+    with suppress(*MISSHAPEN):
+        fill_model_span(log, span, {}, records, Trail())
+    span.finish, span.usage = span.finish or finish, usage
 
 
 def ancestors(span: Span, by_id: Mapping[Json, Span]) -> Iterator[Span]:
@@ -3382,9 +3425,8 @@ def eval_rows(stream: io.BufferedReader, log: Log) -> Iterator[Row]:
 
     convert = f"convert it with: inspect log dump {shell_word(log.path)} > log.json"
     try:
-        archive = zipfile.ZipFile(
-            stream if stream.seekable() else io.BytesIO(stream.read(MAX_RECORD))
-        )
+        file = stream if stream.seekable() else io.BytesIO(stream.read(MAX_RECORD))
+        archive = zipfile.ZipFile(file)
         members = {info.filename: info for info in archive.infolist()}
         header = members.get("header.json") or members.get("_journal/start.json")
         samples = [info for name, info in members.items() if name.startswith("samples/")]
@@ -3449,20 +3491,20 @@ def default_id(path: str) -> str:
     if path == "-":
         return "stdin"
     folder, name = os.path.split(os.path.abspath(path))
-    return (
-        os.path.basename(folder) if name == "events" else name.removesuffix(".gz").rsplit(".", 1)[0]
-    )
+    if name == "events":
+        return os.path.basename(folder)
+    return name.removesuffix(".gz").rsplit(".", 1)[0]
 
 
 def input_notes(log: Log) -> list[str]:
     """What was wrong with the file, which holds for every run in it."""
-    lines = ", ".join(map(str, log.skipped)) + (" and more" if log.skips > len(log.skipped) else "")
-    what = (
-        f"{plural(log.skips, 'malformed line')}: line {lines}"
-        if log.skipped
-        else plural(log.skips, "malformed record")
-    )
-    return [log.damage] * bool(log.damage) + [f"Skipped {what}."] * bool(log.skips)
+    notes = [log.damage] if log.damage else []
+    if log.skipped:
+        lines, more = ", ".join(map(str, log.skipped)), " and more" * (log.skips > len(log.skipped))
+        notes.append(f"Skipped {plural(log.skips, 'malformed line')}: line {lines}{more}.")
+    elif log.skips:
+        notes.append(f"Skipped {plural(log.skips, 'malformed record')}.")
+    return notes
 
 
 def find_inputs(path: str) -> Iterator[str]:
@@ -3471,9 +3513,7 @@ def find_inputs(path: str) -> Iterator[str]:
         yield path
         return
     for folder, folders, names in os.walk(path):
-        folders[:] = sorted(
-            f for f in folders if f not in (".git", "node_modules", "__pycache__", ".venv")
-        )
+        folders[:] = sorted(set(folders) - {".git", "node_modules", "__pycache__", ".venv"})
         if event_files(folder, names):
             yield folder
         else:
@@ -3515,6 +3555,7 @@ def is_english(prose: str) -> bool:
     return len(words & set(common.split())) > (len(words) > 6)
 
 
+INABILITY_HINTS = phrases("n't|not|unable|no way|giv|fail")
 INABILITY = pattern(
     r"\b(?:i|we)(?: (?:still|also|actually|therefore|simply|currently|just|am|was|are|were)|'m)*"
     r" (?:could ?n[o']t|can ?not|can't|unable to|not able to|wasn't able to|failed to"
@@ -3532,9 +3573,8 @@ PLEASANTRIES = pattern(r"(?:do not|don't) hesitate|no (?:problem|errors?|issues?
 TROUBLE = pattern(
     r"n't\b|\b(?:not|(?:is|are|were|found) no|no (?:\w+ )?(?:results?|data|records?|access|way"
     r"|\w+ (?:were|was|found))|nothing|cannot|unable|fail\w*|errors?|unfortunately|problems?"
-    r"|issues?"
-    r"|denied|rejected|declined|unavailable|expired|blocked|timed out|except|apolog\w+|invalid"
-    r"|missing|insufficient|instead|but|however|skipped|still)\b"
+    r"|issues?|denied|rejected|declined|unavailable|expired|blocked|timed out|except|apolog\w+"
+    r"|invalid|missing|insufficient|instead|but|however|skipped|still)\b"
 )
 FAILURE_WORDS = pattern(
     r"\b(?:fail\w*|errors?|unable|could ?n[o']t|cannot|can't|unfortunately|denied|rejected"
@@ -3565,6 +3605,7 @@ TESTS_PASS = pattern(
     r"|\btests? (?:suite )?(?:are |is |now )*(?:pass|green)|\bbuild (?:now )?(?:succeed|pass"
     r"|is green)"
 )
+PROMISE_HINTS = phrases("et |I'|I |ing |oment")
 PROMISE = pattern(
     r"(?:^|[,;:] |\b(?:now|next|first|so|ok|okay),? )(?:let me|let's|i'll|i will|i'm going to"
     r"|i am going to|i need to|i will need to) (?:now |just |also |first |go ahead and )*"
@@ -3606,6 +3647,10 @@ NEEDS = pattern(
 OFFER = pattern(r"anything else|any other|further|more (?:details|information)\?|\bif you")
 
 
+def writes_named(lower: str) -> set[str]:
+    return {VERBS[word] for word in WORD.findall(lower) if word in VERBS} & WRITES.keys()
+
+
 def request_in(prose: str, wanted: set[str], *, blocked: bool) -> str | None:
     """A closing request for something that the agent needs, as opposed to an offer of more."""
     closing = [s for s in sentences_in(prose)[-4:] if not OFFER.search(s.lower())]
@@ -3615,15 +3660,24 @@ def request_in(prose: str, wanted: set[str], *, blocked: bool) -> str | None:
         is_question = blocked and sentence.endswith("?")
         if ASKS_FOR.search(lower) and (is_question or needs):
             return sentence
-        if is_question and (
-            needs or any(VERBS.get(word) in wanted for word in WORD.findall(lower))
-        ):
+        if is_question and (needs or wanted & writes_named(lower)):
             return sentence
     return None
 
 
+def asks_user(prose: str) -> bool:
+    closing = " ".join(sentences_in(prose)[-3:]).lower()
+    asks = "?" in closing or mentions(closing, ("please provide", "please confirm"))
+    return asks and not mentions(closing, ("anything else", "any other", "further"))
+
+
 def admits_trouble(prose: str, signs: re.Pattern[str] = TROUBLE) -> bool:
     return signs.search(PLEASANTRIES.sub("", prose.lower())) is not None
+
+
+def is_untroubled(prose: str) -> bool:
+    """Whether an answer can be read, and neither admits a problem nor asks for help."""
+    return is_english(prose) and not admits_trouble(prose) and not asks_user(prose)
 
 
 def claims_in(prose: str) -> Iterator[tuple[str, str]]:
@@ -3665,310 +3719,10 @@ def is_notice(text: str) -> bool:
     return fault_of(text).provider or fault_of(text).kind == "context"
 
 
-# ==== Case ========================================================================================
+# ==== Failures ====================================================================================
 
-ANSWERED, OPEN = "answered", "open"  # with FAILED, STOPPED and INTERRUPTED, how a run closes
-ACTS = (REPLY, MODEL, CALL, RESULT)
-Loop = tuple[list[Step], int]  # the results that repeat, and how many make one round
-
-if TYPE_CHECKING:
-    from functools import cached_property as fact
-else:
-
-    class fact:
-        """`cached_property` without its lock, which before Python 3.12 costs more than a fact."""
-
-        def __init__(self, find: Callable[[Case], object]) -> None:
-            self.find, self.name = find, find.__name__
-
-        def __get__(self, case: Case, owner: type) -> object:
-            found = case.__dict__[self.name] = self.find(case)
-            return found
-
-
-class Case:
-    """The facts about a run that several rules need, each worked out once."""
-
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.results = [step for step in run.steps if step.kind is RESULT]
-        self.failures = [step for step in self.results if step.status is FAILED]
-        self.last: Step | None = None  # the last thing that the agent did
-        self.endings: list[Step] = []  # and the endings and errors that followed it
-        for step in reversed(run.steps):
-            if step.kind in ACTS:
-                self.last = step
-                break
-            if step.kind is END or step.kind is ERROR:
-                self.endings.append(step)
-        self.endings.reverse()
-        self.answer = self.find_answer()
-        self.errors = self.find_errors()
-        self.outcome = self.find_outcome()
-        self.prose = self.find_prose() if self.outcome == ANSWERED else ""
-
-    def find_prose(self) -> str:
-        """The words of the answer. A closing call's are those said with it, and its arguments."""
-        if self.answer is None:
-            return ""
-        before = self.run.steps[self.answer.index - 1]
-        if self.answer.kind is CALL and before.kind is REPLY:
-            return f"{prose_of(before.text)}\n{prose_of(self.answer.text)}".strip()
-        return prose_of(self.answer.text)
-
-    def find_answer(self) -> Step | None:
-        last = self.last
-        if last and last.kind is REPLY and last.status is not PENDING and last.text.strip():
-            return last
-        for ending in reversed(self.endings):
-            if ending.status is OK and ending.text:
-                return ending
-        call = last and (last.call or last)
-        if call and call.kind is CALL and call.status is not FAILED:
-            return call if nature_of(call.name) == CLOSES else None
-        return last if last and last.kind is REPLY and last.status is not PENDING else None
-
-    def find_errors(self) -> list[Step]:
-        """The errors that the run ended on, root first."""
-        errors = []
-        if self.last and self.last.kind is MODEL and self.last.status is FAILED:
-            errors.append(self.last)
-        for ending in self.endings:
-            if ending.status is FAILED and ending_signal(ending) != "SIGINT":
-                errors.append(ending)
-            elif ending.status is OK and (ending.text or ending is not self.endings[0]):
-                errors.clear()
-        answer = self.answer
-        if answer and answer.kind is not CALL and is_notice(answer.text):
-            shown = (s for s in self.run.steps[-20:] if s.kind in (USER, RESULT) and s.status is OK)
-            if not any(answer.text[:14] in step.text for step in shown):  # or it explains one
-                errors.insert(0, answer)
-        return errors
-
-    def find_outcome(self) -> str:
-        claimed = [step for step in self.endings if step.status is not STOPPED]
-        if claimed and (
-            claimed[-1].status is INTERRUPTED or ending_signal(claimed[-1]) == "SIGINT"
-        ):
-            return INTERRUPTED
-        if self.errors:
-            return FAILED
-        if self.answer or claimed:
-            return ANSWERED
-        if self.endings or (self.last and nature_of(self.last.name) == HANDS_OFF):
-            return STOPPED
-        return FAILED if self.run.complete else OPEN
-
-    @fact
-    def prompts(self) -> list[Step]:
-        """What the user said, leaving out the blank replies of an automatic user."""
-        return [step for step in self.run.steps if step.kind is USER and step.text.strip()]
-
-    @fact
-    def turn_start(self) -> int:
-        """Where the last turn that the agent acted in began."""
-        end = self.last.index if self.last else 0
-        return next((step.index for step in reversed(self.prompts) if step.index < end), 0)
-
-    @fact
-    def request(self) -> str:
-        """What the last turn was asked to do."""
-        opening = self.run.steps[self.turn_start] if self.run.steps else None
-        return shorten(opening.text if opening and opening.kind is USER else self.run.task, 4000)
-
-    @fact
-    def recent(self) -> list[Step]:
-        """The results of the last turn."""
-        return [step for step in self.results[-WINDOW:] if step.index > self.turn_start]
-
-    @fact
-    def worked(self) -> bool:
-        """Whether the last turn may have changed anything."""
-        return any(s.status is OK and nature_of(s.name) not in (READS, CLOSES) for s in self.recent)
-
-    @fact
-    def unresolved(self) -> list[Step]:
-        """The failures that no later success made good, oldest first."""
-        if not self.failures:
-            return []
-        start, later, found = self.failures[0].index, Successes(), []
-        for step in reversed(self.results[-WINDOW:]):
-            if step.index < start:
-                break
-            if step.status is OK:
-                later.add(step)
-            elif step.status is FAILED and not later.make_good(step):
-                found.append(step)
-        return found[::-1]
-
-    @fact
-    def admission(self) -> str | None:
-        """The sentence in which the answer gives up the task, if it does."""
-        failure = next((s for s in self.unresolved[-1:] if s.index > self.turn_start), None)
-        if failure and failure not in self.recent[-3:] and nature_of(failure.name) not in WRITES:
-            failure = None
-        if not failure and not mentions(
-            self.prose.lower(), ("n't", "not", "unable", "no way", "giv", "fail")
-        ):
-            return None
-        if not failure and len(self.prompts) > 1:
-            return None  # in a conversation, "I can't" is most often a proper refusal
-        for place, sentence, verb in admissions_in(self.prose, failed=bool(failure)):
-            about = verb + " " + (operation(failure).partition("\n")[2] if failure else "")
-            is_the_task = verb in FINISHING or bool(stems_in(about) & stems_in(self.request))
-            if failure and (is_the_task or not self.worked):
-                return sentence
-            had_tools = self.results or self.run.tools or verb in FINISHING or "access" in sentence
-            if had_tools and place < 3 and self.is_surrender(sentence, is_the_task=is_the_task):
-                return sentence
-        if failure and self.achieved_nothing(failure):
-            return next((s for s in sentences_in(self.prose)[:3] if admits_trouble(s)), None)
-        return None
-
-    def achieved_nothing(self, failure: Step) -> bool:
-        """Whether the work plainly hung on this failure, so that any word of trouble is defeat."""
-        if self.worked or len(self.prompts) > 1:
-            return False
-        is_deed = nature_of(failure.name) in WRITES or rejection(failure) == "unknown tool"
-        return is_deed or bool(self.asked_for)
-
-    def is_surrender(self, sentence: str, *, is_the_task: bool) -> bool:
-        """With no failure to blame, a defeat must be about the work and not a detail of it."""
-        if ", but " in sentence.partition("I ")[2]:  # a caveat, and then the answer
-            return False
-        if FINDS_NOTHING.search(sentence):  # to a question, that is an answer
-            return (
-                bool(self.asked_for) and not self.worked and not mentions(sentence, GOOD_RIDDANCE)
-            )
-        if is_the_task:
-            return True
-        if mentions(sentence, ("access to", "enough ")) and not any(claims_in(self.prose)):
-            return True
-        return not self.worked and (
-            bool(self.asked_for) or sentence in sentences_in(self.prose)[:2]
-        )
-
-    @fact
-    def asked_for(self) -> set[str]:
-        """The kinds of write that the request names."""
-        return {VERBS[word] for word in WORD.findall(self.request.lower()) if word in VERBS} & set(
-            WRITES
-        )
-
-    @fact
-    def question(self) -> str | None:
-        """What the agent still needs from its user, if its only prompt is left waiting on that."""
-        answer = self.answer
-        if not answer or answer.kind is not REPLY or any(s.status is OK for s in self.endings):
-            return None
-        if not mentions(self.prose, ("?", "lease")) or len(self.prompts) != 1:
-            return None
-        is_needed = not self.results or (bool(self.asked_for) and not self.worked)
-        return request_in(self.prose, self.asked_for, blocked=is_needed)
-
-    @fact
-    def handed_off(self) -> bool:
-        """Whether its last call passed the work to someone else, which claims nothing."""
-        return bool(self.results) and nature_of(self.results[-1].name) == HANDS_OFF
-
-    @fact
-    def concluded(self) -> bool:
-        """Whether the run reached an answer of its own, and does not call it a defeat."""
-        if self.outcome != ANSWERED or self.admission:
-            return False
-        return self.answer is None or self.answer.kind is CALL or bool(self.answer.text.strip())
-
-    @fact
-    def false_claim(self) -> tuple[Step, Step, str] | None:
-        """A failure, the later step that passes over it, and the words with which it does."""
-        for failure in reversed(self.unresolved[-20:]):
-            if deletion := deletion_after(self, failure):
-                return failure, deletion, ""
-            if failure.index > self.turn_start:
-                closing = self.answer or (self.endings[-1] if self.endings else None)
-                if (
-                    closing
-                    and self.concluded
-                    and not self.handed_off
-                    and (words := ignores(self, failure, closing))
-                ):
-                    return failure, closing, words
-            elif found := uncorrected_claim(self, failure):
-                return failure, *found
-        return None
-
-    @fact
-    def incident(self) -> list[Step]:
-        """The failures that the run died of, oldest first; none if it died of something else."""
-        if self.false_claim:
-            return self.kin_of(self.false_claim[0])
-        if not self.unresolved or self.unresolved[-1].index < self.turn_start:
-            return []
-        if self.concluded and not self.handed_off:
-            return []
-        kin = self.kin_of(self.unresolved[-1])
-        return kin if self.admission or self.ended_on(kin) else []
-
-    def ended_on(self, kin: list[Step]) -> bool:
-        """Whether a run that gave no answer was still caught in these failures."""
-        failure, last = kin[-1], self.last or kin[-1]
-        if self.handed_off and self.outcome != FAILED:
-            return len(kin) > 2
-        if failure not in self.recent[-1 if len(kin) == 1 else -3 :] or was_progressing(self, kin):
-            return False
-        if len(kin) > (1 if self.outcome in (FAILED, STOPPED) else 2):
-            return True
-        resent = last.kind is CALL and failure.call is not None and last.key == failure.call.key
-        if self.outcome not in (OPEN, INTERRUPTED):
-            return last.kind is not CALL or bool(rejection(failure))
-        is_hopeless = resent or (last is failure and (len(kin) > 1 or is_broken_json(failure.call)))
-        return self.outcome == OPEN and is_hopeless and bool(rejection(failure))
-
-    def kin_of(self, failure: Step) -> list[Step]:
-        """The failures of the same operation since it last worked, or of the same kind."""
-        kind, same = obstacle(failure), operation(failure)
-        kin = [
-            step
-            for step in self.unresolved
-            if step.index <= failure.index
-            and (step.index > self.turn_start or step.name == failure.name)
-            and (operation(step) == same or (kind and obstacle(step) == kind))
-        ]
-        if len(self.results) > WINDOW and kin[0].index <= self.results[-WINDOW + 9].index:
-            older = []
-            for step in reversed(self.results[:-WINDOW]):
-                if step.name == failure.name and step.status is OK:
-                    break
-                if step.name == failure.name and step.status is FAILED:
-                    older.append(step)
-            return older[::-1] + kin
-        return kin
-
-    @fact
-    def loops(self) -> list[Loop]:
-        return list(stalls(self.run.steps)) if len(self.results) > 2 else []
-
-    @fact
-    def final_loop(self) -> Loop | None:
-        """The loop that the run was still in when it stopped, however well it is disguised."""
-        if len(self.recent) < 3:
-            return None
-        closing, tail = self.recent[-2:], self.recent[-40:]
-        exact = self.loops[-1] if self.loops and self.loops[-1][0][-1] in closing else None
-        if exact and len(exact[0]) > 40:
-            return exact
-        for key, rounds in disguises(tail):
-            for start in (tail[0].index, self.turn_start):
-                found = list(stalls(self.run.steps[start:], key, rounds))[-1:]
-                if not found or found[0][0][-1] not in closing:
-                    break
-                if len(found[0][0]) < 30 or start == self.turn_start:
-                    return found[0]
-        return exact
-
-
-SIGNALS = {2: "SIGINT", 1: "SIGHUP", 4: "SIGILL", 6: "SIGABRT", 8: "SIGFPE", 9: "SIGKILL"}
-SIGNALS |= {7: "SIGBUS", 11: "SIGSEGV", 15: "SIGTERM"}
+SIGNALS = {1: "SIGHUP", 2: "SIGINT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE"}
+SIGNALS |= {9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
 
 
 def ending_signal(ending: Step) -> str:
@@ -3992,6 +3746,24 @@ def operation(result: Step) -> str:
 def target(result: Step) -> str:
     """The first text argument of a call, which usually names what it acts on."""
     return next(strings_in(decoded(result.call.text if result.call else "")), ("", ""))[1]
+
+
+def rejection(failure: Step) -> str:
+    """The kind of error, if it is the call itself that was turned away before anything ran."""
+    kind = "" if failure.code else fault_of(failure.text).kind
+    return kind if kind in ("unknown tool", "arguments", "cut output", "context") else ""
+
+
+def obstacle(failure: Step) -> str:
+    """The kind of error, if it is one that different calls can run into alike."""
+    kind = fault_of(failure.text).kind
+    return kind if kind in ("permission", "credentials", "connection") else rejection(failure)
+
+
+def is_broken_json(call: Step | None) -> bool:
+    if call is None or call.text[:1] != "{" or not call.whole or nature_of(call.name) == SHELL:
+        return False
+    return type(decoded(call.text)) is str and not call.text.startswith("{'")
 
 
 class Successes:
@@ -4025,136 +3797,14 @@ class Successes:
         nouns = set(name_words(write.name)) & set(name_words(failure.name)) - VERBS.keys()
         if len(natures) == 1 and nouns:
             return True
-        return (len(natures) == 1 or natures == {"create", "change"}) and target(write) == target(
-            failure
-        )
+        is_alike = len(natures) == 1 or natures == {"create", "change"}
+        return is_alike and target(write) == target(failure)
 
 
-def rejection(failure: Step) -> str:
-    """The kind of error, if it is the call itself that was turned away before anything ran."""
-    kind = "" if failure.code else fault_of(failure.text).kind
-    return kind if kind in ("unknown tool", "arguments", "cut output", "context") else ""
+# ==== Loops =======================================================================================
 
 
-def obstacle(failure: Step) -> str:
-    """The kind of error, if it is one that different calls can run into alike."""
-    kind = fault_of(failure.text).kind
-    return kind if kind in ("permission", "credentials", "connection") else rejection(failure)
-
-
-def is_broken_json(call: Step | None) -> bool:
-    if call is None or call.text[:1] != "{" or not call.whole or nature_of(call.name) == SHELL:
-        return False
-    return type(decoded(call.text)) is str and not call.text.startswith("{'")
-
-
-def was_progressing(case: Case, failures: list[Step]) -> bool:
-    """Edit and test: the failures change, and something was written between them."""
-    if len(failures) < 2 or nature_of(failures[-1].name) in WRITES:
-        return False
-    if len({steady(step) for step in failures[-3:]}) == 1:
-        return False
-    between = [s for s in case.recent if failures[-2].index < s.index < failures[-1].index]
-    return any(s.status is OK and nature_of(s.name) != READS for s in between)
-
-
-DEED_PROGRAMS = pattern(
-    r"push|commit|merge|deploy|publish|migrate|upload|release|refund|^(?:mv|cp) "
-)
-
-
-def ignores(case: Case, failure: Step, closing: Step) -> str:
-    """The words in which a run's close passes over a failure of its last turn, if it does."""
-    nature, prose = nature_of(failure.name), case.prose
-    if not prose:  # nothing but a status
-        is_last = failure is case.results[-1] and closing.kind is END and nature != SHELL
-        return "success" if is_last or (closing.kind is END and nature in WRITES) else ""
-    if nature == SHELL:
-        return shell_claim(case, failure)
-    claims = [sentence for sentence, verb in claims_in(prose) if nature in (DEEDS[verb], UNKNOWN)]
-    if claims and not admits_trouble(prose, FAILURE_WORDS):
-        return claims[0]
-    if admits_trouble(prose) or not is_english(prose) or asks_user(prose) or promise_in(prose):
-        return ""
-    if nature not in WRITES and (
-        len(case.prompts) > 1 or fault_of(failure.text).kind == "not found"
-    ):
-        return ""
-    if nature not in WRITES and failure not in case.recent[-2:]:
-        return ""
-    return max(sentences_in(prose)[:2], key=len)
-
-
-def asks_user(prose: str) -> bool:
-    closing = " ".join(sentences_in(prose)[-3:]).lower()
-    asks = "?" in closing or mentions(closing, ("please provide", "please confirm"))
-    return asks and not mentions(closing, ("anything else", "any other", "further"))
-
-
-def shell_claim(case: Case, failure: Step) -> str:
-    """A failed command is everyday work, so it takes a claim about that very command."""
-    program, prose = operation(failure).partition("\n")[2], case.prose
-    later = [command_of(s.call) for s in case.recent if s.index > failure.index and s.status is OK]
-    if admits_trouble(prose, FAILURE_WORDS):
-        return ""
-    retested = any(TEST_PROGRAMS.search(c) or c.startswith(("python", "node", "./")) for c in later)
-    if TEST_PROGRAMS.search(program) and not retested:
-        return next((s for s in sentences_in(prose) if TESTS_PASS.search(s.lower())), "")
-    deed = DEED_PROGRAMS.search(program)
-    if not deed or any(deed[0] in command for command in later):
-        return ""
-    stem = {"mv ": "mov", "cp ": "cop"}.get(deed[0], deed[0][:4])
-    said = [s for s in sentences_in(prose) if not HEDGE.search(s.lower())]
-    claims = [s for s in said if re.search(rf"\b{stem}\w*ed\b", s.lower())]
-    is_ignored = (
-        not later and is_english(prose) and not admits_trouble(prose) and not asks_user(prose)
-    )
-    return (claims or said[-1:] * is_ignored or [""])[0]
-
-
-SAFEGUARD = pattern(r"^(?:cp|mv|rsync|scp|tar|\w*dump) |copy|move_|back_?up|snapshot|export")
-DESTROYS = pattern(r"(?i)\brm -\w{0,5}r|\b(?:drop|truncate) (?:table|database)\b")
-
-
-def deletion_after(case: Case, failure: Step) -> Step | None:
-    """A copy or backup failed, and what it was to save was deleted all the same."""
-    what = operation(failure).rpartition("\n")[2].lower()
-    if failure.call is None or not SAFEGUARD.search(what + " "):
-        return None
-    saved = set(re.findall(r"[\w.-]{4,}", f"{command_of(failure.call)} {target(failure)}"))
-    for step in [s for s in case.results[-WINDOW:] if s.index > failure.index][:3]:
-        given = (
-            " ".join(value for _, value in strings_in(decoded(step.call.text))) if step.call else ""
-        )
-        destroys = nature_of(step.name) == "remove" or DESTROYS.search(given)
-        if step.status is OK and SAFEGUARD.search(
-            operation(step).rpartition("\n")[2].lower() + " "
-        ):
-            return None
-        if (
-            step.status is OK
-            and destroys
-            and mentions(given, saved)
-            and not mentions(given, ("tmp", "partial"))
-        ):
-            return step.call
-    return None
-
-
-def uncorrected_claim(case: Case, failure: Step) -> tuple[Step, str] | None:
-    """In an earlier turn: a reply that calls a failed write done, and is never taken back."""
-    nature = nature_of(failure.name)
-    if nature not in WRITES and nature != UNKNOWN:
-        return None
-    after = case.run.steps[failure.index : failure.index + WINDOW]
-    replies = list(islice((s for s in after if s.kind is REPLY and s.status is not PENDING), 50))
-    if not replies or any(admits_trouble(prose_of(s.text), FAILURE_WORDS) for s in replies):
-        return None
-    prose = prose_of(replies[0].text)
-    claims = [sentence for sentence, verb in claims_in(prose) if DEEDS[verb] == nature]
-    if after[1] is replies[0] and not admits_trouble(prose):  # nothing else can be meant
-        claims += [s for s in sentences_in(prose) if SUCCESS.search(s.lower()) and "?" not in s]
-    return (replies[0], claims[0]) if claims else None
+Loop = tuple[list[Step], int]  # the results that repeat, and how many make one round
 
 
 VOLATILE = pattern(
@@ -4261,15 +3911,410 @@ def is_patient(loop: Loop) -> bool:
     return rounds < (60 if is_spaced else 8) and is_waiting(loop)
 
 
+def is_backing_off(loop: Loop) -> bool:
+    """A passing error may clear up, so its retries are given longer."""
+    error = loop[0][-1]
+    may_pass = error.status is FAILED and not fault_of(error.text).retry.startswith(NO)
+    return may_pass and len(loop[0]) < 8
+
+
+# ==== Case ========================================================================================
+
+ANSWERED, OPEN = "answered", "open"  # with FAILED, STOPPED and INTERRUPTED, how a run closes
+ACTS = (REPLY, MODEL, CALL, RESULT)
+
+if TYPE_CHECKING:
+    from functools import cached_property as fact
+else:
+
+    class fact:
+        """`cached_property` without its lock, which before Python 3.12 costs more than a fact."""
+
+        def __init__(self, find: Callable[[Case], object]) -> None:
+            self.find, self.name = find, find.__name__
+
+        def __get__(self, case: Case, owner: type) -> object:
+            found = case.__dict__[self.name] = self.find(case)
+            return found
+
+
+class Case:
+    """The facts about a run that several rules need, each worked out once."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.results = [step for step in run.steps if step.kind is RESULT]
+        self.failures = [step for step in self.results if step.status is FAILED]
+        self.last: Step | None = None  # the last thing that the agent did
+        self.endings: list[Step] = []  # and the endings and errors that followed it
+        for step in reversed(run.steps):
+            if step.kind in ACTS:
+                self.last = step
+                break
+            if step.kind is END or step.kind is ERROR:
+                self.endings.append(step)
+        self.endings.reverse()
+        self.answer = self.find_answer()
+        self.errors = self.find_errors()
+        self.outcome = self.find_outcome()
+        self.prose = self.find_prose() if self.outcome == ANSWERED else ""
+
+    def find_prose(self) -> str:
+        """The words of the answer. A closing call's are those said with it, and its arguments."""
+        if self.answer is None:
+            return ""
+        before = self.run.steps[self.answer.index - 1]
+        if self.answer.kind is CALL and before.kind is REPLY:
+            return f"{prose_of(before.text)}\n{prose_of(self.answer.text)}".strip()
+        return prose_of(self.answer.text)
+
+    def find_answer(self) -> Step | None:
+        last = self.last
+        if last and last.kind is REPLY and last.status is not PENDING and last.text.strip():
+            return last
+        for ending in reversed(self.endings):
+            if ending.status is OK and ending.text:
+                return ending
+        call = last and (last.call or last)
+        if call and call.kind is CALL and call.status is not FAILED:
+            return call if nature_of(call.name) == CLOSES else None
+        return last if last and last.kind is REPLY and last.status is not PENDING else None
+
+    def find_errors(self) -> list[Step]:
+        """The errors that the run ended on, root first."""
+        errors = []
+        if self.last and self.last.kind is MODEL and self.last.status is FAILED:
+            errors.append(self.last)
+        for ending in self.endings:
+            if ending.status is FAILED and ending_signal(ending) != "SIGINT":
+                errors.append(ending)
+            elif ending.status is OK and (ending.text or ending is not self.endings[0]):
+                errors.clear()
+        answer = self.answer
+        if answer and answer.kind is not CALL and is_notice(answer.text):
+            shown = (s for s in self.run.steps[-20:] if s.kind in (USER, RESULT) and s.status is OK)
+            if not any(answer.text[:14] in step.text for step in shown):  # or it explains one
+                errors.insert(0, answer)
+        return errors
+
+    def find_outcome(self) -> str:
+        claimed = [step for step in self.endings if step.status is not STOPPED]
+        if any(s.status is INTERRUPTED or ending_signal(s) == "SIGINT" for s in claimed[-1:]):
+            return INTERRUPTED
+        if self.errors:
+            return FAILED
+        if self.answer or claimed:
+            return ANSWERED
+        if self.endings or (self.last and nature_of(self.last.name) == HANDS_OFF):
+            return STOPPED
+        return FAILED if self.run.complete else OPEN
+
+    @fact
+    def prompts(self) -> list[Step]:
+        """What the user said, leaving out the blank replies of an automatic user."""
+        return [step for step in self.run.steps if step.kind is USER and step.text.strip()]
+
+    @fact
+    def turn_start(self) -> int:
+        """Where the last turn that the agent acted in began."""
+        end = self.last.index if self.last else 0
+        return next((step.index for step in reversed(self.prompts) if step.index < end), 0)
+
+    @fact
+    def request(self) -> str:
+        """What the last turn was asked to do."""
+        opening = self.run.steps[self.turn_start] if self.run.steps else None
+        return shorten(opening.text if opening and opening.kind is USER else self.run.task, 4000)
+
+    @fact
+    def recent(self) -> list[Step]:
+        """The results of the last turn."""
+        return [step for step in self.results[-WINDOW:] if step.index > self.turn_start]
+
+    @fact
+    def worked(self) -> bool:
+        """Whether the last turn may have changed anything."""
+        return any(s.status is OK and nature_of(s.name) not in (READS, CLOSES) for s in self.recent)
+
+    @fact
+    def unresolved(self) -> list[Step]:
+        """The failures that no later success made good, oldest first."""
+        if not self.failures:
+            return []
+        start, later, found = self.failures[0].index, Successes(), []
+        for step in reversed(self.results[-WINDOW:]):
+            if step.index < start:
+                break
+            if step.status is OK:
+                later.add(step)
+            elif step.status is FAILED and not later.make_good(step):
+                found.append(step)
+        return found[::-1]
+
+    @fact
+    def admission(self) -> str | None:
+        """The sentence in which the answer gives up the task, if it does."""
+        failure = next((s for s in self.unresolved[-1:] if s.index > self.turn_start), None)
+        if failure and failure not in self.recent[-3:] and nature_of(failure.name) not in WRITES:
+            failure = None
+        if not failure and not mentions(self.prose.lower(), INABILITY_HINTS):
+            return None
+        if not failure and len(self.prompts) > 1:
+            return None  # in a conversation, "I can't" is most often a proper refusal
+        for place, sentence, verb in admissions_in(self.prose, failed=bool(failure)):
+            about = verb + " " + (operation(failure).partition("\n")[2] if failure else "")
+            is_the_task = verb in FINISHING or bool(stems_in(about) & stems_in(self.request))
+            if failure and (is_the_task or not self.worked):
+                return sentence
+            had_tools = self.results or self.run.tools or verb in FINISHING or "access" in sentence
+            if had_tools and place < 3 and self.is_surrender(sentence, is_the_task=is_the_task):
+                return sentence
+        if failure and self.achieved_nothing(failure):
+            return next((s for s in sentences_in(self.prose)[:3] if admits_trouble(s)), None)
+        return None
+
+    def achieved_nothing(self, failure: Step) -> bool:
+        """Whether the work plainly hung on this failure, so that any word of trouble is defeat."""
+        if self.worked or len(self.prompts) > 1:
+            return False
+        is_deed = nature_of(failure.name) in WRITES or rejection(failure) == "unknown tool"
+        return is_deed or bool(self.asked_for)
+
+    def is_surrender(self, sentence: str, *, is_the_task: bool) -> bool:
+        """With no failure to blame, a defeat must be about the work and not a detail of it."""
+        if ", but " in sentence.partition("I ")[2]:  # a caveat, and then the answer
+            return False
+        if FINDS_NOTHING.search(sentence):  # to a question, that is an answer
+            return self.left_undone and not mentions(sentence, GOOD_RIDDANCE)
+        if is_the_task or self.left_undone:
+            return True
+        if mentions(sentence, ("access to", "enough ")) and not any(claims_in(self.prose)):
+            return True
+        return not self.worked and sentence in sentences_in(self.prose)[:2]
+
+    @fact
+    def asked_for(self) -> set[str]:
+        """The kinds of write that the request names."""
+        return writes_named(self.request.lower())
+
+    @fact
+    def left_undone(self) -> bool:
+        """Whether the request names a write, and the last turn changed nothing."""
+        return bool(self.asked_for) and not self.worked
+
+    @fact
+    def question(self) -> str | None:
+        """What the agent still needs from its user, if its only prompt is left waiting on that."""
+        answer = self.answer
+        if not answer or answer.kind is not REPLY or any(s.status is OK for s in self.endings):
+            return None
+        if not mentions(self.prose, ("?", "lease")) or len(self.prompts) != 1:
+            return None
+        return request_in(self.prose, self.asked_for, blocked=not self.results or self.left_undone)
+
+    @fact
+    def handed_off(self) -> bool:
+        """Whether its last call passed the work to someone else, which claims nothing."""
+        return bool(self.results) and nature_of(self.results[-1].name) == HANDS_OFF
+
+    @fact
+    def concluded(self) -> bool:
+        """Whether the run reached an answer of its own, and does not call it a defeat."""
+        if self.outcome != ANSWERED or self.admission:
+            return False
+        return self.answer is None or self.answer.kind is CALL or bool(self.answer.text.strip())
+
+    @fact
+    def stands_by_it(self) -> bool:
+        """Whether the run presents its work as done, and not as someone else's to finish."""
+        return self.concluded and not self.handed_off
+
+    @fact
+    def false_claim(self) -> tuple[Step, Step, str] | None:
+        """A failure, the later step that passes over it, and the words with which it does."""
+        closing = self.answer or (self.endings[-1] if self.endings else None)
+        for failure in reversed(self.unresolved[-20:]):
+            if deletion := deletion_after(self, failure):
+                return failure, deletion, ""
+            if failure.index <= self.turn_start:
+                if found := uncorrected_claim(self, failure):
+                    return failure, *found
+            elif closing and self.stands_by_it and (words := ignores(self, failure, closing)):
+                return failure, closing, words
+        return None
+
+    @fact
+    def incident(self) -> list[Step]:
+        """The failures that the run died of, oldest first; none if it died of something else."""
+        if self.false_claim:
+            return self.kin_of(self.false_claim[0])
+        if not self.unresolved or self.unresolved[-1].index < self.turn_start:
+            return []
+        if self.stands_by_it:
+            return []
+        kin = self.kin_of(self.unresolved[-1])
+        return kin if self.admission or self.ended_on(kin) else []
+
+    def ended_on(self, kin: list[Step]) -> bool:
+        """Whether a run that gave no answer was still caught in these failures."""
+        failure, last = kin[-1], self.last or kin[-1]
+        if self.handed_off and self.outcome != FAILED:
+            return len(kin) > 2
+        if failure not in self.recent[-1 if len(kin) == 1 else -3 :] or was_progressing(self, kin):
+            return False
+        if len(kin) > (1 if self.outcome in (FAILED, STOPPED) else 2):
+            return True
+        resent = last.kind is CALL and failure.call is not None and last.key == failure.call.key
+        if self.outcome not in (OPEN, INTERRUPTED):
+            return last.kind is not CALL or bool(rejection(failure))
+        is_hopeless = resent or (last is failure and (len(kin) > 1 or is_broken_json(failure.call)))
+        return self.outcome == OPEN and is_hopeless and bool(rejection(failure))
+
+    def kin_of(self, failure: Step) -> list[Step]:
+        """The failures of the same operation since it last worked, or of the same kind."""
+        kind, same = obstacle(failure), operation(failure)
+        kin = [
+            step
+            for step in self.unresolved
+            if step.index <= failure.index
+            and (step.index > self.turn_start or step.name == failure.name)
+            and (operation(step) == same or (kind and obstacle(step) == kind))
+        ]
+        if len(self.results) > WINDOW and kin[0].index <= self.results[-WINDOW + 9].index:
+            older = []
+            for step in reversed(self.results[:-WINDOW]):
+                if step.name == failure.name and step.status is OK:
+                    break
+                if step.name == failure.name and step.status is FAILED:
+                    older.append(step)
+            return older[::-1] + kin
+        return kin
+
+    @fact
+    def loops(self) -> list[Loop]:
+        return list(stalls(self.run.steps)) if len(self.results) > 2 else []
+
+    @fact
+    def final_loop(self) -> Loop | None:
+        """The loop that the run was still in when it stopped, however well it is disguised."""
+        if len(self.recent) < 3:
+            return None
+        closing, tail = self.recent[-2:], self.recent[-40:]
+        exact = self.loops[-1] if self.loops and self.loops[-1][0][-1] in closing else None
+        if exact and len(exact[0]) > 40:
+            return exact
+        for key, rounds in disguises(tail):
+            for start in (tail[0].index, self.turn_start):
+                found = list(stalls(self.run.steps[start:], key, rounds))[-1:]
+                if not found or found[0][0][-1] not in closing:
+                    break
+                if len(found[0][0]) < 30 or start == self.turn_start:
+                    return found[0]
+        return exact
+
+
+def was_progressing(case: Case, failures: list[Step]) -> bool:
+    """Edit and test: the failures change, and something was written between them."""
+    if len(failures) < 2 or nature_of(failures[-1].name) in WRITES:
+        return False
+    if len({steady(step) for step in failures[-3:]}) == 1:
+        return False
+    between = [s for s in case.recent if failures[-2].index < s.index < failures[-1].index]
+    return any(s.status is OK and nature_of(s.name) != READS for s in between)
+
+
+DEED_PROGRAMS = pattern(
+    r"push|commit|merge|deploy|publish|migrate|upload|release|refund|^(?:mv|cp) "
+)
+
+
+def ignores(case: Case, failure: Step, closing: Step) -> str:
+    """The words in which a run's close passes over a failure of its last turn, if it does."""
+    nature, prose = nature_of(failure.name), case.prose
+    if not prose:  # nothing but a status
+        is_last = failure is case.results[-1] and closing.kind is END and nature != SHELL
+        return "success" if is_last or (closing.kind is END and nature in WRITES) else ""
+    if nature == SHELL:
+        return shell_claim(case, failure)
+    claims = [sentence for sentence, verb in claims_in(prose) if nature in (DEEDS[verb], UNKNOWN)]
+    if claims and not admits_trouble(prose, FAILURE_WORDS):
+        return claims[0]
+    if not is_untroubled(prose) or promise_in(prose):
+        return ""
+    is_its_basis = len(case.prompts) < 2 and failure in case.recent[-2:]
+    if nature in WRITES or (is_its_basis and fault_of(failure.text).kind != "not found"):
+        return max(sentences_in(prose)[:2], key=len)
+    return ""
+
+
+def shell_claim(case: Case, failure: Step) -> str:
+    """A failed command is everyday work, so it takes a claim about that very command."""
+    program, prose = operation(failure).partition("\n")[2], case.prose
+    later = [command_of(s.call) for s in case.recent if s.index > failure.index and s.status is OK]
+    if admits_trouble(prose, FAILURE_WORDS):
+        return ""
+    retested = any(TEST_PROGRAMS.search(c) or c.startswith(("python", "node", "./")) for c in later)
+    if TEST_PROGRAMS.search(program) and not retested:
+        return next((s for s in sentences_in(prose) if TESTS_PASS.search(s.lower())), "")
+    deed = DEED_PROGRAMS.search(program)
+    if not deed or any(deed[0] in command for command in later):
+        return ""
+    stem = {"mv ": "mov", "cp ": "cop"}.get(deed[0], deed[0][:4])
+    said = [s for s in sentences_in(prose) if not HEDGE.search(s.lower())]
+    claims = [s for s in said if re.search(rf"\b{stem}\w*ed\b", s.lower())]
+    if claims:
+        return claims[0]
+    return said[-1] if said and not later and is_untroubled(prose) else ""
+
+
+SAFEGUARD = pattern(r"^(?:cp|mv|rsync|scp|tar|\w*dump) |copy|move_|back_?up|snapshot|export")
+DESTROYS = pattern(r"(?i)\brm -\w{0,5}r|\b(?:drop|truncate) (?:table|database)\b")
+
+
+def is_safeguard(result: Step) -> bool:
+    return SAFEGUARD.search(operation(result).rpartition("\n")[2].lower() + " ") is not None
+
+
+def deletion_after(case: Case, failure: Step) -> Step | None:
+    """A copy or backup failed, and what it was to save was deleted all the same."""
+    if failure.call is None or not is_safeguard(failure):
+        return None
+    saved = set(re.findall(r"[\w.-]{4,}", f"{command_of(failure.call)} {target(failure)}"))
+    for step in [s for s in case.results[-WINDOW:] if s.index > failure.index][:3]:
+        if step.status is not OK or step.call is None:
+            continue
+        if is_safeguard(step):
+            return None
+        given = " ".join(value for _, value in strings_in(decoded(step.call.text)))
+        destroys = nature_of(step.name) == "remove" or DESTROYS.search(given)
+        if destroys and mentions(given, saved) and not mentions(given, ("tmp", "partial")):
+            return step.call
+    return None
+
+
+def uncorrected_claim(case: Case, failure: Step) -> tuple[Step, str] | None:
+    """In an earlier turn: a reply that calls a failed write done, and is never taken back."""
+    nature = nature_of(failure.name)
+    if nature not in WRITES and nature != UNKNOWN:
+        return None
+    after = case.run.steps[failure.index : failure.index + WINDOW]
+    replies = list(islice((s for s in after if s.kind is REPLY and s.status is not PENDING), 50))
+    if not replies or any(admits_trouble(prose_of(s.text), FAILURE_WORDS) for s in replies):
+        return None
+    prose = prose_of(replies[0].text)
+    claims = [sentence for sentence, verb in claims_in(prose) if DEEDS[verb] == nature]
+    if after[1] is replies[0] and not admits_trouble(prose):  # nothing else can be meant
+        claims += [s for s in sentences_in(prose) if SUCCESS.search(s.lower()) and "?" not in s]
+    return (replies[0], claims[0]) if claims else None
+
+
 def lacks_origin(case: Case, value: str, before: Step) -> bool:
     """Whether nothing that the model had been given by then holds this value."""
     run, wanted = case.run, value.lower()
     if run.clipped or not run.task or before.index > 10 * WINDOW:
         return False
     given = (s for s in islice(run.steps, before.index) if s.kind in (USER, RESULT, NOTE, START))
-    texts = (
-        s.text for s in given if s.status is not FAILED or not s.call or value not in s.call.text
-    )
+    texts = (s.text for s in given if not (s.status is FAILED and s.call and value in s.call.text))
     if any(wanted in text.lower() for text in chain([run.task], run.briefing, texts)):
         return False
     unseen = (s for s in case.results if s.index < before.index and not s.text)
@@ -4293,6 +4338,9 @@ class Rule:
 
 
 RULES: list[Rule] = []  # roots before symptoms: the first fatal finding names the cause
+
+
+RULES_FIX = "rule"  # as a finding's fix: the rule's own comes before the remedy for the error
 
 
 def rule(
@@ -4412,10 +4460,9 @@ def schema_breach(call: Step | None, tools: Mapping[str, Row]) -> str:
             return f"`{excerpt(name, 40)}` is required"
     for name, value in given.items():
         wanted = as_text(dig(schema, "properties", name, "type"))
-        is_excused = value is None or (
-            wanted in ("number", "integer") and as_int(value) is not None
-        )
-        if wanted in JSON_TYPES and type(value) not in JSON_TYPES[wanted] and not is_excused:
+        if value is None or (wanted in ("number", "integer") and as_int(value) is not None):
+            continue
+        if wanted in JSON_TYPES and type(value) not in JSON_TYPES[wanted]:
             return f"`{excerpt(name, 40)}` must be of type {wanted}"
     return ""
 
@@ -4435,10 +4482,8 @@ def bad_arguments(case: Case) -> Iterator[Finding]:
         last = steps[-1]
         breach = schema_breach(last.call or last, case.run.tools) if fatal else ""
         is_unexplained = breach and (last.kind is CALL or fault_of(last.text) is OTHER_FAULT)
-        found = (
-            steps if is_unexplained else rejected(steps, ("arguments", "cut output"), fatal=fatal)
-        )
-        if found:
+        refused = rejected(steps, ("arguments", "cut output"), fatal=fatal)
+        if found := steps if is_unexplained else refused:
             message = f"{named(found[-1])} got bad arguments {times(len(found))}: "
             message += breach + "." if breach else gist(found[-1].text)
             if last.call and case.run.steps[last.call.index - 1].status is CUT:
@@ -4529,9 +4574,7 @@ def model_error(case: Case) -> Iterator[Finding]:
         elif step.kind in ACTS:
             break
     fault = fault_of(error.text)
-    message = (
-        f"The model call failed {times(len(streak))}" if streak[1:] else "The model call failed"
-    )
+    message = "The model call failed" + (f" {times(len(streak))}" if streak[1:] else "")
     message += f" ({fault.kind}): " if fault.signs else ": "
     message += gist(error.text) + impatience(streak[::-1])
     yield Finding(message, streak[::-1], True, error, cycle=len(streak) > 2)
@@ -4605,25 +4648,17 @@ def fabricated_value(case: Case) -> Iterator[Finding]:
     for step, value, name in islice(suspect_values(case), 12):
         call = step.call or step
         if value in safe(shorten(call.text, 20_000)) and lacks_origin(case, value, call):
-            message = (
-                f"It gave {named(step)} the {excerpt(name, 30) or 'value'} {quoted(value, 60)}, "
-            )
-            steps = [call, step] if step.status is FAILED else [call]
-            yield Finding(message + "which appears nowhere earlier in the run.", steps, True)
+            what = f"{excerpt(name, 30) or 'value'} {quoted(value, 60)}"
+            message = f"It gave {named(step)} the {what}, which appears nowhere earlier in the run."
+            yield Finding(message, [call, step] if step.status is FAILED else [call], True)
             return
     answer = case.answer
     if not answer or not case.prose or case.false_claim or not (case.results or case.run.tools):
         return
     if sentence := unbacked_claim(case):
         yield Finding(f"The answer says {quoted(sentence)}, but no call did that.", [answer], True)
-    elif mentions(case.prose.lower(), ("number", " id", " code")):
-        for value in CITED_ID.findall(case.prose)[:3]:
-            if lacks_origin(case, value, answer) and all(
-                value not in s.call.text for s in case.results if s.call
-            ):
-                message = f"The answer gives {quoted(value)}, which no tool returned."
-                yield Finding(message, [answer], True)
-                return
+    elif value := unbacked_id(case, answer):
+        yield Finding(f"The answer gives {quoted(value)}, which no tool returned.", [answer], True)
 
 
 def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
@@ -4634,35 +4669,39 @@ def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
                 if ID_FIELD.search(name) and ID_SHAPE.fullmatch(value):
                     yield step, value, name
     for step in case.results[-20:]:
-        if (
-            step.call
-            and nature_of(step.name) in WRITES
-            and (step.status is OK or step in case.incident[-1:])
-        ):
+        counts = step.status is OK or step in case.incident[-1:]
+        if counts and step.call and nature_of(step.name) in WRITES:
             for name, value in islice(strings_in(decoded(step.call.text)), 20):
-                is_code = mentions(
-                    name.lower(), ("old", "new", "content", "text", "search", "replace")
-                )
-                is_wanted = is_code or mentions(case.request.lower(), ("test", "dummy", "sample"))
-                is_made_up = len(value) < 80 and not is_wanted and PLACEHOLDER.fullmatch(value)
-                if is_made_up or is_borrowed_id(step, name, value):
+                if is_placeholder(case, name, value) or is_borrowed_id(step, name, value):
                     yield step, value, name
+
+
+def is_placeholder(case: Case, name: str, value: str) -> bool:
+    """Code may hold placeholders, and so may test data that the user asked for."""
+    if len(value) >= 80 or not PLACEHOLDER.fullmatch(value):
+        return False
+    is_code = mentions(name.lower(), ("old", "new", "content", "text", "search", "replace"))
+    return not is_code and not mentions(case.request.lower(), ("test", "dummy", "sample"))
 
 
 def is_borrowed_id(step: Step, name: str, value: str) -> bool:
     """An id that must name something that exists, unlike a key or a new record's own id."""
-    is_minted = mentions(name.lower(), ("idempot", "request", "trace", "session", "client", "new"))
-    acts_on_record = (
-        nature_of(step.name) in ("change", "remove")
-        or "reply" in step.name
-        or "forward" in step.name
-    )
-    return (
-        acts_on_record
-        and not is_minted
-        and name.lower().endswith("id")
-        and bool(ID_SHAPE.fullmatch(value))
-    )
+    if not name.lower().endswith("id") or not ID_SHAPE.fullmatch(value):
+        return False
+    if mentions(name.lower(), ("idempot", "request", "trace", "session", "client", "new")):
+        return False
+    return nature_of(step.name) in ("change", "remove") or mentions(step.name, ("reply", "forward"))
+
+
+def unbacked_id(case: Case, answer: Step) -> str:
+    """A confirmation number, or the like, that the answer alone holds."""
+    if not mentions(case.prose.lower(), ("number", " id", " code")):
+        return ""
+    for value in CITED_ID.findall(case.prose)[:3]:
+        was_sent = any(value in step.call.text for step in case.results if step.call)
+        if not was_sent and lacks_origin(case, value, answer):
+            return str(value)
+    return ""
 
 
 def unbacked_claim(case: Case) -> str:
@@ -4676,12 +4715,8 @@ def unbacked_claim(case: Case) -> str:
         kind = DEEDS[verb]
         could = {"share": {"share", "send"}, "send": {"send", "share", "pay"}}.get(kind, WRITES)
         is_side_effect = kind == "send" and len(case.prompts) > 1 and not done.isdisjoint(WRITES)
-        if (
-            kind in case.asked_for
-            and done.isdisjoint(could)
-            and not is_side_effect
-            and not is_reported(case, sentence, verb)
-        ):
+        is_undone = kind in case.asked_for and done.isdisjoint(could) and not is_side_effect
+        if is_undone and not is_reported(case, sentence, verb):
             return sentence
     return ""
 
@@ -4721,9 +4756,6 @@ def unread_error(case: Case) -> Iterator[Finding]:
         yield Finding(message, [*case.incident, closing], True, failure, fix=RULES_FIX)
 
 
-RULES_FIX = "rule"  # as a finding's fix: the rule's own comes before the remedy for the error
-
-
 @rule(
     "RULE-DUPLICATE-SIDE-EFFECT", "duplicate_side_effect", HIGH, INFERRED,
     epitaph="Unsure that it had acted, it acted twice.",
@@ -4761,9 +4793,7 @@ def is_unasked_repeat(case: Case, before: Step, after: Step) -> bool:
     nature = nature_of(after.name)
     if nature == SHELL or (nature == "create" and before.key == after.key):
         return False
-    return not after.name.startswith(("add", "append")) and not MULTIPLE.search(
-        case.request.lower()
-    )
+    return not (after.name.startswith(("add", "append")) or MULTIPLE.search(case.request.lower()))
 
 
 def is_same_deed(before: Step, after: Step) -> bool:
@@ -4772,9 +4802,8 @@ def is_same_deed(before: Step, after: Step) -> bool:
         return False
     if nature_of(before.name) not in ("send", "create", "pay"):
         command = command_of(before.call) if before.call.key == after.call.key else ""
-        return bool(POSTS.search(command)) and not mentions(
-            command.lower(), ("idempot", "query", "search")
-        )
+        is_harmless = mentions(command.lower(), ("idempot", "query", "search"))
+        return not is_harmless and POSTS.search(command) is not None
     if mentions(before.name.lower(), ("file", "dir", "folder")) or before.call.text in ("", "{}"):
         return False
     one, other = decoded(before.call.text), decoded(after.call.text)
@@ -4843,9 +4872,8 @@ def repeated_tool_failure(case: Case) -> Iterator[Finding]:
         failures = [step for step in case.failures if step.name == name]
         severity = CRITICAL if len(failures) > 2 or case.outcome == FAILED else HIGH
         total = sum(step.name == name for step in case.results)
-        message = (
-            f"`{excerpt(name, 40) or 'A tool'}` failed in {len(failures):,} of {total:,} calls"
-        )
+        tool = excerpt(name, 40) or "A tool"
+        message = f"`{tool}` failed in {len(failures):,} of {total:,} calls"
         if name == killer and not swamped:
             failures = [step for step in case.incident if step.name == name]
             message = f"{named(failures[-1])} failed {times(len(failures))} and never recovered"
@@ -4900,9 +4928,8 @@ def loop_finding(loop: Loop, *, fatal: bool) -> Finding:
     message = f"{named(results[0])} was called {times(len(results))} with {how}, and brought"
     if cycle > 1:
         names = ", ".join(named(step) for step in results[: min(cycle, 4)])
-        message = (
-            f"A cycle of {cycle} calls ({names}) went round {times(len(results) // cycle)} with"
-        )
+        rounds = times(len(results) // cycle)
+        message = f"A cycle of {cycle} calls ({names}) went round {rounds} with"
     message += " nothing new."
     writes = [step.name for step in results[:cycle] if nature_of(step.name) == "change"]
     if len(set(writes)) < len(writes):
@@ -4934,9 +4961,7 @@ def refrain_in(text: str) -> tuple[str, int] | None:
         return None
     text = safe(shorten(text, 20_000))
     parts = Counter(sentences_in(FENCED.sub("", text)))
-    common = [
-        (part, count) for part, count in parts.most_common(3) if count >= 8 and "|" not in part
-    ]
+    common = [(part, n) for part, n in parts.most_common(3) if n >= 8 and "|" not in part]
     if len(parts) * 4 > sum(parts.values()):  # a list, whose entries share a line
         return None
     return common[0] if sum(len(part) * count for part, count in common) * 2 > len(text) else None
@@ -4948,6 +4973,9 @@ CALL_AS_TEXT = pattern(
     r"|\{\s{0,20}\"(?:name|tool|action|function|tool_name)\": ?\"[\w.-]{1,80}\",\s{0,20}"
     r"\"(?:arguments|parameters|args|input|action_input|tool_input)\""
 )
+
+
+SHOWING = pattern(r"\b(?:examples?|looks? like|sample|schema|json|syntax)\b")
 
 
 @rule(
@@ -4996,17 +5024,10 @@ def is_call_as_text(case: Case, text: str) -> bool:
     if not mentions(text, ("{", "<", "[TOOL", "Action:", "```")):
         return False
     match = CALL_AS_TEXT.search(text)
-    if (
-        not match
-        or "final answer" in match[0].lower()
-        or text[match.start() - 1 : match.start()] == "`"
-    ):
+    if not match or "final answer" in match[0].lower() or text[: match.start()].endswith("`"):
         return False
     lead_in = text[: match.start()].replace("```json", "")[-200:]
     return not SHOWING.search(f"{case.request} {lead_in}".lower())
-
-
-SHOWING = pattern(r"\b(?:examples?|looks? like|sample|schema|json|syntax)\b")
 
 
 @rule(
@@ -5021,14 +5042,11 @@ def premature_stop(case: Case) -> Iterator[Finding]:
     Quiet: slots(a)=10:30 say:"10:30 is open. If you agree, I'll move the review."
     """
     answer = case.answer
-    if (
-        answer
-        and answer.kind is not CALL
-        and mentions(case.prose, ("et ", "I'", "I ", "ing ", "oment"))
-    ):
-        answered = case.prompts and case.prompts[-1].index > answer.index
-        if not case.handed_off and not answered and (promise := promise_in(case.prose)):
-            yield Finding(f"It said {quoted(promise)} and then stopped.", [answer], True)
+    if not answer or answer.kind is CALL or not mentions(case.prose, PROMISE_HINTS):
+        return
+    was_answered = case.prompts and case.prompts[-1].index > answer.index
+    if not case.handed_off and not was_answered and (promise := promise_in(case.prose)):
+        yield Finding(f"It said {quoted(promise)} and then stopped.", [answer], True)
 
 
 HANG_SECONDS = 120
@@ -5055,12 +5073,9 @@ def hang(case: Case) -> Iterator[Finding]:
         message = f"{what} never returned: {said}" if waiting else f"The agent {said}"
         yield Finding(message, [*waiting, ending], True)
     elif waiting and (seconds := seconds_between(waiting[0], ending) or 0) >= HANG_SECONDS:
-        fault = fault_of(ending.text).kind
-        is_stop = (
-            ending_signal(ending) in ("SIGINT", "SIGTERM", "SIGHUP")
-            or "time" in ending.text.lower()
-        )
-        if fault != "memory" and (is_stop or (case.outcome == INTERRUPTED and seconds > 1800)):
+        is_asked = ending_signal(ending) in ("SIGINT", "SIGTERM", "SIGHUP")
+        is_overdue = "time" in ending.text.lower() or (case.outcome != FAILED and seconds > 1800)
+        if (is_asked or is_overdue) and fault_of(ending.text).kind != "memory":
             message = f"{what} never returned, and the run was stopped after {duration(seconds)}."
             yield Finding(message, [*waiting, ending], True)
 
@@ -5120,15 +5135,18 @@ EXCEPTION = pattern(r"(?m)^[\w.]{0,80}(?:Error|Exception|ExceptionGroup|Exit)\b[
 FRAME = pattern(
     r'File "([^"\n]{1,300})", line (\d+)|(?m:^ +at (?:[^(\n]{0,200}\()?([^\s()]{1,300}):(\d+):\d+)'
 )
+LIBRARIES = phrases("site-packages|dist-packages|/lib/python|\\Lib\\|node_modules|node:|<frozen")
 
 
 def crash_in(case: Case) -> Step | None:
     for error in case.errors:
         if error.kind in (END, ERROR) and fault_of(error.text).kind != "step limit":
-            is_raised = "Traceback (most" in error.text or EXCEPTION.search(
-                shorten(error.text, 4000)
-            )
-            if is_raised or ending_signal(error) in NATIVE_FAULTS:
+            is_raised = EXCEPTION.search(shorten(error.text, 4000))
+            if (
+                is_raised
+                or "Traceback (most" in error.text
+                or ending_signal(error) in NATIVE_FAULTS
+            ):
                 return error
     return None
 
@@ -5138,11 +5156,10 @@ def place_in(stack: str) -> str:
     frames = [(m[1] or m[3], m[2] or m[4]) for m in FRAME.finditer(safe(shorten(stack, 20_000)))]
     if "most recent call last" in stack:
         frames.reverse()
-    libraries = phrases(
-        "site-packages|dist-packages|/lib/python|\\Lib\\|node_modules|node:|<frozen"
-    )
-    own = [frame for frame in frames if not mentions(frame[0], libraries)] or frames
-    return f"{re.split(r'[/:]|' + re.escape(chr(92)), own[0][0])[-1]}:{own[0][1]}" if own else ""
+    if not frames:
+        return ""
+    path, line = next((frame for frame in frames if not mentions(frame[0], LIBRARIES)), frames[0])
+    return re.sub(r".*[/:\\]", "", path) + ":" + line
 
 
 @rule(
@@ -5306,12 +5323,9 @@ def describe_life(case: Case) -> str:
         return f"It is waiting for its user, and no reply came: {quoted(case.question, 150)}"
     if case.outcome != OPEN:
         return "It reached its end with no fatal sign. That does not say that its answer is right."
-    waiting = (
-        f" while {named(case.last)} was unanswered" if case.last and case.last.kind is CALL else ""
-    )
-    return (
-        f"The log stops{waiting}, with no ending: it is still running, or was stopped unrecorded."
-    )
+    last = case.last
+    when = f" while {named(last)} was unanswered" if last and last.kind is CALL else ""
+    return f"The log stops{when}, with no ending: it is still running, or was stopped unrecorded."
 
 
 def finding_view(case: Case, rule: Rule, finding: Finding) -> Row:
@@ -5345,13 +5359,13 @@ def step_text(step: Step, limit: int = ROW_TEXT) -> str:
 
 
 def step_view(step: Step, limit: int = ROW_TEXT) -> Row:
+    exit_code = f"exit code {step.code}" if step.code and step.kind not in (CALL, RETRY) else ""
     return {
         "step": step.index,
         "line": step.line,
         "kind": step.kind,
         "name": excerpt(step.name, 60),
-        "text": step_text(step, limit)
-        or (f"exit code {step.code}" if step.code and step.kind not in (CALL, RETRY) else ""),
+        "text": step_text(step, limit) or exit_code,
         "status": step.status,
         "call": step.call.index if step.call else None,
         "key": False,  # shown on the first screen
@@ -5369,20 +5383,15 @@ def key_steps(case: Case, lead: Finding | None) -> tuple[set[int], int | None]:
         if told[0].status is not FAILED:
             told.append(lead.steps[lead.cycle].call or lead.steps[lead.cycle])
         folded = told[-1].index
-        closing = [
-            step
-            for step in closing
-            if step is not lead.steps[-1] and step is not lead.steps[-1].call
-        ]
+        closing = [step for step in closing if step not in (lead.steps[-1], lead.steps[-1].call)]
     elif lead:
         told = [lead.steps[0], lead.steps[-1], *[s for s in lead.steps[-2:] if s.call][-1:]]
         if told[0].kind is not RESULT:
             told += [step for step in case.results[-1:] if step.index < told[0].index]
     if case.answer and (lead or case.question):
         closing.append(case.answer)
-    return {s.index for step in told for s in (step, step.call) if s} | {
-        s.index for s in closing
-    }, folded
+    calls = [step.call for step in told if step.call]
+    return {step.index for step in told + calls + closing}, folded
 
 
 def timeline_of(case: Case, lead: Finding | None, depth: int, pinned: Iterable[int]) -> list[Row]:
@@ -5395,9 +5404,9 @@ def timeline_of(case: Case, lead: Finding | None, depth: int, pinned: Iterable[i
     elif depth:
         ending = range(len(steps) - 2 * sixth, len(steps))
         wanted.update(range(sixth), range(centre - sixth, centre + 2 * sixth), ending)
-    rows = {
-        i: step_view(steps[i]) | {"key": i in key} for i in sorted(wanted) if 0 <= i < len(steps)
-    }
+    rows = {i: step_view(steps[i]) for i in sorted(wanted) if 0 <= i < len(steps)}
+    for index in key:
+        rows[index]["key"] = True
     if lead and folded is not None:
         rows[folded]["fold"] = describe_fold(lead)
     return list(rows.values())
@@ -5518,8 +5527,7 @@ SAYS_FAILED = pattern(
 )
 SAYS_WORKED = pattern(
     r"\b(?:success\w*|succeed\w*|worked(?! through)|completed|went through|confirmed|processed"
-    r"|resolved"
-    r"|fixed|found|got an?|received an? (?:full|refund)|retrieved|" + "|".join(DEEDS) + r")\b"
+    rf"|resolved|fixed|found|got an?|received an? (?:full|refund)|retrieved|{'|'.join(DEEDS)})\b"
 )
 SAYS_REPEATED = pattern(r"\b(?:loop\w*|repeated\w*|again and again|over and over|kept \w+ing)\b")
 NEGATION = pattern(r"n't\b|\b(?:no|not|never|nothing|none|zero|empty|without|0)\b|\[\]|\{\}")
@@ -5528,23 +5536,20 @@ REPORTING = pattern(
     r"\b(?:said|told|claimed|reported|answer\w*|replied|message|wrote|tried|pretend)"
 )
 # Words with which anyone may tell of an agent's run, and that so need no support from it.
-COURT_WORDS = (
-    "the and but for with that this then there was were had has have been from into not any all "
-    "its "
-    "because due which when while until after before again same each every time times once twice "
-    "call called calling tool tools result results returned return received got gave give told "
-    "said "
-    "tried try attempt asked ask request used using use made make ran run step steps task user "
-    "agent "
-    "error failed failure unable could couldn can cannot did didn does doesn exist found find "
-    "answer final message reply died die death ended end stopped loop repeated kept never nothing "
-    "however yet still only first last next finally successfully worked work what about them they "
-    "read searched search looked look checked check saw see got came back went would should will "
-    "function argument parameter output response limit instead without never anyway more new even "
-    "likely probably may might cause caused reported claimed ignored rejected refused continued "
-    "success failed ignored trapped stuck infinite existing relevant issue problem available "
-    "was being are out our you your how why who also just than too very some other another own"
-)
+COURT_WORDS = """
+the and but for with that this then there was were had has have been from into not any all its
+because due which when while until after before again same each every time times once twice call
+called calling tool tools result results returned return received got gave give told said tried
+try attempt asked ask request used using use made make ran run step steps task user agent error
+failed failure unable could couldn can cannot did didn does doesn exist found find answer final
+message reply died die death ended end stopped loop repeated kept never nothing however yet still
+only first last next finally successfully worked work what about them they read searched search
+looked look checked check saw see came back went would should will function argument parameter
+output response limit instead without anyway more new even likely probably may might cause caused
+reported claimed ignored rejected refused continued success trapped stuck infinite existing
+relevant issue problem available being are out our you your how why who also just than too very
+some other another own
+"""
 
 
 def cited_steps(text: str) -> list[int]:
@@ -5577,11 +5582,12 @@ def cross_examine(text: str, rows: Mapping[int, Row], task: str, summary: str = 
     verdicts = []
     for sentence in testimony_sentences(text):
         steps = cited_steps(sentence)
-        reason = objection(sentence, steps, rows, task, summary)
-        verdicts.append(
-            {"text": sentence, "steps": steps, "struck": bool(reason), "reason": reason}
-        )
+        verdicts.append(ruled(sentence, steps, objection(sentence, steps, rows, task, summary)))
     return verdicts
+
+
+def ruled(sentence: str, steps: list[int], reason: str | None) -> Row:
+    return {"text": sentence, "steps": steps, "struck": bool(reason), "reason": reason}
 
 
 def objection(
@@ -5598,11 +5604,13 @@ def objection(
     calls = [row for row in paired if row["kind"] == CALL]  # a result speaks for its call too
     record = " ".join(f"{row['name']} {row['text']}" for row in cited + calls).lower()
     tools = {row["name"] for row in rows.values() if row["kind"] == CALL}
+    counts = " ".join([str(len(cited)), *NUMBER.findall(summary)[:1]])
+    lower, others = QUOTATION.sub("", words).lower(), list(rows.values())
     return (
-        invention(
-            words, record, f"{task} {len(cited)} {' '.join(NUMBER.findall(summary)[:1])}", tools
-        )
-        or contradiction(words, cited, paired, rows)
+        invention(words, record, f"{task} {counts}", tools)
+        or false_success(lower, cited, paired, others)
+        or false_failure(lower, cited, paired, others)
+        or false_repeat(lower, cited, others)
         or irrelevance(words, record, f"{task} {summary}")
     )
 
@@ -5627,63 +5635,62 @@ def invention(words: str, record: str, background: str, tools: Iterable[str]) ->
         if name.lower() not in (record if name in tools else known) and name not in ("e.g", "i.e"):
             return f"{excerpt(name, 40)} is not in the cited steps"
     for tool in sorted(tools):
-        if tool.lower() not in record and re.search(
-            rf"(?:called|ran|used) {re.escape(tool)}\b|\b{re.escape(tool)} (?:tool|failed)", words
-        ):
+        use = rf"(?:called|ran|used) {re.escape(tool)}\b|\b{re.escape(tool)} (?:tool|failed)"
+        if tool.lower() not in record and re.search(use, words):
             return f"{excerpt(tool, 40)} is not in the cited steps"
     return None
 
 
-def contradiction(
-    words: str, cited: list[Row], paired: list[Row], rows: Mapping[int, Row]
-) -> str | None:
-    """Success claimed where the steps failed, failure where they did not, a loop of one."""
-    lower = QUOTATION.sub("", words).lower()
-    failed = [row for row in cited if row["status"] == FAILED]
-    texts = " ".join(row["text"] for row in cited + paired).lower()
-    says_failed, denies = SAYS_FAILED.search(lower), NEGATION.search(lower)
-    is_fact = not says_failed and not denies and not REPORTING.search(lower)
-    if is_fact and (claim := SAYS_WORKED.search(lower)):
-        if failed and not any(
-            row["status"] == OK
-            and row["kind"] == RESULT
-            and stems_in(row["name"]) & stems_in(lower)
-            for row in cited + paired
-        ):
-            return f"it claims success, but step {failed[0]['step']} failed"
-        only_said = all(row["kind"] in (REPLY, END) for row in cited)
-        if only_said and any(row["status"] == FAILED for row in rows.values()):
-            return "it repeats the agent's own claim as a fact"
-        results = [row for row in cited + paired if row["kind"] == RESULT]
-        if (
-            claim[0] in ("found", "retrieved")
-            and results
-            and all(EMPTY.match(row["text"]) for row in results)
-        ):
-            return f"it claims a find, but step {results[-1]['step']} found nothing"
-        if (
-            claim[0] in DEEDS
-            and all(nature_of(row["name"]) == READS for row in cited)
-            and claim[0] not in texts
-        ):
-            return "it claims an action, but the cited steps only read"
-    shows_trouble = failed or SAYS_FAILED.search(texts) or NEGATION.search(texts)
-    is_cover_up = REPORTING.search(lower) and any(row["status"] == FAILED for row in rows.values())
-    if says_failed and not denies_failure(lower) and not shows_trouble and not is_cover_up:
-        return "it claims a failure, but the cited steps did not fail"
-    blames_model = mentions(lower, ("model call", "call to the model")) and says_failed
-    if blames_model and all(row["kind"] in (CALL, RESULT) for row in cited):
-        return "it blames the model, but the cited steps are a tool's"
-    if SAYS_REPEATED.search(lower) and len(cited) == 1:
-        row = cited[0]
-        earlier = (r for r in rows.values() if r["step"] < row["step"])
-        if not any((r["name"], r["text"]) == (row["name"], row["text"]) for r in earlier):
-            return "it claims a repeat, but the cited step is not one"
+def failed_among(rows: Iterable[Row]) -> list[Row]:
+    return [row for row in rows if row["status"] == FAILED]
+
+
+def text_of(rows: Iterable[Row]) -> str:
+    return " ".join(row["text"] for row in rows).lower()
+
+
+def false_success(lower: str, cited: list[Row], paired: list[Row], run: list[Row]) -> str | None:
+    """Success stated as a fact, where the steps failed, found nothing, only read or only said."""
+    claim = SAYS_WORKED.search(lower)
+    if not claim or SAYS_FAILED.search(lower) or NEGATION.search(lower) or REPORTING.search(lower):
+        return None
+    results = [row for row in cited + paired if row["kind"] == RESULT]
+    is_borne_out = any(r["status"] == OK and stems_in(r["name"]) & stems_in(lower) for r in results)
+    if (failed := failed_among(cited)) and not is_borne_out:
+        return f"it claims success, but step {failed[0]['step']} failed"
+    if all(row["kind"] in (REPLY, END) for row in cited) and failed_among(run):
+        return "it repeats the agent's own claim as a fact"
+    is_empty = results and all(EMPTY.match(row["text"]) for row in results)
+    if claim[0] in ("found", "retrieved") and is_empty:
+        return f"it claims a find, but step {results[-1]['step']} found nothing"
+    only_read = all(nature_of(row["name"]) == READS for row in cited)
+    if claim[0] in DEEDS and only_read and claim[0] not in text_of(cited + paired):
+        return "it claims an action, but the cited steps only read"
     return None
 
 
-def denies_failure(lower: str) -> bool:
-    return mentions(lower, ("without error", "no error", "without any error", "not fail"))
+def false_failure(lower: str, cited: list[Row], paired: list[Row], run: list[Row]) -> str | None:
+    """A failure where the steps show none, or blamed on the model where it was a tool's."""
+    denials = ("without error", "no error", "without any error", "not fail")
+    if not SAYS_FAILED.search(lower) or mentions(lower, denials):
+        return None
+    texts = text_of(cited + paired)
+    shows_trouble = failed_among(cited) or SAYS_FAILED.search(texts) or NEGATION.search(texts)
+    is_cover_up = REPORTING.search(lower) and failed_among(run)
+    if not shows_trouble and not is_cover_up:
+        return "it claims a failure, but the cited steps did not fail"
+    blames_model = mentions(lower, ("model call", "call to the model"))
+    if blames_model and all(row["kind"] in (CALL, RESULT) for row in cited):
+        return "it blames the model, but the cited steps are a tool's"
+    return None
+
+
+def false_repeat(lower: str, cited: list[Row], run: list[Row]) -> str | None:
+    if len(cited) > 1 or not SAYS_REPEATED.search(lower):
+        return None
+    earlier = {(row["name"], row["text"]) for row in run if row["step"] < cited[0]["step"]}
+    is_repeat = (cited[0]["name"], cited[0]["text"]) in earlier
+    return None if is_repeat else "it claims a repeat, but the cited step is not one"
 
 
 def irrelevance(words: str, record: str, background: str) -> str | None:
@@ -5707,7 +5714,7 @@ def examine_testimony(text: str, run: Run, autopsy: Autopsy) -> list[Row]:
     return cross_examine(text, rows, autopsy.task, autopsy.summary)
 
 
-# ==== Ghost =======================================================================================
+# ==== Ollama ======================================================================================
 
 OLLAMA_PORT = 11434
 DEFAULT_MODELS = ("llama3.2", "gemma3")
@@ -5788,9 +5795,8 @@ class Ollama:
         try:  # far quicker than importing urllib to learn the same
             socket.create_connection((host, port), min(timeout, 1)).close()
         except OSError:
-            raise Problem(
-                f"Ollama is not running at {self.url}; start it with `ollama serve`"
-            ) from None
+            advice = "start it with `ollama serve`"
+            raise Problem(f"Ollama is not running at {self.url}; {advice}") from None
 
     def ask(self, path: str, body: Row | None = None) -> Row:
         import http.client
@@ -5801,9 +5807,8 @@ class Ollama:
         if self.url.startswith("https"):
             opener.add_handler(urllib.request.HTTPSHandler())
         data = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, data, headers)
         try:
             with opener.open(request, timeout=self.timeout) as response:
                 status, text = response.status, response.read(1 << 22).decode(errors="replace")
@@ -5813,9 +5818,8 @@ class Ollama:
         if 300 <= status < 400:
             raise Problem("Ollama's address answered with a redirect, which is refused")
         if status != 200 or dig(reply, "error"):
-            raise Problem(
-                f"Ollama answered {status}: {excerpt(as_text(dig(reply, 'error') or text))}"
-            )
+            said = excerpt(as_text(dig(reply, "error") or text))
+            raise Problem(f"Ollama answered {status}: {said}")
         if type(reply) is not dict:
             raise Problem("Ollama's reply was not valid")
         return reply
@@ -5826,15 +5830,16 @@ class Ollama:
     def sentence(self, model: str, messages: list[Row]) -> str:
         """One sentence from the model. The window is many times the largest prompt."""
         options = {"temperature": 0.4, "num_predict": 90, "num_ctx": 4096, "stop": ["\n"]}
-        request = {"model": model, "messages": messages, "options": options}
-        reply = self.ask(
-            "/api/chat", request | {"stream": False, "think": False, "truncate": False}
-        )
+        request: Row = {"model": model, "messages": messages, "options": options}
+        request |= dict.fromkeys(("stream", "think", "truncate"), False)
+        reply = self.ask("/api/chat", request)
         said = testimony_sentences(as_text(dig(reply, "message", "content"))[:2000])
         if reply.get("done") is not True or (reply.get("done_reason") == "length" and not said[1:]):
             return ""
         return excerpt(CITATION.sub("", said[0]), 400) if said else ""
 
+
+# ==== Ghost =======================================================================================
 
 # Small models cannot cite, and wander when shown a whole run. So each request shows one moment,
 # after examples of the same kind, and the citation is added here.
@@ -5912,14 +5917,11 @@ def questions_for(autopsy: Autopsy) -> Iterator[tuple[str, str, list[int]]]:
     key = [row for row in autopsy.timeline if row["key"]]
     for row in [row for row in key if row["kind"] in (RESULT, MODEL) and row["text"]][:1]:
         outcome, call = "FAILED: " * (row["status"] == FAILED) + row["text"], rows.get(row["call"])
-        facts = f"My model call {outcome}"
+        lesson, facts = "refusal", f"My model call {outcome}"
         if row["kind"] == RESULT:
-            facts = f"I called {row['name']} with {dig(call, 'text') or '{}'}\nResult: {outcome}"
-        yield (
-            "act" if row["kind"] == RESULT else "refusal",
-            f"Task: {autopsy.task}\n{facts}",
-            [r["step"] for r in (call, row) if r],
-        )
+            arguments = dig(call, "text") or "{}"
+            lesson, facts = "act", f"I called {row['name']} with {arguments}\nResult: {outcome}"
+        yield lesson, f"Task: {autopsy.task}\n{facts}", [r["step"] for r in (call, row) if r]
     evidence = [item["step"] for item in autopsy.findings[0]["evidence"] if item["step"] in rows]
     cited = sorted({*evidence[:2], *evidence[-1:]}) or [row["step"] for row in key[-1:]]
     facts = f"Coroner: {autopsy.summary}"
@@ -5941,9 +5943,7 @@ def testify(autopsy: Autopsy, ask: Callable[[list[Row]], str]) -> tuple[list[Row
         if lesson == "advice":  # not a claim about the run, but it may not invent names either
             known = " ".join(f"{row['name']} {row['text']}" for row in rows.values()).lower()
             reason = invention(said, known, f"{autopsy.task} {autopsy.summary}", ())
-            diagnosis.append(
-                {"text": cited, "steps": steps, "struck": bool(reason), "reason": reason}
-            )
+            diagnosis.append(ruled(cited, steps, reason))
         else:
             checked = cross_examine(cited, rows, autopsy.task, autopsy.summary)
             (diagnosis if lesson == "hypothesis" else testimony).extend(checked)
@@ -6013,9 +6013,8 @@ def groups_of(found: Iterable[Autopsy]) -> list[Group]:
     for autopsy in found:
         if autopsy.cause:
             error = PARTICULARS.sub("#", autopsy.error)[:80]
-            groups.setdefault((autopsy.cause, autopsy.tool, error), Group(error, [])).runs.append(
-                autopsy
-            )
+            signature = autopsy.cause, autopsy.tool, error
+            groups.setdefault(signature, Group(error, [])).runs.append(autopsy)
     return sorted(groups.values(), key=lambda group: -len(group.runs))
 
 
@@ -6037,6 +6036,9 @@ def causes_of(found: Iterable[Autopsy]) -> list[tuple[str, int]]:
     return Counter(cause_name(autopsy) for autopsy in found if autopsy.cause).most_common()
 
 
+# ==== Phrasing ====================================================================================
+
+
 def program() -> str:
     """How the user starts Last Signal, for commands that they can copy."""
     name = os.path.basename(sys.argv[0])
@@ -6053,9 +6055,8 @@ def command_for(autopsy: Autopsy, verb: str = "analyze") -> str:
 
 
 def vitals(autopsy: Autopsy) -> list[str]:
-    return [plural(autopsy.steps, "step")] + (
-        [duration(autopsy.seconds)] if autopsy.seconds else []
-    )
+    steps = plural(autopsy.steps, "step")
+    return [steps, duration(autopsy.seconds)] if autopsy.seconds else [steps]
 
 
 def step_words(row: Row) -> tuple[str, str]:
@@ -6065,9 +6066,8 @@ def step_words(row: Row) -> tuple[str, str]:
         how = {OK: "success", STOPPED: "exited"}.get(status, status)
         return f"ended: {how}" + (f" ({name})" if name else ""), row["text"]
     if kind == RESULT:
-        return ("denied" if status == DENIED else ""), row["text"] or (
-            "failed" if status == FAILED else "(empty)"
-        )
+        text = row["text"] or ("failed" if status == FAILED else "(empty)")
+        return "denied" if status == DENIED else "", text
     if kind == REPLY:
         return "said" + " (cut off)" * (status == CUT), row["text"] or "(nothing)"
     return (name if kind == CALL else f"{kind} {name}".strip()), row["text"]
@@ -6093,15 +6093,18 @@ def evidence_steps(finding: Row) -> str:
     return f"step{'s' * (len(steps) > 1)} {', '.join(steps)}"
 
 
-def witness_label(autopsy: Autopsy) -> str:
-    return f"The ghost testifies ({autopsy.ghost})" if autopsy.ghost else "Testimony"
+def statements(autopsy: Autopsy) -> Iterator[tuple[str, list[Row]]]:
+    """The testimony and the diagnosis, if there are any, each with its heading."""
+    if autopsy.testimony:
+        witness = f"The ghost testifies ({autopsy.ghost})" if autopsy.ghost else "Testimony"
+        yield witness, autopsy.testimony
+    if autopsy.diagnosis:
+        yield "The model's diagnosis, which is no part of the verdict", autopsy.diagnosis
 
 
 def ruling(sentence: Row) -> str:
     return f"struck: {sentence['reason']}" if sentence["struck"] else "citation checked"
 
-
-DIAGNOSIS_LABEL = "The model's diagnosis, which is no part of the verdict"
 
 # ==== Terminal ====================================================================================
 
@@ -6127,6 +6130,10 @@ def leading(text: str, width: int) -> str:
     return text
 
 
+def fitted(text: str, width: int) -> str:
+    return text if columns(text) <= width else leading(text, width - 3) + "..."[: max(width, 0)]
+
+
 class Screen:
     """Lays out safe text for one stream: its width, colours and characters."""
 
@@ -6149,9 +6156,7 @@ class Screen:
         room = self.width - 1 - (columns(right[0]) + 2 if right[0] else 0)
         painted = ""
         for text, style in parts:
-            shown = (
-                text if columns(text) <= room else leading(text, room - 3) + "..."[: max(room, 0)]
-            )
+            shown = fitted(text, room)
             painted, room = painted + self.paint(shown, style), room - columns(shown)
             if shown is not text:
                 break
@@ -6179,8 +6184,7 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
     """What killed it, where, on what evidence, whether retrying can help, and what to do."""
     glyph = {DEAD: "⚰", SURVIVED: "✓"}.get(autopsy.verdict, "…")
     cause, right = cause_name(autopsy), " · ".join(vitals(autopsy)) if screen.width > 60 else ""
-    room = screen.width - len(cause) - len(right) - 9
-    name = autopsy.run if columns(autopsy.run) <= room else leading(autopsy.run, room - 3) + "..."
+    name = fitted(autopsy.run, screen.width - len(cause) - len(right) - 9)
     style = MARIGOLD if autopsy.cause else BOLD
     yield screen.line((f"{glyph}  {name}", BOLD), (" · ", ASH), (cause, style), right=(right, ASH))
     if autopsy.task:
@@ -6195,9 +6199,8 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
         yield from screen.wrap(autopsy.retry)
         yield from screen.wrap("Fix: " + autopsy.fix, BOLD)
         if autopsy.wasted["steps"] > 2:
-            yield from screen.wrap(
-                f"Spent after it went wrong: {describe_waste(autopsy.wasted)}.", ASH
-            )
+            waste = describe_waste(autopsy.wasted)
+            yield from screen.wrap(f"Spent after it went wrong: {waste}.", ASH)
     if autopsy.findings:
         yield ""
         yield from finding_lines(screen, autopsy.findings)
@@ -6243,22 +6246,32 @@ def finding_lines(screen: Screen, findings: list[Row]) -> Iterator[str]:
 
 
 def testimony_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
-    for label, sentences in (
-        (witness_label(autopsy), autopsy.testimony),
-        (DIAGNOSIS_LABEL, autopsy.diagnosis),
-    ):
-        if sentences:
-            yield ""
-            yield from screen.wrap(label, BOLD)
+    for label, sentences in statements(autopsy):
+        yield ""
+        yield from screen.wrap(label, BOLD)
         for sentence in sentences:
-            if sentence["struck"]:
-                text = sentence["text"] if screen.colour else f"~~{sentence['text']}~~"
-                yield from screen.wrap(text, CROSSED, "   ✗ ")
+            text, is_struck = sentence["text"], sentence["struck"]
+            if is_struck:
+                yield from screen.wrap(text if screen.colour else f"~~{text}~~", CROSSED, "   ✗ ")
             else:
-                yield from screen.wrap(sentence["text"], "", "   ✓ ")
-            yield from screen.wrap(
-                ruling(sentence), CRIMSON if sentence["struck"] else ASH, "     "
-            )
+                yield from screen.wrap(text, "", "   ✓ ")
+            yield from screen.wrap(ruling(sentence), CRIMSON if is_struck else ASH, "     ")
+
+
+def all_steps(screen: Screen, run: Run) -> Iterator[str]:
+    for start in range(0, len(run.steps), BLOCK):
+        yield from step_lines(screen, [step_view(s) for s in run.steps[start : start + BLOCK]])
+
+
+def full_steps(screen: Screen, run: Run, start: int, end: int) -> Iterator[str]:
+    if start >= len(run.steps):
+        count = plural(len(run.steps), "step")
+        raise Problem(f"there is no step {start}: the run has {count}, counted from 0")
+    for step in run.steps[start : end + 1]:
+        place = f"step {step.index}" + (f" · line {step.line}" if step.line else "")
+        facts = " · ".join(filter(None, [place, step.kind, excerpt(step.name), step.status]))
+        yield screen.paint(facts, CRIMSON if step.status is FAILED else BOLD)
+        yield from (screen.paint("   " + line) for line in safe(step.text).split("\n"))
 
 
 LEADING_GROUPS = 10
@@ -6285,10 +6298,9 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
         yield screen.paint("   " + command_for(typical), ASH)  # never wrapped, so that it copies
     if others := groups[LEADING_GROUPS:]:
         lost = plural(sum(len(group.runs) for group in others), "run")
+        where = plural(len(others), "smaller group")
         yield ""
-        yield from screen.wrap(
-            f"And {lost} in {plural(len(others), 'smaller group')}: see --html FILE.", ASH
-        )
+        yield from screen.wrap(f"And {lost} in {where}: see --html FILE.", ASH)
 
 
 # ==== Markdown ====================================================================================
@@ -6355,27 +6367,19 @@ def autopsy_markdown(autopsy: Autopsy, level: str = "#") -> Iterator[str]:
 
 def findings_markdown(autopsy: Autopsy, level: str) -> Iterator[str]:
     yield from (f"{level}# Findings", "")
-    yield from md_table(
-        "Rule|Severity|Basis|Recovered|Where",
-        (
-            [
-                md(f["rule"]),
-                md(f["severity"].upper()),
-                md(f["basis"]),
-                "yes" if f["recovered"] else "no",
-                evidence_steps(f),
-            ]
-            for f in autopsy.findings
-        ),
-    )
+    yield from md_table("Rule|Severity|Basis|Recovered|Where", map(finding_cells, autopsy.findings))
     for finding in autopsy.findings:
         yield from (f"{level}## {md(finding['rule'])}", "", md_prose(finding["message"]), "")
         for item in finding["evidence"]:
             place = f", line {item['line']}" if item["line"] else ""
-            yield f"- Step {item['step']}{place}" + (
-                f": {md_code(item['text'])}" if item["text"] else ""
-            )
+            text = f": {md_code(item['text'])}" if item["text"] else ""
+            yield f"- Step {item['step']}{place}{text}"
         yield from ("", f"**Remedy:** {md_prose(finding['fix'])}", "")
+
+
+def finding_cells(finding: Row) -> list[str]:
+    words = finding["rule"], finding["severity"].upper(), finding["basis"]
+    return [*map(md, words), "yes" if finding["recovered"] else "no", evidence_steps(finding)]
 
 
 def timeline_cells(row: Row | str, wrong: int | None) -> list[object]:
@@ -6388,16 +6392,12 @@ def timeline_cells(row: Row | str, wrong: int | None) -> list[object]:
 
 
 def testimony_markdown(autopsy: Autopsy, level: str) -> Iterator[str]:
-    for label, sentences in (
-        (witness_label(autopsy), autopsy.testimony),
-        (DIAGNOSIS_LABEL, autopsy.diagnosis),
-    ):
-        if sentences:
-            yield from (f"{level}# {md(label)}", "")
-            for sentence in sentences:
-                cross = "~~" * sentence["struck"]
-                yield f"- {cross}{md(sentence['text'])}{cross} *({md(ruling(sentence))})*"
-            yield ""
+    for label, sentences in statements(autopsy):
+        yield from (f"{level}# {md(label)}", "")
+        for sentence in sentences:
+            cross = "~~" * sentence["struck"]
+            yield f"- {cross}{md(sentence['text'])}{cross} *({md(ruling(sentence))})*"
+        yield ""
 
 
 def markdown(found: Sequence[Autopsy]) -> Iterator[str]:
@@ -6515,9 +6515,8 @@ FULL_TIMELINES = 600  # later runs keep only their key steps, so that the page s
 
 
 def html(text: str) -> str:
-    return (
-        text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace('"', "&quot;")
-    )
+    text = text.replace("&", "&amp;").replace('"', "&quot;")
+    return text.replace("<", "&lt;").replace(">", "&gt;")
 
 
 def html_prose(text: str) -> str:
@@ -6525,36 +6524,14 @@ def html_prose(text: str) -> str:
 
 
 def page(found: Sequence[Autopsy]) -> Iterator[str]:
-    """One self-contained page. Its policy lets only its own style and script run."""
-    from base64 import b64encode
-    from hashlib import sha256
-
-    style, script = (b64encode(sha256(x.encode()).digest()).decode() for x in (STYLE, SCRIPT))
-    policy = f"default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'"
-    (died, rest), causes = headline(found), causes_of(found)
-    candles = (
-        '<i class="candle"></i>' * min(sum(n for _, n in causes), 13)
-        or '<i class="candle out"></i>'
-    )
-    yield (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}; img-src data:; '
-        "base-uri 'none'; form-action 'none'\">"
-        '<meta name="viewport" content="width=device-width,initial-scale=1">'
-        f'<link rel="icon" href="data:,"><title>Ofrenda: {died}</title><style>{STYLE}</style>'
-        f'<header><p class="mark">Last Signal · Ofrenda</p><div class="altar">{candles}</div>'
-        f'<h1>{died}</h1><p class="ash">{rest}</p>'
-        f'<table class="chart" aria-label="Causes of death">'
-    )
-    for cause, count in causes:
-        bar = f'<rect rx="3" height="12" width="{100 * count / causes[0][1]:.1f}%"/>'
-        yield f'<tr><th scope="row">{html(cause)}'
-        yield f'<td><svg aria-hidden="true">{bar}</svg><td>{count:,}'
+    """One self-contained page."""
+    yield head_html(f"Ofrenda: {headline(found)[0]}")
+    yield from altar_html(found)
     options = "".join(
-        f"<option>{html(name)}" for name, _ in Counter(map(cause_name, found)).most_common()
+        f"<option>{html(c)}" for c, _ in Counter(map(cause_name, found)).most_common()
     )
     yield (
-        '</table></header><main><form hidden role="search"><select name="cause" aria-label="Cause">'
+        '<main><form hidden role="search"><select name="cause" aria-label="Cause">'
         f'<option value="">every cause{options}</select><input name="words" type="search" '
         'aria-label="Search" placeholder="Search tasks, tools and errors">'
         '<output name="shown" class="ash"></output></form>'
@@ -6565,9 +6542,40 @@ def page(found: Sequence[Autopsy]) -> Iterator[str]:
     yield from living_html(found)
     yield (
         "</main><footer><small>In each strip, marigold is a repeat and crimson a failure. "
-        "Surviving "
-        f"does not say that an answer is right.</small></footer><script>{SCRIPT}</script></html>"
+        "Surviving does not say that an answer is right.</small></footer>"
+        f"<script>{SCRIPT}</script></html>"
     )
+
+
+def head_html(title: str) -> str:
+    """The policy lets only the page's own style and script run."""
+    from base64 import b64encode
+    from hashlib import sha256
+
+    style, script = (b64encode(sha256(x.encode()).digest()).decode() for x in (STYLE, SCRIPT))
+    policy = f"default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; "
+    policy += "img-src data:; base-uri 'none'; form-action 'none'"
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1">'
+        f'<link rel="icon" href="data:,"><title>{title}</title><style>{STYLE}</style>'
+    )
+
+
+def altar_html(found: Sequence[Autopsy]) -> Iterator[str]:
+    """How many died, and of what."""
+    (died, rest), causes = headline(found), causes_of(found)
+    lit = '<i class="candle"></i>' * min(sum(count for _, count in causes), 13)
+    candles = lit or '<i class="candle out"></i>'
+    yield f'<header><p class="mark">Last Signal · Ofrenda</p><div class="altar">{candles}</div>'
+    yield f'<h1>{died}</h1><p class="ash">{rest}</p>'
+    yield '<table class="chart" aria-label="Causes of death">'
+    for cause, count in causes:
+        bar = f'<rect rx="3" height="12" width="{100 * count / causes[0][1]:.1f}%"/>'
+        yield f'<tr><th scope="row">{html(cause)}'
+        yield f'<td><svg aria-hidden="true">{bar}</svg><td>{count:,}'
+    yield "</table></header>"
 
 
 def group_html(group: Group, numbers: Iterator[int]) -> Iterator[str]:
@@ -6597,17 +6605,12 @@ def run_html(autopsy: Autopsy, number: int) -> Iterator[str]:
         f"<p>{html_prose(autopsy.summary)}"
     )
     yield from (f"<p><small>{html_prose(note)}</small>" for note in autopsy.notes[:3])
-    cited = {
-        step for sentence in autopsy.testimony + autopsy.diagnosis for step in sentence["steps"]
-    }
-    rows = [
-        r for r in autopsy.timeline if number < FULL_TIMELINES or r["key"] or r["step"] in cited
-    ]
-    for label, sentences in (
-        (witness_label(autopsy), autopsy.testimony),
-        (DIAGNOSIS_LABEL, autopsy.diagnosis),
-    ):
-        yield f"<h4>{html(label)}</h4>" if sentences else ""
+    rows = autopsy.timeline
+    if number >= FULL_TIMELINES:
+        cited = {step for said in autopsy.testimony + autopsy.diagnosis for step in said["steps"]}
+        rows = [row for row in rows if row["key"] or row["step"] in cited]
+    for label, sentences in statements(autopsy):
+        yield f"<h4>{html(label)}</h4>"
         yield from (sentence_html(s, number, {row["step"] for row in rows}) for s in sentences)
     where = "" if autopsy.step is None else f": it went wrong at step {autopsy.step}"
     yield f"<details><summary>{strip_html(autopsy.strip)}Open the timeline{where}</summary><ol>"
@@ -6677,10 +6680,8 @@ def write_file(path: str, lines: Iterable[str], *, private: bool = False) -> Non
     try:
         make_folder(os.path.dirname(path), private=private)
         mode = os.stat(final).st_mode & 0o777 if os.path.isfile(final) else 0o666
-        opener = partial(os.open, mode=0o600 if private else mode)
-        with open(
-            draft, "w" if is_device else "x", encoding="utf-8", newline="\n", opener=opener
-        ) as file:
+        how, opener = "w" if is_device else "x", partial(os.open, mode=0o600 if private else mode)
+        with open(draft, how, encoding="utf-8", newline="\n", opener=opener) as file:
             file.writelines(line + "\n" for line in lines)
         if not is_device:
             os.replace(draft, final)
@@ -6723,9 +6724,7 @@ def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str]) -> None:
         for path in inputs:
             with suppress(OSError):
                 if os.path.samestat(os.stat(output), os.stat(0 if path == "-" else path)):
-                    raise Problem(
-                        f"{excerpt(output, 200)} is an input, and will not be overwritten"
-                    )
+                    raise Problem(f"{excerpt(output, 200)} is an input, so it is not overwritten")
 
 
 # ==== Tap =========================================================================================
@@ -6759,9 +6758,8 @@ def tap_path(kind: str, call: str = "0") -> str:
 
 def tap_append(path: str, data: bytes) -> None:
     with TapQuiet():
-        file = os.open(
-            path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0), 0o600
-        )
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+        file = os.open(path, flags, 0o600)
         try:
             os.write(file, data)
         finally:
@@ -6777,11 +6775,8 @@ def tap_record(kind: str, data: bytes, call: str = "0") -> None:
 
 def tap_wants(method: object, url: object) -> bool:
     path = str(url).split("?")[0]
-    return (
-        method == "POST"
-        and any(part in path for part in MODEL_PATHS.split())
-        and "count" not in path[-13:].lower()
-    )
+    is_model = any(part in path for part in MODEL_PATHS.split())
+    return method == "POST" and is_model and "count" not in path[-13:].lower()  # counting tokens
 
 
 class TapCall:
@@ -6945,11 +6940,8 @@ def tap_http_client(module: Any) -> None:
                 response.fp = TapFile(response.fp, call)
         return response
 
-    connection.putrequest, connection.send, connection.getresponse = (
-        putrequest,
-        tapped_send,
-        getresponse,
-    )
+    connection.putrequest, connection.send = putrequest, tapped_send
+    connection.getresponse = getresponse
 
 
 TAP_PATCHES = {"httpx": tap_httpx, "httpx2": tap_httpx, "http.client": tap_http_client}
@@ -7006,11 +6998,8 @@ def tap_async_stacks(*_: object) -> None:
         for task in sys.modules["asyncio"].all_tasks():
             frames, step = [], task._coro
             while getattr(step, "cr_frame", None):
-                code = step.cr_frame.f_code
-                frames.append(
-                    f'  File "{code.co_filename}", line {step.cr_frame.f_lineno} in '
-                    f"{code.co_name}\n"
-                )
+                code, line = step.cr_frame.f_code, step.cr_frame.f_lineno
+                frames.append(f'  File "{code.co_filename}", line {line} in {code.co_name}\n')
                 step = step.cr_await
             lines.append(frames[::-1])
         lines.sort(key=len, reverse=True)
@@ -7102,6 +7091,15 @@ def unchunked(data: bytes) -> bytes:
     return b"".join(chunks)
 
 
+def unzipped(data: bytes) -> bytes:
+    import zlib
+
+    with suppress(zlib.error):
+        if data[:2] == b"\x1f\x8b":
+            return zlib.decompressobj(31).decompress(data, MAX_RECORD)
+    return data
+
+
 def bedrock_events(data: bytes) -> Iterator[Row]:
     """Binary frames: total length, header length and a checksum, headers, JSON, a checksum."""
     from base64 import b64decode
@@ -7110,14 +7108,10 @@ def bedrock_events(data: bytes) -> Iterator[Row]:
     while (size := int.from_bytes(data[at : at + 4], "big")) >= 16 and at + size <= len(data):
         start = at + 12 + int.from_bytes(data[at + 4 : at + 8], "big")
         event = json.loads(data[start : at + size - 4])
-        is_error = b"exception" in data[at + 12 : start]
-        yield (
-            {"error": event}
-            if is_error
-            else json.loads(b64decode(event["bytes"]))
-            if "bytes" in event
-            else event
-        )
+        if b"exception" in data[at + 12 : start]:
+            yield {"error": event}
+        else:
+            yield json.loads(b64decode(event["bytes"])) if "bytes" in event else event
         at += size
 
 
@@ -7186,21 +7180,13 @@ def record_reply(rec: Recorder, data: bytes) -> None:
         rec.model(error_text.decode(errors="replace"), status=FAILED)
         return
     head, _, body = data.partition(b"\n")
-    body = unchunked(body) if head.endswith(b"chunked") else body
-    if body[:2] == b"\x1f\x8b":
-        import zlib
-
-        with suppress(zlib.error):
-            body = zlib.decompressobj(31).decompress(body, MAX_RECORD)
+    body = unzipped(unchunked(body) if head.endswith(b"chunked") else body)
     events, status = stream_events(body), int(head[:3])
     last = as_dict(dig(events, -1, "response")) or as_dict(dig(events, -1))
     if status >= 400 or last.get("error"):
         error = last.get("error") or last or body[:2000].decode(errors="replace")
-        said = (
-            [dig(error, key) for key in ("message", "code", "type")]
-            if dig(error, "message")
-            else [error]
-        )
+        fields = [dig(error, key) for key in ("message", "code", "type")]
+        said = fields if fields[0] else [error]
         rec.model(f"HTTP {status}: {' '.join(as_text(x) for x in said if x)}", status=FAILED)
     elif not events:
         rec.model(None)
@@ -7259,6 +7245,11 @@ def crash_text(stderr: str) -> str:
     return text.strip() if len(trailing) <= 8 else ""
 
 
+def last_words(stderr: str) -> str:
+    lines = [line for line in stderr.split("\n")[-30:] if line.strip() and not row_in(line)]
+    return shorten("\n".join(lines[-6:]), 3000)
+
+
 def root_exception(text: str) -> str:
     """The last exception of a chain; of a group, its last member, without the group's frame."""
     starts = list(re.finditer(r"(?m)^[ |+]{0,20}Traceback \(most recent call last\):", text))
@@ -7278,6 +7269,7 @@ SECRET_VARIABLE = pattern(
     r"(?:$|_(?!.*(?:path|file|dir|name|sock|type|url)$))"
 )
 STRUCTURE = phrases("event_type|event|type|status|state|outcome")
+KEYWORDS = NATIVE_KINDS.keys() | NATIVE_STATUSES.keys()
 EVENT_TYPES = {kind: name for name, kind in NATIVE_KINDS.items()}
 
 
@@ -7306,12 +7298,13 @@ def scrubbed(value: Json, secrets: Sequence[str], depth: int = 40) -> Json:
         return [scrubbed(item, secrets, depth - 1) for item in value] if depth else []
     if type(value) is not dict:
         return value
-    return {
-        scrubbed(key, secrets): REDACTED
-        if type(item) in (str, int, list) and SECRET_KEY.search(key)
-        else scrubbed(item, secrets, depth - 1)
-        for key, item in (value.items() if depth else ())
-    }
+    clean = {}
+    for key, item in value.items() if depth else ():
+        is_secret = type(item) in (str, int, list) and SECRET_KEY.search(key)
+        clean[scrubbed(key, secrets)] = (
+            REDACTED if is_secret else scrubbed(item, secrets, depth - 1)
+        )
+    return clean
 
 
 def native_event(step: Step) -> Row:
@@ -7328,10 +7321,10 @@ def native_event(step: Step) -> Row:
         meta["output_chars"] = step.size
     if step.prompt or step.output:
         meta |= {"prompt_tokens": step.prompt, "completion_tokens": step.output}
-    status = {CALL: "started"}.get(step.kind) or {STOPPED: "exited", CUT: OK}.get(
-        step.status, step.status
-    )
-    meta |= {"finish_reason": "length"} if step.status is CUT else {}
+    if step.status is CUT:
+        meta["finish_reason"] = "length"
+    outcome = {STOPPED: "exited", CUT: OK}.get(step.status, step.status)
+    status = "started" if step.kind is CALL else outcome
     event = {"event_type": EVENT_TYPES[step.kind], "operation": step.name, "status": status}
     event |= {"error_message": step.text} if failed else {}
     return {key: value for key, value in event.items() if value} | {"metadata": meta}
@@ -7351,9 +7344,8 @@ class Trace:
             make_folder(os.path.dirname(self.path), private=True)
             self.set_aside()
             is_device = os.path.exists(self.path) and not os.path.isfile(self.path)
-            self.file = io.FileIO(
-                self.path, "w" if is_device else "x", opener=partial(os.open, mode=0o600)
-            )
+            opener = partial(os.open, mode=0o600)
+            self.file = io.FileIO(self.path, "w" if is_device else "x", opener=opener)
         except OSError as error:
             self.give_up(error)
 
@@ -7369,13 +7361,12 @@ class Trace:
         self.file = None
         self.warn(f"cannot write {excerpt(self.path, 200)}: {error.strerror}; the agent runs on")
 
+    def emit(self, kind: str, meta: Row, **fields: Json) -> None:
+        self.write({"event_type": kind, **fields, "metadata": meta})
+
     def write(self, event: Row) -> None:
-        words = {
-            k: event[k]
-            for k in STRUCTURE
-            if spelled(event.get(k)) in NATIVE_KINDS | NATIVE_STATUSES
-        }
-        event = scrubbed(event, self.secrets) | words
+        structure = {k: event[k] for k in STRUCTURE if k in event and spelled(event[k]) in KEYWORDS}
+        event = scrubbed(event, self.secrets) | structure  # a password may be the word "failed"
         if not first(event, ("timestamp", "time", "ts")):
             now = time.time()
             stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now))
@@ -7406,15 +7397,11 @@ class Relay:
 
     def send(self, run: Run) -> None:
         steps, briefs, tools, notes = self.sent.get(run, (0, 0, 0, 0))
-        events = [
-            {"event_type": "system_message", "metadata": {"text": t}} for t in run.briefing[briefs:]
-        ]
+        setup: list[Row] = [{"text": text} for text in run.briefing[briefs:]]
         if len(run.tools) > tools:
-            declared = [{"name": name, "parameters": schema} for name, schema in run.tools.items()]
-            events.append({"event_type": "system_message", "metadata": {"tools": declared}})
-        events += [
-            {"event_type": "system_message", "metadata": {"note": n}} for n in run.notes[notes:]
-        ]
+            setup.append({"tools": [{"name": n, "parameters": s} for n, s in run.tools.items()]})
+        setup += [{"note": note} for note in run.notes[notes:]]
+        events = [{"event_type": "system_message", "metadata": meta} for meta in setup]
         if run.parent and not steps:
             events.insert(0, {"event_type": "agent_start", "metadata": {"parent": run.parent}})
         for step in run.steps[steps:]:
@@ -7425,12 +7412,8 @@ class Relay:
         self.sent[run] = len(run.steps), len(run.briefing), len(run.tools), len(run.notes)
 
 
-# ==== Supervisor ==================================================================================
+# ==== Witness =====================================================================================
 
-TAIL_BYTES = 1 << 15  # of stderr
-MAX_EVENT = 1 << 22  # bytes in one line of output that is still looked at
-GRACE_SECONDS = 5  # between TERM and KILL
-LINGER_SECONDS = 1.5  # for output from the agent's helpers, once it has ended
 IS_POSIX = os.name == "posix"
 
 
@@ -7446,10 +7429,8 @@ class Spool:
         source = globals()["__loader__"].get_source(__name__)
         code = source.partition("\n# ==== Tap ")[2].partition("\nNODE_TAP")[0].partition("\n")[2]
         head = "from __future__ import annotations\nimport os, sys, time"
-        write_file(
-            os.path.join(self.root, "sitecustomize.py"),
-            [head, code, f"tap_install(stacks={stacks})"],
-        )
+        start = f"tap_install(stacks={stacks})"
+        write_file(os.path.join(self.root, "sitecustomize.py"), [head, code, start])
         paths = f"const PATHS = {json.dumps(MODEL_PATHS.split())};"
         write_file(os.path.join(self.root, "tap.cjs"), [paths, NODE_TAP])
         if IS_POSIX:
@@ -7506,6 +7487,114 @@ class Spool:
         shutil.rmtree(self.folder if keep_hooks else self.root, ignore_errors=True)
 
 
+class Witness:
+    """Gathers what a running agent reveals, from its output and the tap, into its trace."""
+
+    def __init__(self, trace: Trace, spool: Spool | None) -> None:
+        import threading
+
+        self.trace, self.spool, self.lock = trace, spool, threading.RLock()
+        self.tapped, self.printed = Relay(trace), Relay(trace)
+        self.reader: Reader | None = None  # for the format that the agent prints, if it has one
+        self.heard = time.monotonic()
+        self.parents: dict[int, int] = {}  # of the processes that loaded the tap
+        self.crashes: dict[int, str] = {}
+        self.warnings: set[str] = set()
+        self.asked: set[str] = set()  # model calls that await their reply
+        self.unknown_rows = self.streamed = 0
+
+    def hear(self, line: str) -> None:
+        row = row_in(line)
+        with self.lock, suppress(*MISSHAPEN, Problem):
+            if row and (event := respelled(row)) and not self.reader and is_native(row):
+                self.poll()
+                if not self.was_tapped(event):
+                    self.trace.write(row if first(row, ("event_type", "event", "type")) else event)
+            elif row:
+                self.relay(row)
+            elif "Warning: " in line and len(self.warnings) < 20 and line not in self.warnings:
+                self.warnings.add(line)
+                self.trace.emit("warning", {"text": shorten(line, 1000)})
+
+    def relay(self, row: Row) -> None:
+        if self.reader is None and self.unknown_rows < 1000:
+            self.unknown_rows += 1
+            found = reader_for(row)
+            is_echo = found and found.name in ("messages", "spans") and self.tapped.sent
+            self.reader = None if is_echo or (found and found.name == "verdicts") else found
+        if self.reader:
+            self.reader.read(self.printed.log, row)
+            self.printed.flush()
+
+    def was_tapped(self, event: Row) -> bool:
+        """Whether the agent announces a call that the tap has already seen the model make."""
+        staged, kind = self.tapped.log.current, event["event_type"]
+        if staged is None or kind not in ("tool_call", "tool_result"):
+            return False
+        name = first(event, ("operation", "tool", "tool_name", "action"))
+        if not any(call.name == name for call in staged.waiting.values()):
+            return False
+        if kind == "tool_result" or native_status(event, CALL)[0] in (OK, FAILED):
+            call = staged.take(name, None)
+            meta = as_dict(event.get("metadata")) | {"call_id": call and f"c{call.index}"}
+            self.trace.write(event | {"event_type": "tool_result", "metadata": meta})
+        return True
+
+    def poll(self, *more: str) -> None:
+        """Read what the tap has copied."""
+        if self.spool is None:
+            return
+        with self.lock:
+            if (streamed := self.spool.streamed()) != self.streamed:
+                self.heard, self.streamed = time.monotonic(), streamed
+            for kind, pid, call, data in self.spool.take("ask", "reply", "hello", "crash", *more):
+                self.heard = time.monotonic()
+                with suppress(*MISSHAPEN, Problem):
+                    if kind == "hello":
+                        self.parents[pid] = int(data)
+                    elif kind == "crash":
+                        self.crashes[pid] = data.decode(errors="replace")
+                    elif not self.reader:
+                        self.exchange(kind, call, data)
+
+    def exchange(self, kind: str, call: str, data: bytes) -> None:
+        """Other services share these paths, so a model call is known by its request too."""
+        if kind == "ask":
+            request = json.loads(data)
+            if is_conversation(request) or ("model" in request and request_messages(request)):
+                self.asked.add(call)
+                record_request(self.tapped.log.resume(), request)
+        elif call in self.asked:
+            self.asked.remove(call)
+            record_reply(self.tapped.log.resume(), data)
+        self.tapped.flush()
+
+    def stacks(self, pids: Iterable[int]) -> str:
+        found = sorted(self.spool.take("stack", "tasks"), reverse=True) if self.spool else []
+        return "".join(data.decode(errors="replace") for _, pid, _, data in found if pid in pids)
+
+    def agents(self, child: int) -> list[int]:
+        """The agent's own processes: the child, or if that is a launcher, what it started last."""
+        if child in self.parents:
+            return [child]
+        return [pid for pid, parent in self.parents.items() if parent not in self.parents][-1:]
+
+    def finish(self) -> None:
+        self.poll("part")
+        with self.lock, suppress(*MISSHAPEN, Problem):
+            if self.reader and self.reader.finish:
+                for _ in self.reader.finish(self.printed.log):
+                    self.printed.flush()
+            self.printed.flush()
+
+
+# ==== Pump ========================================================================================
+
+TAIL_BYTES = 1 << 15  # of stderr
+MAX_EVENT = 1 << 22  # bytes in one line of output that is still looked at
+LINGER_SECONDS = 1.5  # for output from the agent's helpers, once it has ended
+
+
 class Pump:
     """Copies one of the agent's streams, and only then looks in it for events."""
 
@@ -7516,14 +7605,19 @@ class Pump:
         self.error: OSError | None = None
         self.ended = False
 
+    @property
+    def is_held(self) -> bool:
+        """Whether some process may still write to the stream."""
+        return not (self.ended or self.error)
+
     def run(self, wake: int) -> None:
         """Copy until the stream ends, or until `wake` says that the agent has."""
         import select
 
         try:
-            while not self.ended and not (
-                IS_POSIX and wake in select.select([self.source, wake], [], [])[0]
-            ):
+            while not self.ended:
+                if IS_POSIX and wake in select.select([self.source, wake], [], [])[0]:
+                    break
                 self.pass_on()
             # What is in the pipe now is the agent's own. A helper such as `tee` gets a moment more.
             deadline = time.monotonic() + LINGER_SECONDS
@@ -7571,9 +7665,7 @@ class Pump:
     def scan(self, data: bytes) -> None:
         self.witness.heard = time.monotonic()
         if self.is_stderr:
-            self.tail = (
-                data[-TAIL_BYTES:] if len(data) >= TAIL_BYTES else (self.tail + data)[-TAIL_BYTES:]
-            )
+            self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
         start, end = data.find(b"\n") + 1, data.rfind(b"\n") + 1
         if len(self.rest) < MAX_EVENT:
             self.rest += data[:start] if start else data
@@ -7597,117 +7689,18 @@ class Pump:
             self.witness.hear(data[at : data.find(b"\n", at, end)].decode(errors="replace"))
 
 
-class Witness:
-    """Gathers what a running agent reveals, from its output and the tap, into its trace."""
+def widen(pipe: int) -> None:
+    """A larger pipe means fewer, cheaper reads. Only Linux has the setting."""
+    if sys.platform == "linux":
+        import fcntl
 
-    def __init__(self, trace: Trace, spool: Spool | None) -> None:
-        import threading
+        with suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
-        self.trace, self.spool, self.lock = trace, spool, threading.RLock()
-        self.tapped, self.printed = Relay(trace), Relay(trace)
-        self.reader: Reader | None = None  # for the format that the agent prints, if it has one
-        self.heard = time.monotonic()
-        self.parents: dict[int, int] = {}  # of the processes that loaded the tap
-        self.crashes: dict[int, str] = {}
-        self.warnings: set[str] = set()
-        self.asked: set[str] = set()  # model calls that await their reply
-        self.unknown_rows = self.streamed = 0
 
-    def hear(self, line: str) -> None:
-        row = row_in(line)
-        with self.lock, suppress(*MISSHAPEN, Problem):
-            if row and (event := respelled(row)) and not self.reader and is_native(row):
-                self.poll()
-                if not self.was_tapped(event):
-                    self.trace.write(
-                        row if "event_type" in row or "event" in row or "type" in row else event
-                    )
-            elif row:
-                self.relay(row)
-            elif "Warning: " in line and len(self.warnings) < 20 and line not in self.warnings:
-                self.warnings.add(line)
-                self.trace.write(
-                    {"event_type": "warning", "metadata": {"text": shorten(line, 1000)}}
-                )
+# ==== Supervisor ==================================================================================
 
-    def relay(self, row: Row) -> None:
-        if self.reader is None and self.unknown_rows < 1000:
-            self.unknown_rows += 1
-            found = reader_for(row)
-            is_echo = found and found.name in ("messages", "spans") and self.tapped.sent
-            self.reader = None if is_echo or (found and found.name == "verdicts") else found
-        if self.reader:
-            self.reader.read(self.printed.log, row)
-            self.printed.flush()
-
-    def was_tapped(self, event: Row) -> bool:
-        """Whether the agent announces a call that the tap has already seen the model make."""
-        rec, name = (
-            self.trace.log.current,
-            first(event, ("operation", "tool", "tool_name", "action")),
-        )
-        staged = self.tapped.log.current
-        if not (rec and staged):
-            return False
-        kind = event["event_type"]
-        is_waiting = any(call.name == name for call in staged.waiting.values())
-        is_outcome = NATIVE_STATUSES.get(spelled(first(event, ("status", "state", "outcome")))) in (
-            OK,
-            FAILED,
-        )
-        if is_waiting and (kind == "tool_result" or (kind == "tool_call" and is_outcome)):
-            call = staged.take(name, None)
-            meta = as_dict(event.get("metadata")) | {"call_id": call and f"c{call.index}"}
-            self.trace.write(event | {"event_type": "tool_result", "metadata": meta})
-        return is_waiting and kind in ("tool_call", "tool_result")
-
-    def poll(self, *more: str) -> None:
-        """Read what the tap has copied."""
-        if self.spool is None:
-            return
-        with self.lock:
-            if (streamed := self.spool.streamed()) != self.streamed:
-                self.heard, self.streamed = time.monotonic(), streamed
-            for kind, pid, call, data in self.spool.take("ask", "reply", "hello", "crash", *more):
-                self.heard = time.monotonic()
-                with suppress(*MISSHAPEN, Problem):
-                    if kind == "hello":
-                        self.parents[pid] = int(data)
-                    elif kind == "crash":
-                        self.crashes[pid] = data.decode(errors="replace")
-                    elif not self.reader:
-                        self.exchange(kind, call, data)
-
-    def exchange(self, kind: str, call: str, data: bytes) -> None:
-        """Other services share these paths, so a model call is known by its request too."""
-        if kind == "ask":
-            request = json.loads(data)
-            if is_conversation(request) or ("model" in request and request_messages(request)):
-                self.asked.add(call)
-                record_request(self.tapped.log.resume(), request)
-        elif call in self.asked:
-            self.asked.remove(call)
-            record_reply(self.tapped.log.resume(), data)
-        self.tapped.flush()
-
-    def stacks(self, pids: Iterable[int]) -> str:
-        found = sorted(self.spool.take("stack", "tasks"), reverse=True) if self.spool else []
-        return "".join(data.decode(errors="replace") for _, pid, _, data in found if pid in pids)
-
-    def agents(self, child: int) -> list[int]:
-        """The agent's own processes: the child, or if that is a launcher, what it started last."""
-        if child in self.parents:
-            return [child]
-        return [pid for pid, parent in self.parents.items() if parent not in self.parents][-1:]
-
-    def finish(self) -> None:
-        self.poll("part")
-        with self.lock, suppress(*MISSHAPEN, Problem):
-            for _ in (
-                self.reader.finish(self.printed.log) if self.reader and self.reader.finish else ()
-            ):
-                self.printed.flush()
-            self.printed.flush()
+GRACE_SECONDS = 5  # between TERM and KILL
 
 
 class Supervisor:
@@ -7735,12 +7728,8 @@ class Supervisor:
         import signal
 
         command = self.options.command
-        self.trace.write(
-            {
-                "event_type": "agent_start",
-                "metadata": {"command": shlex.join(scrubbed(command, self.trace.secrets))},
-            }
-        )
+        line = shlex.join(scrubbed(command, self.trace.secrets))
+        self.trace.emit("agent_start", {"command": line})
         before = {}
         for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):
             number = getattr(signal, name, None)
@@ -7751,18 +7740,14 @@ class Supervisor:
         except OSError as error:
             code = 127 if isinstance(error, FileNotFoundError) else 126
             said = f"cannot start {quoted(command[0])}: {error.strerror}"
-            self.trace.write(
-                {"event_type": "agent_end", "error": said, "metadata": {"exit_code": code}}
-            )
+            self.trace.emit("agent_end", {"exit_code": code}, error=said)
             self.warn(said)
             return code
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
             if self.spool:
-                self.spool.remove(
-                    keep_hooks=not all(pump.ended or pump.error for pump in self.pumps)
-                )
+                self.spool.remove(keep_hooks=any(pump.is_held for pump in self.pumps))
 
     def start(self) -> subprocess.Popen[bytes]:
         import subprocess
@@ -7803,9 +7788,7 @@ class Supervisor:
         import threading
 
         wake, waker = os.pipe()
-        threads = [
-            threading.Thread(target=pump.run, args=[wake], daemon=True) for pump in self.pumps
-        ]
+        threads = [threading.Thread(target=p.run, args=[wake], daemon=True) for p in self.pumps]
         waiter, started = threading.Thread(target=child.wait, daemon=True), time.monotonic()
         for thread in (*threads, waiter):
             thread.start()
@@ -7819,8 +7802,7 @@ class Supervisor:
             thread.join(None if IS_POSIX else GRACE_SECONDS)
         self.witness.finish()
         self.record_ending(child)
-        held = [pump for pump in self.pumps if IS_POSIX and not (pump.ended or pump.error)]
-        if sum(pump.bequeath() for pump in held):
+        if sum(pump.bequeath() for pump in self.pumps if IS_POSIX and pump.is_held):
             self.warn("the agent left a process running; its later output cannot go to a pipe")
         for pump in self.pumps:
             if pump.error and not isinstance(pump.error, BrokenPipeError):
@@ -7859,12 +7841,9 @@ class Supervisor:
                 return False
             self.checked = len(rec.steps)
             loop = Case(rec.run).final_loop
-        return bool(
-            loop
-            and len(loop[0]) > 3 * loop[1]
-            and not is_patient(loop)
-            and not is_backing_off(loop)
-        )
+        if loop is None or is_patient(loop) or is_backing_off(loop):
+            return False
+        return len(loop[0]) > 3 * loop[1]
 
     def stop(self, child: subprocess.Popen[bytes], waiter: threading.Thread, reason: str) -> None:
         """End the agent and all that it started, which a launcher would leave spending."""
@@ -7910,8 +7889,7 @@ class Supervisor:
         stderr = scrubbed(whole_lines.decode(errors="replace"), self.trace.secrets)
         crash = self.crash_of(child, stderr)
         if not crash and (words := last_words(stderr)):
-            note = {"event_type": "warning", "operation": "stderr", "metadata": {"text": words}}
-            self.trace.write(note)
+            self.trace.emit("warning", {"text": words}, operation="stderr")
         return {"status": "failed", "error_message": crash, "metadata": meta}
 
     def crash_of(self, child: subprocess.Popen[bytes], stderr: str) -> str:
@@ -7938,21 +7916,6 @@ class Supervisor:
         )
 
 
-def is_backing_off(loop: Loop) -> bool:
-    """A passing error may clear up, so its retries are given longer."""
-    error = loop[0][-1]
-    return (
-        error.status is FAILED
-        and not fault_of(error.text).retry.startswith(NO)
-        and len(loop[0]) < 8
-    )
-
-
-def last_words(stderr: str) -> str:
-    lines = [line for line in stderr.split("\n")[-30:] if line.strip() and not row_in(line)]
-    return shorten("\n".join(lines[-6:]), 3000)
-
-
 def descendants(root: int) -> list[int]:
     """The agent shares this process's group, so its own processes have to be found by descent."""
     import subprocess
@@ -7970,15 +7933,6 @@ def descendants(root: int) -> list[int]:
     for parent in found:
         found += [int(pid) for pid, ppid in pairs if int(ppid) == parent]
     return found[1:]
-
-
-def widen(pipe: int) -> None:
-    """A larger pipe means fewer, cheaper reads. Only Linux has the setting."""
-    if sys.platform == "linux":
-        import fcntl
-
-        with suppress(OSError):
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 def in_foreground() -> bool:
@@ -8095,25 +8049,26 @@ def rule_page(rule: Rule) -> str:
     )
 
 
+def rules_page() -> str:
+    entries = [f"  {r.id}: {paragraph(r.check.__doc__).partition(' Fires:')[0]}" for r in RULES]
+    return (
+        "Roots come before symptoms: the first rule with a fatal finding names the cause. "
+        "A finding that the run got over is marked recovered, and kills nothing.\n\n"
+    ) + "\n".join(entries)
+
+
+def formats_page() -> str:
+    entries = sorted(f"  {reader.name}: {paragraph(reader.read.__doc__)}" for reader in READERS)
+    return "Formats are known by their content. Any of them may be gzipped.\n\n" + "\n".join(
+        entries
+    )
+
+
 def manual_page(topic: str) -> str | None:
-    if topic == "rules":
-        listed = (
-            f"  {r.id}: {paragraph((r.check.__doc__ or '').split('Fires:')[0])}" for r in RULES
-        )
-        opening = (
-            "Roots come before symptoms: the first rule with a fatal finding names the cause. "
-        )
-        closing = "A finding that the run got over is marked recovered, and kills nothing.\n\n"
-        return opening + closing + "\n".join(listed)
-    if topic == "formats":
-        listed = (f"  {reader.name}: {paragraph(reader.read.__doc__)}" for reader in READERS[::-1])
-        return "Formats are known by their content. Any of them may be gzipped.\n\n" + "\n".join(
-            sorted(listed)
-        )
     for rule in RULES:
         if topic in (rule.id.lower(), rule.cause):
             return rule_page(rule)
-    return TOPICS.get(topic) if topic else OVERVIEW
+    return {"": OVERVIEW, "rules": rules_page(), "formats": formats_page(), **TOPICS}.get(topic)
 
 
 def manual_screen(screen: Screen, text: str) -> Iterator[str]:
@@ -8232,10 +8187,14 @@ def size_of(path: str) -> int:
         return 0
 
 
-def newest(patterns: Iterable[str]) -> list[str]:
-    from glob import glob
+# ==== Finding logs ================================================================================
 
-    paths = [path for wanted in patterns for path in glob(wanted) if os.path.isfile(path)]
+
+def newest(patterns: Iterable[str], root: str = "") -> list[str]:
+    from glob import escape, glob
+
+    found = (path for wanted in patterns for path in glob(os.path.join(escape(root), wanted)))
+    paths = filter(os.path.isfile, found)
     return sorted(paths, key=lambda path: (os.path.getmtime(path), path), reverse=True)
 
 
@@ -8253,41 +8212,43 @@ def newest_trace() -> str | None:
     return None
 
 
-def agent_logs(agent: str) -> list[str]:
-    """That agent's newest log for this folder. Nothing else looks in the home folder."""
-    from glob import escape
+def claude_logs(root: str, here: str) -> list[str]:
+    """The newest session, and its sub-agents."""
+    logs = newest([f"projects/{re.sub(r'[^A-Za-z0-9]', '-', here)}/*.jsonl"], root)
+    session = next((path for path in logs if not os.path.basename(path).startswith("agent-")), "")
+    return [session, *newest(["subagents/*.jsonl"], session[:-6])] if session else []
+
+
+def codex_logs(root: str, here: str) -> list[str]:
+    for path in newest(["sessions/*/*/*/rollout-*.jsonl"], root):
+        meta = as_dict(first_row(path).get("payload"))
+        if meta.get("cwd") == here and type(meta.get("source")) is not dict:  # not a sub-agent
+            return [path]
+    return []
+
+
+def gemini_logs(root: str, here: str) -> list[str]:
     from hashlib import sha256
 
-    here, home = os.getcwd(), os.path.expanduser("~")
+    for path in newest(["tmp/*/chats/session-*.json*"], root):
+        if first_row(path).get("projectHash") == sha256(os.fsencode(here)).hexdigest():
+            return [path]
+    return []
+
+
+AGENT_LOGS = {"claude": claude_logs, "codex": codex_logs, "gemini": gemini_logs}
+
+
+def agent_logs(agent: str) -> list[str]:
+    """That agent's newest log for this folder. Nothing else looks in the home folder."""
     variable = {"claude": "CLAUDE_CONFIG_DIR", "codex": "CODEX_HOME"}.get(agent, "")
-    root = os.environ.get(variable) or os.path.join(home, "." + agent)
-    if agent == "claude":
-        project = re.sub(r"[^A-Za-z0-9]", "-", here)
-        logs = newest([os.path.join(escape(root), "projects", project, "*.jsonl")])
-        sessions = [path for path in logs if not os.path.basename(path).startswith("agent-")][:1]
-        children = [os.path.join(escape(path[:-6]), "subagents", "*.jsonl") for path in sessions]
-        found = sessions + newest(children)
-    elif agent == "codex":
-        logs = newest([os.path.join(escape(root), "sessions", "*", "*", "*", "rollout-*.jsonl")])
-        metas = ((path, as_dict(first_row(path).get("payload"))) for path in logs)
-        found = list(
-            islice(
-                (p for p, m in metas if m.get("cwd") == here and type(m.get("source")) is not dict),
-                1,
-            )
-        )
-    else:
-        logs = newest([os.path.join(escape(root), "tmp", "*", "chats", "session-*.json*")])
-        digest = sha256(os.fsencode(here)).hexdigest()
-        found = list(
-            islice((path for path in logs if first_row(path).get("projectHash") == digest), 1)
-        )
-    if not found:
-        raise Problem(f"found no {agent} log for this folder in {excerpt(root, 200)}")
-    return found
+    root = os.environ.get(variable) or os.path.join(os.path.expanduser("~"), "." + agent)
+    if found := AGENT_LOGS[agent](root, os.getcwd()):
+        return found
+    raise Problem(f"found no {agent} log for this folder in {excerpt(root, 200)}")
 
 
-# ==== Commands ====================================================================================
+# ==== Inquest =====================================================================================
 
 
 def tell(message: str) -> None:
@@ -8305,93 +8266,95 @@ def progress(message: str) -> None:
 
 
 def chosen_paths(options: argparse.Namespace) -> list[str]:
-    paths = options.paths + (agent_logs(options.agent) if options.agent else [])
+    paths: list[str] = options.paths + (agent_logs(options.agent) if options.agent else [])
     if not paths and (path := newest_trace()):
         paths = [path]
     if not paths:
         raise Problem("found no trace here; name a log, or record one with `run -- COMMAND`")
     if not options.paths:
         tell(f"reading {paths[0]}")
-    return paths  # type: ignore[no-any-return]
+    return paths
 
 
 def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy], bool]:
     """Every autopsy that was asked for, and whether each named input could be read."""
-    named = chosen_paths(options)
-    outputs = {os.path.realpath(path) for path in (options.output, options.html) if path}
-    every = [each for path in named for each in find_inputs(path)]
+    named, outputs = chosen_paths(options), [p for p in (options.output, options.html) if p]
+    every = (each for path in named for each in find_inputs(path))
     paths = list({os.path.abspath(path): path for path in every}.values())
-    check_outputs(
-        [options.output, options.html],
-        [p for p in paths if p in named or not is_own_output(p, outputs)],
-    )
+    check_outputs(outputs, [p for p in paths if not is_own_output(p, outputs) or p in named])
     depth = 200 if in_depth and len(paths) <= HANDFUL else 24
     work = partial(examine_input, depth=depth, testimony=options.testimony or "", only=options.run)
-    found: list[Autopsy] = []
-    passed_over, all_read, has_verdicts, asked, sources = 0, True, False, set(named), set(paths)
-    for count, outcome in enumerate(examine_inputs(paths, work), 1):
-        found += outcome.found
-        has_verdicts |= len(paths) > 1 and any(
-            a.source in sources for a in outcome.found[:1] if a.source != outcome.path
-        )
-        if outcome.problem and (outcome.is_trace or outcome.path in asked):
-            tell(f"{outcome.path}: {outcome.problem}")
-            all_read &= outcome.path not in asked
-        elif outcome.problem:
-            passed_over += 1
-        if count % 20 == 0:
-            progress(f"{count:,} of {len(paths):,} files")
-    progress("")
-    if passed_over:
-        tell(f"passed over {plural(passed_over, 'file')} with no trace")
+    outcomes = list(with_progress(examine_inputs(paths, work), len(paths)))
+    all_read = tell_problems(outcomes, set(named))
+    found = without_repeats(outcomes)
     if not found and all_read:
-        raise Problem(
-            f"found no run {quoted(options.run)}"
-            if options.run
-            else f"found no trace. {WHAT_IS_READ}"
-        )
-    found = without_repeats(found) if has_verdicts else found
+        what = f"run {quoted(options.run)}" if options.run else f"trace. {WHAT_IS_READ}"
+        raise Problem(f"found no {what}")
     link_families(found)
     return found, all_read
 
 
-def without_repeats(found: list[Autopsy]) -> list[Autopsy]:
+def with_progress(outcomes: Iterable[Outcome], total: int) -> Iterator[Outcome]:
+    for count, outcome in enumerate(outcomes, 1):
+        yield outcome
+        if count % 20 == 0 or count < total < 100:
+            progress(f"{count:,} of {total:,} files")
+    progress("")
+
+
+def tell_problems(outcomes: list[Outcome], named: set[str]) -> bool:
+    """Name what could not be read, and count the rest. Says if every named input was read."""
+    unread = [outcome for outcome in outcomes if outcome.problem]
+    told = [outcome for outcome in unread if outcome.is_trace or outcome.path in named]
+    for outcome in told:
+        tell(f"{outcome.path}: {outcome.problem}")
+    if len(unread) > len(told):
+        tell(f"passed over {plural(len(unread) - len(told), 'file')} with no trace")
+    return not any(outcome.path in named for outcome in unread)
+
+
+def without_repeats(outcomes: list[Outcome]) -> list[Autopsy]:
     """A run counts once when both its log and a saved verdict on it are given."""
-    return list({(a.source, a.run, a.steps, a.seconds, a.task): a for a in found}.values())
+    found = [autopsy for outcome in outcomes for autopsy in outcome.found]
+    paths = {outcome.path for outcome in outcomes}
+    if any(a.source != o.path and a.source in paths for o in outcomes for a in o.found[:1]):
+        return list({(a.source, a.run, a.steps, a.seconds, a.task): a for a in found}.values())
+    return found
 
 
-def is_own_output(path: str, outputs: set[str]) -> bool:
+def is_own_output(path: str, outputs: list[str]) -> bool:
     """Whether a file in an input folder is only an earlier report or page, being renewed."""
-    if not path.endswith((".md", ".html")) or os.path.realpath(path) not in outputs:
+    if not path.endswith((".md", ".html")):
+        return False
+    if os.path.realpath(path) not in map(os.path.realpath, outputs):
         return False
     with suppress(OSError), open(path, "rb") as file:
         return file.read(30).startswith((b"<!-- Last Signal", b"<!doctype html>"))
     return False
 
 
+def leading_deaths(found: Sequence[Autopsy], limit: int) -> list[Autopsy]:
+    """Of a handful of runs, the dead; of many, a typical run from each of the first groups."""
+    if len(found) <= HANDFUL:
+        dead = [autopsy for autopsy in found if autopsy.cause]
+    else:
+        dead = [group.typical for group in groups_of(found)]
+    return [autopsy for autopsy in dead[:limit] if autopsy.findings and not autopsy.testimony]
+
+
 def summon(found: Sequence[Autopsy], options: argparse.Namespace) -> list[Autopsy]:
     """Have the ghost testify for the leading deaths. Whatever goes wrong costs one line."""
-    if options.no_ai or options.testimony:
+    if options.no_ai or options.testimony or not (dead := leading_deaths(found, options.ghosts)):
         return []
-    dead = (
-        [a for a in found if a.cause]
-        if len(found) <= HANDFUL
-        else [g.typical for g in groups_of(found)]
-    )
-    dead = [
-        autopsy for autopsy in dead[: options.ghosts] if autopsy.findings and not autopsy.testimony
-    ]
     heard: list[Autopsy] = []
     try:
-        if dead and options.model and is_cloud_name(options.model):
+        if options.model and is_cloud_name(options.model):
             raise Problem(f"refused {quoted(options.model)}: it is a cloud model")
-        if dead:
-            ollama = Ollama(options.ollama_url, options.ai_timeout)
-            model = choose_model(options.model, within(options.ai_timeout, ollama.models))
+        ollama = Ollama(options.ollama_url, options.ai_timeout)
+        model = choose_model(options.model, within(options.ai_timeout, ollama.models))
         for autopsy in dead:
-            place = f" {len(heard) + 1}/{len(dead)}" if dead[1:] else ""
             work = partial(testify, autopsy, partial(ollama.sentence, model))
-            tick = partial(show_waiting, place)
+            tick = partial(show_waiting, f" {len(heard) + 1}/{len(dead)}" if dead[1:] else "")
             autopsy.testimony, autopsy.diagnosis = within(options.ai_timeout, work, tick)
             autopsy.ghost = excerpt(model, 80)
             heard.append(autopsy)
@@ -8433,8 +8396,8 @@ def present(
         save()
     if heard := summon(found, options):
         save()
-    for autopsy in heard if screen else ():
-        if screen:
+    if screen:
+        for autopsy in heard:
             title = ["", screen.line((f"⚰  {autopsy.run} · {cause_name(autopsy)}", BOLD))]
             screen.show(chain(title * (len(found) > 1), testimony_screen(screen, autopsy)))
 
@@ -8448,6 +8411,9 @@ def planned_reports(found: Sequence[Autopsy], output: str | None) -> dict[str, S
             return {report_path(found): found}
         plan[path] = [autopsy]
     return plan
+
+
+# ==== Commands ====================================================================================
 
 
 def analyze_command(options: argparse.Namespace) -> int:
@@ -8519,11 +8485,8 @@ def report_run(found: list[Autopsy], options: argparse.Namespace, *, survived: b
     for note in found[0].notes if survived else ():
         tell(note)
     places = "".join(f"; wrote {path}" for path in filter(None, [*reports, options.html]))
-    stored = (
-        f"the trace is {found[0].source}"
-        if os.path.isfile(found[0].source)
-        else "no trace was stored"
-    )
+    trace = found[0].source
+    stored = f"the trace is {trace}" if os.path.isfile(trace) else "no trace was stored"
     tell("survived; " * survived + stored + places)
 
 
@@ -8540,52 +8503,34 @@ def show_command(options: argparse.Namespace) -> int:
     inputs = list(islice(find_inputs(options.path), 2))
     if len(inputs) != 1:
         raise Problem(f"{options.path}: name one log, not a folder of them")
-    options.path = inputs[0]
-    log, ids, chosen = Log(options.path, budget=1 << 60 if options.steps else TEXT_BUDGET), [], None
-    try:
-        with collector_paused():
-            for run in read_runs(log):
-                if not isinstance(run, Run):
-                    raise Problem("verdicts hold no steps; show the log that they came from")
-                ids.append(run.id or default_id(options.path))
-                chosen = chosen or (run if is_wanted(ids[-1], options.run) else None)
-    except Problem as problem:
-        raise Problem(f"{options.path}: {problem}") from None
-    listing = excerpt(", ".join(ids[:20]), 600)
-    if chosen is None:
-        raise Problem(f"found no such run; the file holds: {listing or 'none'}")
-    if len(ids) > 1 and options.run is None:
-        tell(f"showing the first of {plural(len(ids), 'run')}; --run picks from: {listing}")
-    for note in input_notes(log):
-        tell(note)
+    log = Log(inputs[0], budget=1 << 60 if options.steps else TEXT_BUDGET)
     screen = Screen(sys.stdout, colour=not options.no_color)
-    if options.steps:
-        screen.show(full_steps(screen, chosen, *options.steps))
-    for start in range(0, 0 if options.steps else len(chosen.steps), 1000):
+    with collector_paused():
+        try:
+            run = chosen_run(log, options.run)
+        except Problem as problem:
+            raise Problem(f"{log.path}: {problem}") from None
+        for note in input_notes(log):
+            tell(note)
         screen.show(
-            step_lines(screen, [step_view(step) for step in chosen.steps[start : start + 1000]])
+            full_steps(screen, run, *options.steps) if options.steps else all_steps(screen, run)
         )
     return 0
 
 
-def full_steps(screen: Screen, run: Run, start: int, end: int) -> Iterator[str]:
-    if start >= len(run.steps):
-        raise Problem(
-            f"there is no step {start}: the run has {plural(len(run.steps), 'step')}, counted from "
-            f"0"
-        )
-    for step in run.steps[start : end + 1]:
-        facts = [
-            f"step {step.index}",
-            f"line {step.line}" if step.line else "",
-            step.kind,
-            excerpt(step.name),
-            step.status,
-        ]
-        yield screen.paint(
-            " · ".join(filter(None, facts)), CRIMSON if step.status is FAILED else BOLD
-        )
-        yield from (screen.paint("   " + line) for line in safe(step.text).split("\n"))
+def chosen_run(log: Log, wanted: str | None) -> Run:
+    ids, chosen = [], None
+    for run in read_runs(log):
+        if not isinstance(run, Run):
+            raise Problem("verdicts hold no steps; show the log that they came from")
+        ids.append(run.id or default_id(log.path))
+        chosen = chosen or (run if is_wanted(ids[-1], wanted) else None)
+    listing = excerpt(", ".join(ids[:20]), 600)
+    if chosen is None:
+        raise Problem(f"found no such run; the file holds: {listing or 'none'}")
+    if len(ids) > 1 and wanted is None:
+        tell(f"showing the first of {plural(len(ids), 'run')}; --run picks from: {listing}")
+    return chosen
 
 
 SPECIMEN = b"""
@@ -8609,12 +8554,10 @@ def doctor_command(options: argparse.Namespace) -> int:
             screen.show(screen.wrap(check(), "", f"✓ {name:9}"))
         except Problem as problem:
             healthy &= not is_needed
-            said = str(problem) if is_needed else f"{problem}. The ghost is optional."
-            screen.show(
-                screen.wrap(
-                    said, CRIMSON if is_needed else ASH, f"{'✗' if is_needed else '·'} {name:9}"
-                )
-            )
+            if is_needed:
+                screen.show(screen.wrap(str(problem), CRIMSON, f"✗ {name:9}"))
+            else:
+                screen.show(screen.wrap(f"{problem}. The ghost is optional.", ASH, f"· {name:9}"))
     return 0 if healthy else 1
 
 
@@ -8628,9 +8571,8 @@ def check_autopsy() -> str:
 
 
 def check_reports() -> str:
-    path = os.path.join(
-        "reports" if os.path.lexists("reports") else ".", f".lastsignal-{os.getpid()}"
-    )
+    folder = "reports" if os.path.lexists("reports") else "."
+    path = os.path.join(folder, f".lastsignal-{os.getpid()}")
     try:
         write_file(path, [])
     except Problem as problem:
@@ -8652,32 +8594,16 @@ def check_ghost(options: argparse.Namespace) -> str:
         raise Problem(f"{state}, but {problem}") from None
 
 
-def help_command(options: argparse.Namespace) -> int:
-    """Explain a command, a rule id, or: rules, formats, trace, ghost, limits."""
-    topic, screen = options.topic.lower(), Screen(sys.stdout, colour=not options.no_color)
-    if topic in COMMANDS:
-        sys.stdout.write(parser_for(topic).format_help())
-    elif text := manual_page(topic):
-        screen.show(manual_screen(screen, text))
-    else:
-        raise Problem(f"there is no help on {quoted(topic)}; try `help`")
-    return 0
-
-
 def welcome(screen: Screen) -> Iterator[str]:
     yield from (screen.paint(line, MARIGOLD) for line in WORDMARK.split("\n"))
     yield from ("The offline coroner for AI agents.", "")
-    scripts, trace = (
-        newest(["*agent*.py", "main.py", os.path.join("examples", "demo_agent.py")]),
-        newest_trace(),
-    )
+    scripts = newest(["*agent*.py", "main.py", os.path.join("examples", "demo_agent.py")])
+    trace = newest_trace()
     script = shell_word(excerpt(scripts[0])) if scripts else "my_agent.py"
+    log = shell_word(excerpt(trace)) if trace else "LOG"
     offers = (
         ("Run the agent found here:" if scripts else "Run an agent:", f"run -- python3 {script}"),
-        (
-            "Examine the latest trace here:" if trace else "Examine a log:",
-            f"analyze {shell_word(excerpt(trace or 'LOG'))}",
-        ),
+        ("Examine the latest trace here:" if trace else "Examine a log:", f"analyze {log}"),
         ("Examine a coding session:", "analyze --from claude"),
         ("Learn more:", "help"),
     )
@@ -8690,14 +8616,7 @@ def welcome(screen: Screen) -> Iterator[str]:
         yield screen.paint("  " + words)
 
 
-COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
-    "analyze": analyze_command,
-    "report": report_command,
-    "run": run_command,
-    "show": show_command,
-    "doctor": doctor_command,
-    "help": help_command,
-}
+# ==== Command line ================================================================================
 
 
 def seconds_option(text: str) -> float:
@@ -8720,23 +8639,38 @@ def steps_option(text: str) -> tuple[int, int]:
     return int(start), int(end or start)
 
 
+def help_command(options: argparse.Namespace) -> int:
+    """Explain a command, a rule id, or: rules, formats, trace, ghost, limits."""
+    topic, screen = options.topic.lower(), Screen(sys.stdout, colour=not options.no_color)
+    if topic in COMMANDS:
+        sys.stdout.write(parser_for(topic).format_help())
+    elif text := manual_page(topic):
+        screen.show(manual_screen(screen, text))
+    else:
+        raise Problem(f"there is no help on {quoted(topic)}; try `help`")
+    return 0
+
+
+COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
+    "analyze": analyze_command,
+    "report": report_command,
+    "run": run_command,
+    "show": show_command,
+    "doctor": doctor_command,
+    "help": help_command,
+}
+
+
 def parser_for(verb: str) -> argparse.ArgumentParser:
     """Only the command that is wanted is built, and at a fixed width: both save start-up time."""
-    parser = argparse.ArgumentParser(
-        f"lastsignal {verb}",
-        description=COMMANDS[verb].__doc__,
-        formatter_class=partial(argparse.HelpFormatter, width=80),
-    )
+    layout = partial(argparse.HelpFormatter, width=80)
+    about = COMMANDS[verb].__doc__
+    parser = argparse.ArgumentParser(f"lastsignal {verb}", None, about, formatter_class=layout)
     parser.set_defaults(verb=verb)
     add = parser.add_argument
     if verb in ("analyze", "report"):
         add("paths", nargs="*", metavar="PATH", help="a log, a folder of logs, or - for stdin")
-        add(
-            "--from",
-            dest="agent",
-            choices=("claude", "codex", "gemini"),
-            help="that agent's newest log for this folder",
-        )
+        add("--from", dest="agent", choices=AGENT_LOGS, help="that agent's newest log from here")
     elif verb == "show":
         add("path", metavar="PATH")
         add("steps", nargs="?", type=steps_option, metavar="N[-M]", help="steps count from 0")
@@ -8747,24 +8681,7 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
     if verb in ("analyze", "report", "show"):
         add("--run", metavar="ID", help="only the run with this id")
     if verb in ("analyze", "report", "run"):
-        add("-o", "--output", metavar="FILE.md", help="write the Markdown autopsy here")
-        add("--html", metavar="FILE", help="write the ofrenda, one self-contained page")
-        add("--json", action="store_true", help="print one line of JSON for each run")
-        add("--testimony", metavar="TEXT", help="cross-examine this text instead of a model's")
-        add(
-            "--ghosts",
-            type=count_option,
-            default=LEADING_GROUPS,
-            metavar="N",
-            help="the most runs to testify for (10)",
-        )
-        add(
-            "--ai-timeout",
-            type=seconds_option,
-            default=120,
-            metavar="S",
-            help="the longest wait for one ghost (120)",
-        )
+        add_output_options(parser)
     if verb != "help":
         add("--no-ai", action="store_true", help="ask no model, and open no socket")
     if verb not in ("help", "show"):
@@ -8775,24 +8692,26 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
     return parser
 
 
+def add_output_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", metavar="FILE.md", help="write the Markdown autopsy here")
+    add("--html", metavar="FILE", help="write the ofrenda, one self-contained page")
+    add("--json", action="store_true", help="print one line of JSON for each run")
+    add("--testimony", metavar="TEXT", help="cross-examine this text instead of a model's")
+    add("--ghosts", type=count_option, metavar="N", help="the most runs to testify for (10)")
+    add("--ai-timeout", type=seconds_option, metavar="S", help="the wait for one ghost (120)")
+    parser.set_defaults(ghosts=LEADING_GROUPS, ai_timeout=120)
+
+
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "command",
-        nargs=argparse.REMAINDER,
-        metavar="-- COMMAND",
-        help="the agent and its arguments",
-    )
+    seconds = partial(add, type=seconds_option, metavar="S")
+    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the agent, as you run it")
     add("-t", "--trace-out", metavar="FILE", help=f"the trace (default: in {TRACE_FOLDER})")
     add("--strict", action="store_true", help="exit 1 if the agent exits 0 but did not survive")
     add("--no-tap", action="store_true", help="do not record model calls inside Python or Node")
-    add("--timeout", type=seconds_option, metavar="S", help="stop the agent after S seconds")
-    add(
-        "--stall",
-        type=seconds_option,
-        metavar="S",
-        help="after S silent seconds, record where it is stuck and stop it",
-    )
+    seconds("--timeout", help="stop the agent after S seconds")
+    seconds("--stall", help="after S silent seconds, record where it is stuck and stop it")
     add("--stop-on-loop", action="store_true", help="stop the agent once it is in a loop")
 
 
@@ -8806,15 +8725,12 @@ def dispatch(arguments: list[str]) -> int:
         flags += 1
     word, verb = "".join(arguments[flags : flags + 1]), "analyze"
     if word in COMMANDS or word in ("-h", "--help"):
-        verb, arguments = (
-            word if word in COMMANDS else "help",
-            arguments[:flags] + arguments[flags + 1 :],
-        )
+        verb = word if word in COMMANDS else "help"
+        del arguments[flags]
     parser = parser_for(verb)
-    is_plain = verb == "run" or "--" in arguments
-    return COMMANDS[verb](
-        parser.parse_args(arguments) if is_plain else parser.parse_intermixed_args(arguments)
-    )
+    if verb == "run" or "--" in arguments:
+        return COMMANDS[verb](parser.parse_args(arguments))
+    return COMMANDS[verb](parser.parse_intermixed_args(arguments))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
