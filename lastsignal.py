@@ -156,6 +156,10 @@ def as_text(value: Json) -> str:
     return "" if value is None else "".join(ENCODE(value, 0))
 
 
+def spelled(value: Json) -> str:
+    return as_text(value).strip().lower().replace("-", "_").replace(" ", "_")
+
+
 def as_dict(value: Json) -> Row:
     return value if type(value) is dict else {}
 
@@ -1533,7 +1537,7 @@ def unwrapped(message: Json) -> Row:
 
 def role_of(message: Row) -> str | None:
     role = message.get("role") or message.get("type") or message.get("kind")
-    return ROLES.get(role) or ROLES.get(role.lower()) if type(role) is str else None
+    return ROLES.get(role) or ROLES.get(role.strip().lower()) if type(role) is str else None
 
 
 def message_parts(message: Json) -> list[Part]:
@@ -1712,11 +1716,14 @@ def record_turn(
 
 def record_message(rec: Recorder, message: Json) -> None:
     message = unwrapped(message)
-    parts = message_parts(message)
-    if parts and role_of(message) == REPLY:
+    role, parts = role_of(message), message_parts(message)
+    if parts and role is REPLY:
         record_turn(rec, parts, finish_in(message), usage_in(message))
-    else:
+    elif parts:
         record_parts(rec, parts)
+    elif role is None and "role" in message:
+        name = excerpt(as_text(message["role"]), 30)
+        rec.note(f'Messages in the unknown role "{name}" were passed over.')
 
 
 def request_messages(request: Json) -> list[Json]:
@@ -1840,10 +1847,6 @@ OUTCOME_FIELDS = frozenset(
     phrases("status|state|outcome|error_message|error|err|exception") + ATTEMPT_FIELDS
 )
 UNDERSTOOD = frozenset(phrases("args|output|exit_code|call_id|prompt_tokens|completion_tokens"))
-
-
-def spelled(value: Json) -> str:
-    return as_text(value).strip().lower().replace("-", "_").replace(" ", "_")
 
 
 def loose_status(said: Json) -> str | None:
@@ -2286,9 +2289,9 @@ def read_gemini(log: Log, row: Row) -> None:
 
 def gemini_message(rec: Recorder, message: Row, seen: Row) -> None:
     """The journal writes a message again each time that it grows, so take only what is new."""
-    kind, ident, content = message.get("type"), as_text(message.get("id")), message.get("content")
+    kind, ident = spelled(message.get("type")), as_text(message.get("id"))
     is_new, calls = ident not in seen, as_list(message.get("toolCalls"))
-    parts = message_parts({"role": "user", "content": content})
+    parts = message_parts({"role": "user", "content": message.get("content")})
     text = "".join(part[1] for part in parts if part[0] == USER)
     if kind == "gemini":
         if is_new:
@@ -2743,7 +2746,7 @@ def attributes(listed: Json) -> Row:
 @lru_cache(maxsize=4096)
 def split_at_index(key: str) -> tuple[str, int, str]:
     """`a.b.3.c.0` as ("a.b", 3, "c.0"), where "message." counts for nothing."""
-    match = re.fullmatch(r"(.*?)\.(\d{1,9})\.(?:message\.)?(.*)", key)
+    match = re.fullmatch(r"(?s)(.*?)\.(\d{1,9})\.(?:message\.)?(.*)", key)
     return (match[1], int(match[2]), match[3]) if match else ("", 0, "")
 
 
@@ -2837,7 +2840,7 @@ def span_kind(fields: Row) -> str:
             return TOOL
         is_model = "gen_ai.request.model" in fields or "gen_ai.completion.0.role" in fields
         return MODEL if is_model else OTHER
-    return SPAN_KINDS.get(said) or SPAN_KINDS.get(as_text(said).lower().rpartition(".")[2], AGENT)
+    return SPAN_KINDS.get(said) or SPAN_KINDS.get(spelled(said).rpartition(".")[2], AGENT)
 
 
 def history_in(value: Json, *, whole: bool) -> list[Json]:
@@ -3549,10 +3552,14 @@ def stems_in(text: str) -> set[str]:
     return {word[:5].rstrip("se") for word in WORD.findall(text.lower()) if len(word) > 2}
 
 
+ENGLISH = frozenset(phrases("the|your|you|have|been|are|and|with|done|successfully|now|it|all"))
+SHARED_WORDS = frozenset(phrases("is|was|has|to"))  # also Dutch, German, Spanish or Polish
+
+
 def is_english(prose: str) -> bool:
-    words = set(WORD.findall(prose.lower()))
-    common = "the your you has have been is are was and with done successfully now it to all"
-    return len(words & set(common.split())) > (len(words) > 6)
+    words = {word.strip(".,:;!*\"'()") for word in prose.lower().split()}
+    has_tense = not SHARED_WORDS.isdisjoint(words) and any(w.endswith("ed") for w in words)
+    return len(words & ENGLISH) + has_tense > (len(words) > 12)
 
 
 INABILITY_HINTS = phrases("n't|not|unable|no way|giv|fail")
@@ -4596,7 +4603,7 @@ def impatience(failures: Sequence[Step]) -> str:
 
 
 PROVIDER_NAMES = pattern(
-    r"openai|anthropic|litellm|ollama|genai|bedrock|llm|\bapi ?_?error|ai_\w+error|model\w*error"
+    r"openai|anthropic|litellm|ollama|genai|bedrock|llm|\bapi ?_?error|(?:ai_|model)\w{0,40}error"
     r"|ratelimit|authenticationerror|stream disconnected|usage limit|exit_api|agentgeneration"
 )
 
@@ -5159,7 +5166,8 @@ def place_in(stack: str) -> str:
     if not frames:
         return ""
     path, line = next((frame for frame in frames if not mentions(frame[0], LIBRARIES)), frames[0])
-    return re.sub(r".*[/:\\]", "", path) + ":" + line
+    name = re.split(r"[/:\\]", path)[-1]
+    return f"{name}:{line}"
 
 
 @rule(
@@ -5511,12 +5519,12 @@ def epitaph_of(autopsy: Autopsy) -> str:
 
 CITATION = pattern(r"(?i)\[steps? ?(\d{1,9}(?:(?:, ?| and |-)(?:step )?\d{1,9}){0,20})\]")
 SENTENCE = pattern(
-    r"(?:\"[^\"\n]{0,400}[^\"\n.!?]\"|[^\n])+?(?:[.!?]+[\"')]?(?= [^a-z]|$)|[.!?](?= )|$)"
+    r"(?:\"[^\"\n]{0,400}[^\"\n.!?]\"|[^\n])+?(?:[.!?]{1,9}[\"')]?(?= [^a-z]|$)|[.!?](?= )|$)"
 )
 QUOTATION = pattern(r"\"([^\"]{2,400})\"|`([^`]{2,400})`|(?<!\w)'([^']{2,400})'(?!\w)")
 NUMBER = pattern(r"(?<![\w.])\d[\d,]{0,30}(?:\.\d+)?")
 IDENTIFIER = pattern(
-    r"(?<![\w./@-])(?![\d.,]+\b[^_/@])(?:[^\W_]+(?:[_./@]+[^\W_]+)+|[a-z]+[A-Z]\w+"
+    r"(?<![\w./@-])(?![\d.,]{1,40}\b[^_/@])(?:[^\W_]+(?:[_./@]+[^\W_]+)+|[a-z]+[A-Z]\w+"
     r"|[A-Za-z]+-?\d\w*)"
     r"|(?<=[a-z,] )[A-Z][a-z]{2,}\b"
 )
@@ -7266,7 +7274,7 @@ STORED_TEXT = 200_000  # characters of any one text
 SECRET_KEY = pattern(rf"(?i){SECRET_NAME}$")
 SECRET_VARIABLE = pattern(
     r"(?i)(?:key|token|secret|passw(?:or)?d|passphrase|credential|_pass|_pwd|_pat|_auth)s?"
-    r"(?:$|_(?!.*(?:path|file|dir|name|sock|type|url)$))"
+    r"(?:$|_(?!.{0,99}(?:path|file|dir|name|sock|type|url)$))"
 )
 STRUCTURE = phrases("event_type|event|type|status|state|outcome")
 KEYWORDS = NATIVE_KINDS.keys() | NATIVE_STATUSES.keys()

@@ -73,18 +73,19 @@ def start_up(_):
 
 def shapes(scale):
     kinds = {
-        "all identical": {"same": True},
-        "all failing": {"failing": True},
-        "all the same failure": {"failing": True, "same": True},
-        "all distinct": {},
-        "none answered": {"answered": False},
+        "all identical": (partial(inputs.shape, same=True), 400_000),
+        "all failing": (partial(inputs.shape, failing=True), 400_000),
+        "all the same failure": (partial(inputs.shape, failing=True, same=True), 400_000),
+        "all distinct": (inputs.shape, 400_000),
+        "none answered": (partial(inputs.shape, answered=False), 400_000),
+        "100,000 interleaved runs": (lambda size: inputs.shape(size, runs=size // 6), 600_000),
+        "one 50 MB line": (inputs.one_line, 50_000_000),
+        "hostile text": (inputs.hostile, 200_000),
     }
-    for label, options in kinds.items():
-        small = measure([*ANALYZE, generate(inputs.shape(scale(40_000), **options))])[0]
-        large = against_floor(label, inputs.shape(scale(400_000), **options))
+    for label, (lines, size) in kinds.items():
+        small = measure([*ANALYZE, generate(lines(scale(size // 10)))])[0]
+        large = against_floor(label, lines(scale(size)))
         print(f"{'':30} ten times the input takes {large / small:.1f} times as long")
-    against_floor("100,000 interleaved runs", inputs.shape(scale(600_000), runs=scale(100_000)))
-    against_floor("one 50 MB line", inputs.one_line(scale(50_000_000)))
 
 
 def readers(scale):

@@ -62,6 +62,44 @@ def one_line(size):
     yield event(1, "tool_result", tool="read_file", metadata={"output": TEXT * (size // len(TEXT))})
 
 
+HOSTILE = (
+    "a",
+    "1",
+    " ",
+    "\n",
+    ".",
+    "'",
+    '"',
+    "\\",
+    "<think>",
+    "```",
+    "password=",
+    "://a:",
+    "-----",
+)
+HOSTILE += (
+    "I have ",
+    "Error: ",
+    '{"a": [',
+    "\x1b[",
+    "at a (",
+    "Traceback (most recent call last):",
+)
+
+
+def hostile(size):
+    """One run for each piece of text that could make a regex backtrack, with it in every field."""
+    for n, piece in enumerate(HOSTILE):
+        long, run = piece * (size // len(piece)), f"run-{n}"
+        yield event(0, "user_message", run, metadata={"text": long})
+        for tool in ("bash", "send", long) * 3:
+            yield event(1, "tool_call", run, tool=tool, metadata={"args": {"command": long}})
+            outcome = {"error": long} if n % 2 else {"metadata": {"output": long}}
+            yield event(2, "tool_result", run, tool=tool, **outcome)
+        yield event(3, "assistant_message", run, metadata={"output": long})
+        yield event(4, "agent_end", run, **{"error": long} if n % 3 else {})
+
+
 def claude(size):
     def row(n, kind, message, **more):
         ids = {"parentUuid": f"{n - 1:036}", "uuid": f"{n:036}", "sessionId": "s" * 36}

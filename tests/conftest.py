@@ -1,9 +1,18 @@
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
 
 import lastsignal
+
+
+def pytest_configure():
+    """A background job ignores these signals, and the tests' children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for name in ("SIGHUP", "SIGQUIT", "SIGTERM"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

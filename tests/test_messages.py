@@ -145,3 +145,10 @@ def test_declared_schemas_explain_a_hidden_error():
     messages = [*DIALECTS["openai chat"][:2], {"role": "tool", "content": "An error occurred."}]
     found = autopsy([{"messages": [*messages, SAID], "tools": [{"function": tool}]}])
     assert found.summary == "`refund` got bad arguments once: `amount` is required."
+
+
+def test_a_role_in_another_case_is_read_and_an_unknown_one_is_named():
+    roles = ("user", "critic", " Assistant ")
+    found = autopsy([{"messages": [{"role": role, "content": "Hello"} for role in roles]}])
+    assert found.steps == 2
+    assert found.notes == ['Messages in the unknown role "critic" were passed over.']

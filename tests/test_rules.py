@@ -124,6 +124,8 @@ LOOK_ALIKES = {
         "user:Now? status(a)=late say:Late. " * 4,
         "read(a)!'No such file' say:'The project has a default configuration.'",
         "refund(a)!'card expired' say:'Die Bestellung wurde erstattet.'",
+        "refund(a)!'card expired' say:'De terugbetaling is mislukt.'",
+        "refund(a)!'card expired' say:'To się nie udało.'",
         "user:Go send(a)!down say:'It failed.' user:Skip say:'All right.'",
         ['pay({"idempotency_key": "a"})!timeout', 'pay({"idempotency_key": "a"})=ok', "end:ok"],
         ["user:Rename", 'get(a)={"id": "E-1207"}', 'update({"id": "E-1207"})=ok', "say:Done."],
