@@ -888,7 +888,12 @@ TELLING = phrases("error|fail|fatal|not found|denied|cannot|no such|exception")
 
 def gist(text: str, limit: int = 120, else_line: int = 0) -> str:
     """The line of an error that says most, made safe. If none stands out, `else_line`."""
-    text = safe(shorten(text, 3000))
+    return excerpt(telling_lines(shorten(text, 3000), else_line), limit)
+
+
+@lru_cache(maxsize=64)
+def telling_lines(error: str, else_line: int) -> str:
+    text = safe(error)
     inner = decoded(text)
     if type(inner) is dict:
         wanted = ("error", "message", "stderr", "stdout", "text", "output", "detail")
@@ -899,7 +904,7 @@ def gist(text: str, limit: int = 120, else_line: int = 0) -> str:
     lines = [x for x in text.split("\n") if x.strip() and not x.startswith(BOILERPLATE)]
     start = next((n for n, line in enumerate(lines) if mentions(line.lower(), TELLING)), else_line)
     line = " ".join(lines[start:][:3]) or text
-    return excerpt(line.replace("<tool_use_error>", "").replace("</tool_use_error>", ""), limit)
+    return line.replace("<tool_use_error>", "").replace("</tool_use_error>", "")
 
 
 # ==== Results =====================================================================================
@@ -6123,11 +6128,14 @@ STEP_GLYPHS = {CALL: "→", RESULT: "←", END: "■", USER: "»", REPLY: "»", 
 
 
 def columns(text: str) -> int:
-    if text.isascii():
-        return len(text)
+    return len(text) if text.isascii() else sum(map(width_of, text))
+
+
+@cache
+def width_of(character: str) -> int:
     from unicodedata import combining, east_asian_width
 
-    return sum(0 if combining(c) else 2 if east_asian_width(c) in "WF" else 1 for c in text)
+    return 0 if combining(character) else 2 if east_asian_width(character) in "WF" else 1
 
 
 def leading(text: str, width: int) -> str:
@@ -8137,12 +8145,12 @@ def collector_paused() -> Iterator[None]:
 def examine_input(
     path: str, depth: int = 24, testimony: str = "", only: str | None = None
 ) -> Outcome:
-    log, outcome = Log(path), Outcome(path, [])
+    log, outcome, stem = Log(path), Outcome(path, []), default_id(path)
     try:
         with collector_paused():
             for run in read_runs(log):
                 if isinstance(run, Run):
-                    run.id = run.id or default_id(path)
+                    run.id = run.id or stem
                     if is_wanted(run.id, only):
                         outcome.found.append(examine_run(run, path, depth, testimony))
                     depth = depth if len(outcome.found) <= HANDFUL else min(depth, 24)

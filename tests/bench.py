@@ -38,9 +38,18 @@ def measure(command, repeats=3, **options):
     return tuple(map(min, zip(*samples, strict=True)))
 
 
-def generate(lines, name="log.jsonl"):
+def write(lines, name="log.jsonl"):
     with open(name, "w", encoding="utf-8") as file:
         file.writelines(line + "\n" for line in lines)
+    return name
+
+
+def generate(lines, name="log.jsonl"):
+    """Write in a process of its own: a child's peak memory starts at its parent's."""
+    if not (pid := os.fork()):
+        write(lines, name)
+        os._exit(0)
+    os.waitpid(pid, 0)
     return name
 
 
@@ -109,7 +118,7 @@ def folders(scale):
         os.mkdir(label)
         for number in range(scale(count)):
             lines = inputs.shape(size, failing=True) if number % 4 == 0 else inputs.native(size)
-            generate(lines, f"{label}/{number}.jsonl")
+            write(lines, f"{label}/{number}.jsonl")
         command = [*ANALYZE, label, "--html", "page.html"]
         _, wall, peak = measure(command)
         print(f"{scale(count):,} {label} runs: {wall:.2f} s, {peak:.0f} MB in the largest process")
