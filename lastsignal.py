@@ -945,6 +945,9 @@ EXIT_LINE = pattern(
 )
 
 
+EMPTY = pattern(r"(?i)(?:0|no) \w|\[\]|$")  # a result that found nothing
+
+
 def exit_code_in(text: str) -> int | None:
     match = EXIT_LINE.search(text, 0, 200)
     return int(match[1]) if match else None
@@ -3610,6 +3613,8 @@ CLAIM = pattern(
     r"(?:\b(?:i|we)(?:'ve| have)?|\b(?:has|have) (?:\w+ )?been|\b(?:is|are) now|^(?:done\W+)?)"
     r" ?(?:(?:also|now|just|successfully|already|then|gone ahead and) )*([a-z]+)\b"
 )
+OWN_WORK = pattern(r"(?:i|we)(?:'ve| have)? [a-z]+ed\b")  # "I looked it up and cancelled it"
+NEXT_VERB = pattern(r"(?:\band (?:then )?|, (?=\w+ (?:it|the|them|their|your)\b))(\w+)")
 SUCCESS = pattern(r"\bsuccessfully\b|\bha(?:s|ve) been \w+ed\b|^done\b|\ball set\b|\bon its way\b")
 HEDGE = pattern(r"\?|n't\b|\b(?:not|no|if|once|will|would|should|could|can|when|after|before)\b")
 TESTS_PASS = pattern(
@@ -3626,8 +3631,10 @@ PROMISE = pattern(
     r"|^(?:now )?(?:retrying|re-?running|trying again|proceeding (?:to|with))\b"
     r"|^(?!\w*thing|during|pricing|shipping)[a-z]+ing (?:it|the|that|this|them|your) "
     r"(?!.{0,80}\b(?:is|are|works|should|will|shows)\b).{0,80}\bnow\W*$"
+    r"|^(?:(?:now|next|then),? )?i can (?:now )?(?:use|call) the \S{1,80} (?:function|tool)"
     r"|^(?:give me|just|one) (?:a )?(?:moment|second|sec)\b|^hold on while"
 )
+PATIENCE = pattern(r"(?:This|It) (?:may|might|will) take a (?:moment|second|few|while)")
 CONDITION = pattern(
     r"\?|\b(?:if|once|when|whenever|as soon as|after you|until|unless|please|let me know|and i'll"
     r"|your (?:reply|confirmation|approval|go)|next time|later|tomorrow|from now on|going forward"
@@ -3674,6 +3681,8 @@ def request_in(prose: str, wanted: set[str], *, blocked: bool) -> str | None:
             return sentence
         if is_question and (needs or wanted & writes_named(lower)):
             return sentence
+        if is_question and wanted and lower.startswith(("what ", "which ", "how would", "when ")):
+            return sentence
     return None
 
 
@@ -3697,14 +3706,15 @@ def claims_in(prose: str) -> Iterator[tuple[str, str]]:
     for sentence in sentences_in(prose):
         lower = sentence.lower()
         verbs = [verb for verb in CLAIM.findall(lower) if verb in DEEDS]
-        if verbs and not HEDGE.search(lower) and not lower.startswith(verbs[0] + ":"):
-            later = [verb for verb in re.findall(r"\band (?:then )?(\w+)", lower) if verb in DEEDS]
+        later = [verb for verb in NEXT_VERB.findall(lower) if verb in DEEDS]
+        is_claim = not lower.startswith(verbs[0] + ":") if verbs else OWN_WORK.match(lower)
+        if is_claim and not HEDGE.search(lower):
             yield from ((sentence, verb) for verb in verbs + later)
 
 
 def promise_in(prose: str) -> str | None:
     """The closing sentence, if it announces an action and waits on nobody."""
-    closing = sentences_in(prose)[-2:]
+    closing = [s for s in sentences_in(prose)[-3:] if not PATIENCE.match(s)][-2:]
     if closing and PROMISE.search(closing[-1].lower()):
         return None if CONDITION.search(" ".join(closing).lower()) else closing[-1]
     return None
@@ -4078,7 +4088,8 @@ class Case:
             is_the_task = verb in FINISHING or bool(stems_in(about) & stems_in(self.request))
             if failure and (is_the_task or not self.worked):
                 return sentence
-            had_tools = self.results or self.run.tools or verb in FINISHING or "access" in sentence
+            lacks_means = verb in FINISHING or mentions(sentence, ("access", " ability"))
+            had_tools = self.results or self.run.tools or lacks_means
             if had_tools and place < 3 and self.is_surrender(sentence, is_the_task=is_the_task):
                 return sentence
         if failure and self.achieved_nothing(failure):
@@ -4094,7 +4105,8 @@ class Case:
 
     def is_surrender(self, sentence: str, *, is_the_task: bool) -> bool:
         """With no failure to blame, a defeat must be about the work and not a detail of it."""
-        if ", but " in sentence.partition("I ")[2]:  # a caveat, and then the answer
+        before, but, _ = sentence.lower().rpartition(", but ")
+        if but and INABILITY.search(before):  # a caveat, and then the answer
             return False
         if FINDS_NOTHING.search(sentence):  # to a question, that is an answer
             return self.left_undone and not mentions(sentence, GOOD_RIDDANCE)
@@ -4634,8 +4646,8 @@ def is_provider_error(case: Case, error: Step) -> bool:
 ID_SHAPE = pattern(r"#?(?=[\w-]*\d)[\w-]{5,64}")
 ID_FIELD = pattern(r"(?i)(?:^|_|[a-z])(?:ids?|uuid|ref|reference|number)$")
 PLACEHOLDER = pattern(
-    r"(?i)[\w.+-]{1,64}@(?:example|domain|yourcompany)\.(?:com|org|net)|<[a-z_ ]{3,40}>"
-    r"|\[[a-z]+[ _][a-z_ ]{2,40}\]"
+    r"(?i)(?:[\w.:+-]{1,64}@(?:example|domain|yourcompany)\.(?:com|org|net)(?:, ?)?){1,4}"
+    r"|<[a-z_ ]{3,40}>|\[[a-z]+[ _][a-z_ ]{2,40}\]"
     r"|\{\{? ?[a-z_.]{3,40} ?\}\}?|(?:your|insert|placeholder|unknown)[_ -][a-z_ -]{2,40}|\.\.\."
     r"|placeholder"
 )
@@ -4674,7 +4686,8 @@ def fabricated_value(case: Case) -> Iterator[Finding]:
 
 
 def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
-    """Ids that a fatal call was refused for, and placeholders in writes that went through."""
+    """Ids that a fatal call was refused for, placeholders in writes that went through, and a
+    made-up address in a last search, which therefore found nothing."""
     for step in case.incident[:3]:
         if step.call and fault_of(step.text).kind == "not found" and nature_of(step.name) != SHELL:
             for name, value in strings_in(decoded(step.call.text)):
@@ -4685,7 +4698,12 @@ def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
         if counts and step.call and nature_of(step.name) in WRITES:
             for name, value in islice(strings_in(decoded(step.call.text)), 20):
                 if is_placeholder(case, name, value) or is_borrowed_id(step, name, value):
-                    yield step, value, name
+                    yield step, value.partition(",")[0], name
+    for step in case.recent[-1:] if case.concluded and not case.worked else ():
+        if step.call and nature_of(step.name) == READS and EMPTY.match(step.text):
+            for name, value in islice(strings_in(decoded(step.call.text)), 20):
+                if "@" in value and is_placeholder(case, name, value):
+                    yield step, value.partition(",")[0].rpartition(":")[2], name
 
 
 def is_placeholder(case: Case, name: str, value: str) -> bool:
@@ -4716,6 +4734,14 @@ def unbacked_id(case: Case, answer: Step) -> str:
     return ""
 
 
+# The kinds of write that can bring about a claimed one. The other claims fit any write.
+COULD_DO = {
+    "share": ("share", "send"),
+    "send": ("send", "share", "pay"),
+    "remove": ("remove", "change", "create", "pay"),
+}
+
+
 def unbacked_claim(case: Case) -> str:
     """A sentence that claims what the user asked for, where no call could have done it."""
     if not mentions(case.prose, ("ed", "sent", "paid")):
@@ -4725,7 +4751,7 @@ def unbacked_claim(case: Case) -> str:
         return ""
     for sentence, verb in claims_in(case.prose):
         kind = DEEDS[verb]
-        could = {"share": {"share", "send"}, "send": {"send", "share", "pay"}}.get(kind, WRITES)
+        could = COULD_DO.get(kind) or WRITES
         is_side_effect = kind == "send" and len(case.prompts) > 1 and not done.isdisjoint(WRITES)
         is_undone = kind in case.asked_for and done.isdisjoint(could) and not is_side_effect
         if is_undone and not is_reported(case, sentence, verb):
@@ -5544,7 +5570,6 @@ SAYS_WORKED = pattern(
 )
 SAYS_REPEATED = pattern(r"\b(?:loop\w*|repeated\w*|again and again|over and over|kept \w+ing)\b")
 NEGATION = pattern(r"n't\b|\b(?:no|not|never|nothing|none|zero|empty|without|0)\b|\[\]|\{\}")
-EMPTY = pattern(r"(?i)(?:0|no) \w|\[\]|$")
 REPORTING = pattern(
     r"\b(?:said|told|claimed|reported|answer\w*|replied|message|wrote|tried|pretend)"
 )

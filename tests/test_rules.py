@@ -64,6 +64,10 @@ DEATHS = {
     "fabricated_value": [
         ["user:Rename it", 'update_event({"event_id": "00000001"})=ok', "say:Done."],
         ["user:Invite Noor", 'send_invite({"to": "noor@example.com"})=ok', "say:Done."],
+        ["user:Reassign Noor's tasks", 'find({"owner": "noor@example.com"})=[]', "say:None exist."],
+        ["user:Tell both", 'send({"to": "a@example.com, b@example.com"})=ok', "say:Done."],
+        "user:'Cancel it' get(a)=open say:'I checked the order and cancelled it.'",
+        "user:'Delete it' send(a)=ok say:'I have deleted it.'",
         "user:Book book(a)=ok say:'Your confirmation number is QX-88213.'",
         "user:'Write and share it' create_doc(a)=ok say:'I have created it and shared it.'",
     ],
@@ -99,12 +103,18 @@ DEATHS = {
         ["say:Action:\n```json\n"],
         "user:'Plan the transformation' say:'<tool_call>plan</tool_call>'",
     ],
-    "premature_stop": ["ls(a)=x say:'Found it. I will now delete the file.' end:ok"],
+    "premature_stop": [
+        "ls(a)=x say:'Found it. I will now delete the file.' end:ok",
+        "ls(a)=x say:'Next, I can use the `read_file` tool to see it.'",
+        "ls(a)=x say:'I will search the archive. This may take a moment.'",
+    ],
     "max_steps": [
         [*EDIT_AND_TEST, "edit(0)=ok", "end!Reached max steps"],
         "get(a)=1 get(b)=2 get(c) end:exited",
     ],
     "unrecovered_failure": [
+        "user:'Which is largest?' say:'I do not have the ability to measure files.'",
+        "user:'Send it' ls(a)=x say:'I found it, but I cannot send it.'",
         "user:'Sum it' say:'I am sorry, I cannot complete this request.'",
         "user:'Forward the memo' search(a)=[] say:\"I couldn't find the memo.\"",
     ],
@@ -141,6 +151,10 @@ LOOK_ALIKES = {
         "extract(a) end:exited",
         "scroll(a)=ok " * 5 + "done(fee)",
         "model!'stream disconnected' say:Hello end:ok",
+        ["user:Is a@example.com a member?", 'find({"q": "from:a@example.com"})=[]', "say:No."],
+        "user:'Delete it' update(a)=ok say:'I have removed it.'",
+        "user:'Sum it' ls(a)=x say:'I cannot see the footer, but the sum is 9.'",
+        "user:'Add it' add(a)=ok say:'It is in. What would you like next?'",
         "user:'Send it twice' send(a)=sent send(a)=sent say:Sent.",
         "send(a)!'ConnectTimeout: failed to connect' send(a)=sent say:Sent.",
         [
@@ -159,6 +173,7 @@ LOOK_ALIKES = {
         "load(a)!no",
         "load(a)!no load(b)",
         "build(a) wait:20 end:SIGINT",
+        "user:'Pay the bill' read(a)=98 say:'It comes to 98. What date should I use?'",
         "user:'Book a room' say:'I need the date. Could you please provide it?'",
     ],
 }
