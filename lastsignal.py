@@ -5317,7 +5317,7 @@ def examine(run: Run, source: str, depth: int = 24, pinned: Iterable[int] = ()) 
         pronounce(autopsy, run, found[0][0], lead)
     else:
         autopsy.summary = describe_life(case)
-    autopsy.strip = strip_of(case, [finding for _, finding in found])
+    autopsy.strip = strip_of(case, [finding for _, finding in found], autopsy.step)
     autopsy.timeline = timeline_of(case, lead, depth if lead or depth > 99 else 0, pinned)
     return autopsy
 
@@ -5464,7 +5464,7 @@ STRIP_WIDTH = 80
 STRIP_MARKS = {USER: "u", START: "u", CALL: "c", RESULT: "c", END: "e"}
 
 
-def strip_of(case: Case, findings: list[Finding]) -> str:
+def strip_of(case: Case, findings: list[Finding], wrong: int | None) -> str:
     """A letter for each step, or stretch of steps: user, model, call, loop, failed (x), end."""
     steps = case.run.steps
     width = min(len(steps), STRIP_WIDTH)
@@ -5477,6 +5477,8 @@ def strip_of(case: Case, findings: list[Finding]) -> str:
     for mark, marked in (("l", looped), ("x", case.failures[:: len(case.failures) // 999 + 1])):
         for step in marked:
             marks[step.index * width // len(steps)] = "x" if step.status is FAILED else mark
+    if wrong is not None and not looped:
+        marks[wrong * width // len(steps)] = "x"
     return "".join(marks)
 
 
@@ -6025,7 +6027,7 @@ PARTICULARS = pattern(
 
 @dataclass(slots=True, eq=False, repr=False)
 class Group:
-    """Deaths with one signature: the cause, the tool, and the error without its particulars."""
+    """Deaths with one cause, tool and fix, and one error but for its particulars."""
 
     error: str
     runs: list[Autopsy]
@@ -6047,11 +6049,11 @@ class Group:
 
 def groups_of(found: Iterable[Autopsy]) -> list[Group]:
     """The dead, grouped and ranked by runs lost."""
-    groups: dict[tuple[str, str, str], Group] = {}
+    groups: dict[tuple[str, ...], Group] = {}
     for autopsy in found:
         if autopsy.cause:
             error = PARTICULARS.sub("#", autopsy.error)[:80]
-            signature = autopsy.cause, autopsy.tool, error
+            signature = autopsy.cause, autopsy.tool, error, autopsy.fix
             groups.setdefault(signature, Group(error, [])).runs.append(autopsy)
     return sorted(groups.values(), key=lambda group: -len(group.runs))
 
@@ -6072,6 +6074,11 @@ def headline(found: Sequence[Autopsy]) -> tuple[str, str]:
 
 def causes_of(found: Iterable[Autopsy]) -> list[tuple[str, int]]:
     return Counter(cause_name(autopsy) for autopsy in found if autopsy.cause).most_common()
+
+
+def bar_share(count: int, causes: list[tuple[str, int]]) -> float:
+    """A cause's length in the chart, where a death or two never fills it."""
+    return count / max(causes[0][1], 5)
 
 
 # ==== Phrasing ====================================================================================
@@ -6326,7 +6333,7 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
     if causes:
         yield ""
     for cause, count in causes:
-        bar = "█" * max(1, count * min(40, screen.width - 36) // causes[0][1])
+        bar = "█" * max(1, int(min(40, screen.width - 36) * bar_share(count, causes)))
         yield screen.line((f"   {cause:22}{count:>6,}  ", ""), (bar, MARIGOLD))
     for rank, group in enumerate(groups[:LEADING_GROUPS], 1):
         typical = group.typical
@@ -6471,9 +6478,11 @@ STYLE = """
 *{box-sizing:border-box}[hidden]{display:none!important}
 body{margin:0;color:var(--bone);font:16px/1.5 system-ui,sans-serif;overflow-wrap:anywhere;
 background:radial-gradient(60rem 26rem at 50% 9rem,#ff8c1a2b,#0000) no-repeat var(--night)}
-body:before{content:"";display:block;height:18px;opacity:.9;background:
-radial-gradient(circle at 11px 0,#b8480a 3px,var(--gold) 4px 9px,#0000 10px) 0 0/44px 18px,
-radial-gradient(circle at 33px 0,#8a2f08 4px,#f57c14 5px 13px,#0000 14px) -2px 0/44px 18px}
+body:before,.altar:after{content:"";display:block;height:22px;background:
+radial-gradient(circle,#8a2f08 2px,#f57c14 3px 6px,#0000 7px) 0 0/22px 22px round,
+repeating-conic-gradient(var(--gold) 0 20deg,#c9560b 0 30deg) 0 0/22px 22px round;
+mask:radial-gradient(circle,#000 10px,#0000 11px) 0 0/22px 22px round}
+body:before{margin-top:-11px;opacity:.85}
 main,header,footer{max-width:68rem;margin:auto;padding:0 1.25rem}
 header{text-align:center;padding-top:1.6rem}footer{padding-block:3rem;text-align:center}
 h1,h2,h3{font-family:var(--serif);font-weight:400;margin:0;line-height:1.2}
@@ -6484,11 +6493,14 @@ code{font:.85em ui-monospace,Menlo,Consolas,monospace}
 small,footer,.ash,del{color:var(--ash)}
 :focus-visible{outline:2px solid var(--gold);outline-offset:2px}
 .mark{letter-spacing:.35em;text-transform:uppercase;font-size:.75rem;color:var(--gold)}
-.altar{display:flex;justify-content:center;align-items:flex-end;gap:min(2.4vw,1.3rem);height:7rem;
-max-width:38rem;margin:auto;border-bottom:4px solid #7a3f14;box-shadow:0 14px 22px -14px #ff8c1a}
+.altar{position:relative;display:flex;justify-content:center;align-items:flex-end;height:7.5rem;
+gap:min(2.4vw,1.3rem);max-width:32rem;margin:0 auto 2rem}
+.altar:after{position:absolute;inset:auto 0 -16px}
 .candle{position:relative;flex:none;width:14px;height:36px;border-radius:3px 3px 1px 1px;
 background:linear-gradient(90deg,#c9650e,#ffb84d 45%,#e07b16)}
-.altar .candle:nth-child(3n){height:58px}.altar .candle:nth-child(3n+2){height:46px}
+.altar .candle:nth-child(n+2):nth-last-child(n+2){height:48px}
+.altar .candle:nth-child(n+4):nth-last-child(n+4){height:60px}
+.altar .candle:nth-child(n+6):nth-last-child(n+6){height:72px}
 .candle:before{content:"";position:absolute;left:2px;bottom:calc(100% + 2px);width:10px;height:19px;
 border-radius:50% 50% 50% 50%/70% 70% 30% 30%;transform-origin:50% 100%;
 background:radial-gradient(at 50% 75%,#fffbe8 15%,#ffd05a 50%,#ff8c1a);
@@ -6506,8 +6518,8 @@ z-index:1;background:var(--night)}
 input,select{font:inherit;color:inherit;background:var(--wood);border:1px solid var(--edge);
 border-radius:6px;padding:.45rem .7rem;min-width:0}input{flex:1 1 9rem}
 section{border-top:1px solid var(--edge);padding:1.8rem 0 1.4rem}
-.runs{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(100%,26rem),1fr));gap:1rem;
-margin:1rem 0;align-items:start}
+.runs{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(100%,26rem),1fr));gap:1rem;
+margin:1rem 0}
 article{position:relative;background:var(--wood);border:1px solid var(--edge);border-radius:10px;
 padding:1rem 1rem .8rem 3.4rem}article>.candle{position:absolute;left:1.25rem;top:2.5rem}
 article:has(details[open]){grid-column:1/-1}
@@ -6582,7 +6594,7 @@ def page(found: Sequence[Autopsy]) -> Iterator[str]:
         yield from group_html(group, numbers)
     yield from living_html(found)
     yield (
-        "</main><footer><small>In each strip, marigold is a repeat and crimson a failure. "
+        "</main><footer><small>In each strip, marigold is a repeat and crimson a fault. "
         "Surviving does not say that an answer is right.</small></footer>"
         f"<script>{SCRIPT}</script></html>"
     )
@@ -6613,7 +6625,7 @@ def altar_html(found: Sequence[Autopsy]) -> Iterator[str]:
     yield f'<h1>{died}</h1><p class="ash">{rest}</p>'
     yield '<table class="chart" aria-label="Causes of death">'
     for cause, count in causes:
-        bar = f'<rect rx="3" height="12" width="{100 * count / causes[0][1]:.1f}%"/>'
+        bar = f'<rect rx="3" height="12" width="{100 * bar_share(count, causes):.1f}%"/>'
         yield f'<tr><th scope="row">{html(cause)}'
         yield f'<td><svg aria-hidden="true">{bar}</svg><td>{count:,}'
     yield "</table></header>"
@@ -6621,7 +6633,9 @@ def altar_html(found: Sequence[Autopsy]) -> Iterator[str]:
 
 def group_html(group: Group, numbers: Iterator[int]) -> Iterator[str]:
     typical = group.typical
-    facts = [html(group.error)] * bool(group.error) + [f"{group.cost} wasted"] * bool(group.cost)
+    is_uniform = all(autopsy.error == typical.error for autopsy in group.runs)
+    error = html(typical.error if is_uniform else group.error)
+    facts = filter(None, [error, group.cost and f"{group.cost} wasted"])
     yield (
         f"<section><h2><em>{plural(len(group.runs), 'run')}</em> · {html(group.title)}</h2>"
         f'<p class="ash">{" · ".join(facts)}<p><em>Fix:</em> {html_prose(typical.fix)}'
@@ -6653,8 +6667,8 @@ def run_html(autopsy: Autopsy, number: int) -> Iterator[str]:
     for label, sentences in statements(autopsy):
         yield f"<h4>{html(label)}</h4>"
         yield from (sentence_html(s, number, {row["step"] for row in rows}) for s in sentences)
-    where = "" if autopsy.step is None else f": it went wrong at step {autopsy.step}"
-    yield f"<details><summary>{strip_html(autopsy.strip)}Open the timeline{where}</summary><ol>"
+    where = "" if autopsy.step is None else f" · went wrong at step {autopsy.step}"
+    yield f"<details><summary>{strip_html(autopsy.strip)}<u>Timeline</u>{where}</summary><ol>"
     yield from (step_html(row, number, autopsy.step) for row in with_gaps(rows))
     command = html(command_for(autopsy, "show"))
     yield f"</ol><small><code>{command}</code></small></details></article>"

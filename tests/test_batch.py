@@ -60,6 +60,13 @@ def test_a_run_counts_once_however_often_it_is_given(cli):
     assert cli("logs", "logs/loop0.jsonl", "--json").out.count("\n") == 15
 
 
+def test_deaths_that_need_different_fixes_are_different_groups(cli):
+    for n in range(3):
+        write("user:Hi say:", f"logs/empty{n}.jsonl")
+        write("user:Hi say:<tool_call>ls</tool_call>", f"logs/text{n}.jsonl")
+    assert cli("logs").out.count("3 runs · malformed output") == 2
+
+
 def test_ids_of_any_shape_share_a_group(cli):
     for n, ident in enumerate(["7310", "a9f3c2", "cus_NffrFeUf", "'Ada'", "a@b.org", "/srv/7"]):
         write([f"load(a)!{ident} is locked"] * 3, f"logs/{n}.jsonl")
