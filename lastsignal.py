@@ -103,7 +103,8 @@ __version__ = "1.0.0"
 __all__ = ["Autopsy", "Problem", "autopsies", "main"]
 
 MAX_RECORD = 256 << 20  # characters in one line or one JSON document
-MAX_UNPACKED = 4 << 30  # characters that a compressed file may unpack to
+MAX_UNPACKED = 4 << 30  # bytes that a compressed file may unpack to
+MAX_RATIO = 200  # and, past its first 32 MB, bytes for each packed byte
 MAX_STEPS = 5_000_000  # in one run
 TEXT_BUDGET = 16 << 20  # characters of long texts kept whole; after that, excerpts
 EXCERPT = 240  # characters kept of a text that is past the budget
@@ -1156,6 +1157,9 @@ def tool_name(value: Json) -> str:
     return shorten(as_text(value), 98)
 
 
+NAMED_LINES = 20  # of those that are skipped
+
+
 class Log:
     """The runs being read from one input, and the place that has been reached in it."""
 
@@ -1206,7 +1210,7 @@ class Log:
     def skip(self, line: int | None, count: int = 1) -> None:
         self.skips += count
         if line:
-            self.skipped += range(line, line + min(count, 20 - len(self.skipped)))
+            self.skipped += range(line, line + min(count, NAMED_LINES - len(self.skipped)))
 
 
 # ==== Input =======================================================================================
@@ -1214,6 +1218,7 @@ class Log:
 MARKER = "__LS_EVENT__"
 DECODER = json.JSONDecoder(strict=False)
 BLANKS = pattern(r"[\s,\ufeff\x00\x1e]*")
+OPENING = pattern(r"[{[]")
 CHUNK = 1 << 16
 
 
@@ -1232,7 +1237,8 @@ class Unpacked(io.RawIOBase):
     def __init__(self, stream: io.BufferedReader, log: Log) -> None:
         import gzip
 
-        self.file, self.log = gzip.GzipFile(fileobj=stream), log
+        self.packed, self.file, self.log = stream, gzip.GzipFile(fileobj=stream), log
+        self.size = 0
 
     def readable(self) -> bool:
         return True
@@ -1241,19 +1247,24 @@ class Unpacked(io.RawIOBase):
         import zlib
 
         try:
-            return 0 if self.log.damage else self.file.readinto1(buffer)
+            count = 0 if self.log.damage else self.file.readinto1(buffer)
         except (EOFError, OSError, zlib.error):
             self.log.damage = "The compressed file is cut off or damaged."
             return 0
+        self.size += count
+        if self.size > MAX_UNPACKED:
+            raise Problem(f"it unpacks to more than {MAX_UNPACKED >> 30} GB; unpack it first")
+        if self.packed.seekable() and self.size > (32 << 20) + MAX_RATIO * self.packed.tell():
+            raise Problem(f"it unpacks to more than {MAX_RATIO} times its size; unpack it first")
+        return count
 
 
 class Input:
     """JSON values from a stream: one a line, one document, or documents among other output."""
 
     def __init__(self, stream: Any, log: Log) -> None:
-        self.allowance = float("inf")
         if stream.peek(2)[:2] == b"\x1f\x8b":
-            stream, self.allowance = io.BufferedReader(Unpacked(stream, log)), MAX_UNPACKED
+            stream = io.BufferedReader(Unpacked(stream, log), CHUNK)
         self.head: bytes = stream.peek(64)[:64]
         encoding = json.detect_encoding(self.head)
         self.stream = io.TextIOWrapper(stream, encoding, errors="replace", newline="\n")
@@ -1270,9 +1281,6 @@ class Input:
             if text[-1] != "\n":
                 self.check_size(len(text))
                 text += "\n"
-        self.allowance -= len(text)
-        if self.allowance < 0:
-            raise Problem(f"it unpacks to more than {MAX_UNPACKED >> 30} GB; unpack it first")
         return text
 
     def check_size(self, size: int) -> None:
@@ -1336,6 +1344,11 @@ class Input:
             values.append(value)
         if at < len(line):
             self.log.skip(self.line)
+        if self.log.skips > NAMED_LINES:  # no more will be named, so plain text is only counted
+            opening = OPENING.search(self.text, end)
+            stop = self.text.rfind("\n", end, opening.start() if opening else None)
+            self.log.skip(None, len(list(filter(str.strip, self.text[end:stop].split("\n")))))
+            end = stop
         self.advance(self.text.rfind("\n", end, past_blanks(self.text, end)) + 1)
         return values
 
@@ -1411,6 +1424,8 @@ def mended(text: str) -> str:
     for token in BRACKET.finditer(text):
         if token[0] in "[{":
             closers.append("]" if token[0] == "[" else "}")
+            if len(closers) > sys.getrecursionlimit():
+                return ""
         elif token[0] in "]}" and closers:
             closers.pop()
             if closers and len(closers) <= (len(missing) or 3) and "]" in (token[0], closers[-1]):
@@ -5570,7 +5585,9 @@ SAYS_WORKED = pattern(
     r"\b(?:success\w*|succeed\w*|worked(?! through)|completed|went through|confirmed|processed"
     rf"|resolved|fixed|found|got an?|received an? (?:full|refund)|retrieved|{'|'.join(DEEDS)})\b"
 )
-SAYS_REPEATED = pattern(r"\b(?:loop\w*|repeated\w*|again and again|over and over|kept \w+ing)\b")
+SAYS_REPEATED = pattern(
+    r"\b(?:loop\w*|repeated\w*|again and again|over and over|kept \w+ing|(?:each|every) time)\b"
+)
 NEGATION = pattern(r"n't\b|\b(?:no|not|never|nothing|none|zero|empty|without|0)\b|\[\]|\{\}")
 REPORTING = pattern(
     r"\b(?:said|told|claimed|reported|answer\w*|replied|message|wrote|tried|pretend)"
@@ -5726,11 +5743,16 @@ def false_failure(lower: str, cited: list[Row], paired: list[Row], run: list[Row
 
 
 def false_repeat(lower: str, cited: list[Row], run: list[Row]) -> str | None:
-    if len(cited) > 1 or not SAYS_REPEATED.search(lower):
+    """One step must repeat an earlier one; of several, some tool or reply must come twice."""
+    if not SAYS_REPEATED.search(lower):
         return None
-    earlier = {(row["name"], row["text"]) for row in run if row["step"] < cited[0]["step"]}
-    is_repeat = (cited[0]["name"], cited[0]["text"]) in earlier
-    return None if is_repeat else "it claims a repeat, but the cited step is not one"
+    if len(cited) == 1:
+        earlier = {(row["name"], row["text"]) for row in run if row["step"] < cited[0]["step"]}
+        is_repeat = (cited[0]["name"], cited[0]["text"]) in earlier
+    else:
+        counts = Counter((row["kind"], row["name"] or row["text"]) for row in run)
+        is_repeat = any(counts[row["kind"], row["name"] or row["text"]] > 1 for row in cited)
+    return None if is_repeat else "it claims a repeat, but the cited steps show none"
 
 
 def irrelevance(words: str, record: str, background: str) -> str | None:
@@ -5920,7 +5942,11 @@ I probably never read the error, so print_labels failed on the empty tray each t
 
 Coroner: `find_rooms` was called 5 times and brought nothing new.
 Why did it happen?
-I probably expected a new result from find_rooms without changing the call.""",
+I probably kept calling find_rooms in the hope of a new result.
+
+Coroner: It crashed at beds.py:7: KeyError: 'depth'
+Why did it happen?
+The code at beds.py:7 probably expected 'depth', and the data had none.""",
     "advice": """\
 Coroner: `print_labels` failed 3 times.
 Error: tray is empty
@@ -8020,8 +8046,9 @@ where it went wrong, the evidence and the fix. Nothing leaves the machine.
   doctor: Check this installation, and Ollama.
   help [TOPIC]: A command, a rule id, or: rules, formats, trace, ghost, limits.
 
-A run is `dead` when the evidence names a cause, `unfinished` when its log just stops, and \
-`survived` when it reached its end with no fatal sign, which does not say that its answer is right.
+A run is `dead` when the evidence names a cause, `unfinished` when its log just stops or it waits \
+for its user, and `survived` when it reached its end with no fatal sign, which does not say that \
+its answer is right.
 
 analyze and report exit 0 if every run survived, 1 if not, and 2 if an input or output could not \
 be used. run exits as its agent did."""
@@ -8068,7 +8095,8 @@ address given with --ollama-url. OLLAMA_HOST is honoured for this machine only. 
 ignored; redirects, public addresses, host names, cloud models and remote aliases are refused.""",
     "limits": f"""\
 Input past a limit is refused: {MAX_RECORD >> 20} MB for one line or JSON document, \
-{MAX_UNPACKED >> 30} GB unpacked from one compressed file, and {MAX_STEPS:,} steps in one run.
+{MAX_UNPACKED >> 30} GB unpacked from one compressed file (past 32 MB, also {MAX_RATIO} times its \
+size), and {MAX_STEPS:,} steps in one run.
 
 Memory follows steps, not bytes: about 300 bytes each. A single JSON document is not streamed, \
 and takes 5 to 8 times its size.
@@ -8078,8 +8106,10 @@ past that, the origin of ids is not checked, and a note says so. Failures that w
 good are looked for in a run's last {WINDOW:,} tool results.
 
 `run` stores up to {STORED_TEXT:,} characters of any one text, and looks for events in lines of \
-up to {MAX_EVENT >> 20} MB. The agent writes to pipes, so it sees no terminal on stdout or \
-stderr. The tap does not see aiohttp, WebSocket, gRPC, node:http or in-process models.
+up to {MAX_EVENT >> 20} MB. The tap does not see aiohttp, WebSocket, gRPC, node:http or \
+in-process models. The agent writes to pipes, so it sees no terminal on stdout or stderr. A \
+process that it leaves running can go on writing to a terminal or a file, but to a pipe for only \
+{LINGER_SECONDS} s.
 
 Claims, promises, giving up, errors given only as text, and the verbs in tool names are read in \
 English. In other languages those checks stay quiet.""",

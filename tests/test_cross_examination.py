@@ -51,6 +51,7 @@ def test_supported_sentences_are_kept(examine, text):
         ("[step 5] I found the cards.", "found nothing"),
         ("[step 1] I cancelled the order.", "only read"),
         ("[step 2] I was caught in a loop.", "repeat"),
+        ("[step 3] [step 4] I kept calling issue_refund.", "repeat"),
         ("[step 4] Why me?", "no claim"),
         ("[step 2] I wandered through moonlit orchards.", "most of what it says"),
     ],

@@ -53,6 +53,16 @@ def test_a_malformed_line_is_named_and_the_rest_is_read(broken):
     assert [item["line"] for item in found.findings[0]["evidence"]] == [4, 5]
 
 
+def test_much_plain_text_among_the_events_is_counted_exactly():
+    lines = (FIXTURES / "native.jsonl").read_text().splitlines()
+    Path("log").write_text(
+        "".join("working\n\n[info] busy\nstill\n" * 9000 + x + "\n" for x in lines)
+    )
+    (found,) = lastsignal.autopsies("log")
+    assert found.notes[0].startswith("Skipped 108,000 malformed lines: line 1, 3, 4, 5,")
+    assert [item["line"] for item in found.findings[0]["evidence"]] == [108_003, 144_004]
+
+
 def test_lines_are_null_inside_one_document():
     for path in (FIXTURES / "seance.json", write(fixture_rows("seance"))):
         (found,) = lastsignal.autopsies(path)
@@ -144,6 +154,11 @@ def test_input_past_a_limit_is_refused(cli, monkeypatch, limit, content):
     done = cli("log")
     assert done.code == 2
     assert "limit" in done.err or "more than" in done.err
+
+
+def test_a_file_that_unpacks_out_of_all_proportion_is_refused(cli):
+    Path("log").write_bytes(gzip.compress(b"\n" * (1 << 20)) * 999)
+    assert "200 times its size" in cli("log").err
 
 
 def test_stdin():
