@@ -499,6 +499,7 @@ class Finding:
 class Autopsy:
     """The verdict on one run, with all text redacted. Its fields are the keys of `--json`."""
 
+    schema = 1  # the version of that format
     source: str
     run: str
     format: str
@@ -528,7 +529,7 @@ class Autopsy:
 
     def to_json(self) -> str:
         """One line of `--json` output, which `analyze` also reads."""
-        return json.dumps({"schema": 1} | {key: getattr(self, key) for key in self.__slots__})
+        return json.dumps({key: getattr(self, key) for key in ("schema", *self.__slots__)})
 
 
 def seconds_between(earlier: Step, later: Step) -> float | None:
@@ -564,6 +565,7 @@ CLOSING_TOOLS = phrases(
     "|mark_task_complete|complete_task|submit_answer|structuredoutput|respond"
 )
 HAND_OFFS = phrases("transfer_to|handoff|hand_off|escalate|ask_user|ask_human|askuser|ask_follow")
+ALSO_NOUNS = phrases("email|mail|issue|book|post|schedule|archive|refund|transfer|charge|tag")
 NAME_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+")
 
 
@@ -582,11 +584,12 @@ def nature_of(name: str) -> str:
     words = name_words(own)
     if "stdin" in words:
         return SHELL
-    natures = [VERBS[word] for word in words if word in VERBS]
+    verbs = words[:1] + [word for word in words[1:] if word != "run"]  # `log_run` has a noun
+    natures = [VERBS[word] for word in verbs if word in VERBS]
     if words[:1] in (["run"], ["execute"]) and len(natures) == 1 < len(words):
         return UNKNOWN  # `run_migration` is one operation, where `run_command` is any
-    if len(natures) > 1 and words[0] in ("email", "mail", "issue", "book", "post", "schedule"):
-        return natures[1]  # a noun first, as in `email_search`
+    if len(natures) > 1 and words[0] in ALSO_NOUNS:
+        return natures[1]  # as in `email_search`
     return natures[0] if natures else UNKNOWN
 
 
@@ -652,11 +655,24 @@ class Fault:
 NO, YES = "Retrying could not help: ", "Retrying could help: "
 # In order: a status alone misleads, since 429 covers three of these rows.
 FAULTS = (
+    Fault(  # first, since it quotes a file that may say anything
+        "stale edit",
+        "string to replace not found|does not match anything|has not been read yet|failed to edit"
+        "|modified since read|apply_patch verification|no replacement was|patch does not apply",
+        NO + "the text to replace is not in the file.",
+        "reread the file, and check tabs, spaces and line endings.",
+    ),
+    Fault(
+        "context",
+        "no user query found|truncating input|available context size",
+        NO + "the same prompt will not fit next time.",
+        "enlarge the local model's window (`num_ctx` in Ollama), and cap tool output.",
+    ),
     Fault(
         "context",
         "maximum context length|context window|context_length_exceeded|contextwindow|context length"
-        "|prompt is too long|input is too long|prompt_too_long|available context size|exit_context"
-        "|input tokens exceed|input token count|no user query found|truncating input"
+        "|prompt is too long|input is too long|prompt_too_long|exit_context"
+        "|input tokens exceed|input token count"
         "|context_window_exceeded|contextoverflow|maximum prompt size|context limit|model_length",
         NO + "the same prompt will not fit next time.",
         "cap tool output, and summarise or drop old turns before the window fills.",
@@ -678,7 +694,8 @@ FAULTS = (
         "|budget_exhausted|budget_limited|session turns|maxiterations|step limit|time limit"
         "|timeexceeded|agenttimeout|total_execution_time|message limit|turn limit|cost limit"
         "|usd budget|budget limit|maximum number of steps|maximum steps|max_iterations"
-        "|maximum number of iterations",
+        "|maximum number of iterations|maximum number of tool|step budget|turn budget|call limit"
+        "|out of steps|out of turns",
         "Retrying could help only with a higher limit, and only if it was making progress.",
         "find what used the steps; if it was progress, raise the limit and force a wrap-up.",
     ),
@@ -691,10 +708,11 @@ FAULTS = (
     ),
     Fault(
         "quota",
-        "insufficient_quota|credit balance|usage limit|usage_limit|per day|perday|billing"
+        "insufficient_quota|credit balance|usage limit|usage_limit|per day|perday|billing_"
         "|budget has been exceeded|hit your limit|reached your|you're out of|out_of_credits"
-        "|exhausted your capacity|quota exceeded|usagelimit|insufficient credits|daily quota",
-        NO + "the quota is spent until it resets.",
+        "|exhausted your capacity|quota exceeded|usagelimit|insufficient credits|daily quota"
+        "|billing hard limit|more credits|insufficient balance|spending limit",
+        NO + "the quota or the credit is spent.",
         "stop at the first such error; add credit, switch model or wait for the reset.",
         provider=True,
     ),
@@ -711,6 +729,15 @@ FAULTS = (
         "|please retry|429",
         YES + "it is a rate limit, so wait as long as the error asks.",
         "obey the stated wait, back off with jitter, and lower concurrency.",
+        provider=True,
+    ),
+    Fault(
+        "missing key",
+        "missing api key|no api key|api key is missing|api key not set|api key is not set"
+        "|_key is not set|_key not set|_key is missing|_token is not set|api_key client option must"
+        "|missing credentials|unable to locate credentials|could not resolve authentication",
+        NO + "no key was given.",
+        "set the key in the environment that the agent runs in.",
         provider=True,
     ),
     Fault(
@@ -739,7 +766,8 @@ FAULTS = (
     ),
     Fault(
         "wrong model",
-        "does not support tools|more system memory|model_not_found|modelnotfound|no such model",
+        "does not support tools|more system memory|model_not_found|modelnotfound|no such model"
+        "|'model: |\"model: |try pulling|you do not have access to it",
         NO + "this model cannot serve the request.",
         "check the model's name, and pick one that supports tools and fits the machine.",
         provider=True,
@@ -784,6 +812,12 @@ FAULTS = (
         "install the module where the agent runs.",
     ),
     Fault(
+        "missing script",
+        "can't open file",
+        NO + "there is no script at that path.",
+        "check the script's name, and the folder that the command runs in.",
+    ),
+    Fault(
         "missing command",
         "command not found|not recognized as an internal",
         NO + "the shell cannot find the command.",
@@ -795,6 +829,13 @@ FAULTS = (
         "|eacces|accessdenied|403",
         NO + "access was refused.",
         "grant the access, or have the agent ask for it instead of trying again.",
+        provider=True,
+    ),
+    Fault(
+        "slow model",
+        "apitimeouterror|apiconnectiontimeout|litellm.timeout",
+        YES + "the model did not answer in time.",
+        "retry with growing waits, stream the reply, or raise the client's timeout.",
         provider=True,
     ),
     Fault(
@@ -821,13 +862,6 @@ FAULTS = (
         "check that the service is up at that address, and reconnect before retrying.",
     ),
     Fault(
-        "stale edit",
-        "string to replace not found|does not match anything|has not been read yet|failed to edit"
-        "|modified since read|apply_patch verification|no replacement was|patch does not apply",
-        NO + "the text to replace is not in the file.",
-        "reread the file, and check tabs, spaces and line endings.",
-    ),
-    Fault(
         "not found",
         "not found|notfound|no such file|does not exist|enoent| found.| found with| with id|404",
         NO + "what it asked for is not there.",
@@ -844,6 +878,7 @@ OTHER_FAULT = Fault("other", "", "", "")
 HTTP_STATUS = pattern(
     r"(?:^|http\S{0,4} |status\D{0,9}|code\W{1,3}|error\W{1,3}|returned )(\d{3})\b"
 )
+MISSING_NAME = pattern(r"(?m)^(?:key|attribute|name)error: (?:.{0,99} )?'([\w.-]{1,99})'.{0,20}$")
 MISSING_TOOL = pattern(r"\btool \S{1,80} (?:was |is )?(?:not found|does not exist|not available)")
 
 
@@ -861,6 +896,8 @@ def fault_of(text: str) -> Fault:
     lower = (text if len(text) < 1500 else text[:700] + "\n" + text[-700:]).lower()
     if "tool " in lower and MISSING_TOOL.search(lower):
         lower = "unknown tool"
+    if name := MISSING_NAME.search(lower):  # the name says nothing of the kind: `d["rate_limit"]`
+        lower = "missing api key" if name[1].endswith(("_key", "_token")) else ""
     statuses = set(HTTP_STATUS.findall(lower))
     for fault in FAULTS:
         words, codes = signs_of(fault)
@@ -883,6 +920,7 @@ def remedy_for(error: str) -> str:
 
 BOILERPLATE = phrases(
     "Traceback (most|Exit code|Wall time|Chunk ID|Process exited|Output:|Origina|    at "
+    "|Fix the errors and"
 )
 TELLING = phrases("error|fail|fatal|not found|denied|cannot|no such|exception")
 
@@ -927,7 +965,7 @@ ERROR_LINE = pattern(
     r"(?:Error|ERROR|error|Exception|Fatal|fatal|FATAL|Failed|FAILED|Failure)(?::|$| [a-z\d-])"
     r"|[\w.]{0,60}[a-zA-Z](?:Error|Exception)[:(]|\w{1,12} [Ee]rror[: ][ -]|Traceback \(most"
     r"|<(?:tool_use_)?error>|\[(?:error|ERROR)\]|An error occurred|I encountered an error"
-    r"|The tool execution failed|(?:HTTP )?[45]\d\d:? (?:Too|Not|Bad|Un|Forb|Int|Serv|Gate)"
+    r"|The tool execution failed|(?:HTTP )?[45]\d\d:? (?:Too|Not|Bad|Un|Forb|Int|Serv|Gate|Client)"
     r"|\d+ validation error|(?:Argument|Input|Type)s? validation|Unknown tool|Invalid [a-zJ]"
     r"|[Mm]issing required|Tool \S{1,80} (?:not found|does not exist)|Permission denied"
     r"|Model tried to call|unsupported (?:custom tool )?call|failed to parse|Script failed"
@@ -938,7 +976,7 @@ REFUSAL = pattern(
     r"|not |cannot |can't |insufficient )|\bnot (?:found|provided|allowed|authori[sz]ed|valid"
     r"|permitted|sent|supported|available)|\b(?:denied|declined|timed out|does not exist|failed)\b"
 )
-ENVELOPE_HINT = pattern(r"rror|xit_?[cC]ode|eturn_?code|alse|fail|\"text\"")
+ENVELOPE_HINT = pattern(r"rror|_?[cC]ode|alse|[fF](?:ail|AIL)|declined|rejected|denied|\"text\"")
 ERROR_LIST = pattern(r'[eE]rrors": \[[{"]')
 FAILED_TESTS = pattern(r'(?m)(?:^|": ?")(?:Tests:? +|={1,99} )?[1-9]\d{0,5} failed\b')
 EXIT_LINE = pattern(
@@ -978,6 +1016,9 @@ def reads_as_failure(text: str, tool: str) -> bool:
     return " not " in text[:300] and fault_of(text[:300]).kind == "stale edit"
 
 
+ENVELOPE_FIELDS = frozenset(phrases("status|error|errors|message|code|reason|detail|data"))
+
+
 def envelope_failed(body: Row, tool: str) -> bool:
     """Test values, not words: `"error": null` and `"failed": 0` are good news."""
     code = as_int(first(body, ("exit_code", "exitCode", "returncode", "return_code")))
@@ -985,17 +1026,28 @@ def envelope_failed(body: Row, tool: str) -> bool:
         return code != 0
     if first(body, ("ok", "success")) is False or first(body, ("is_error", "isError")) is True:
         return True
-    status = as_text(body.get("status")).lower()
-    if nature_of(tool) == READS and len(body) > 3:
+    status, is_read = as_text(body.get("status")).lower(), nature_of(tool) == READS
+    if is_read and (len(body) > 3 or (status == "failed" and not body.keys() <= ENVELOPE_FIELDS)):
         return False  # the record of something else that failed, such as a job
     if body.get("error") not in (None, False, 0, "", "none", "None", [], {}) or status == "error":
         return True
-    if status in ("failed", "failure") or (body.get("errors") and "data" in body):
-        return nature_of(tool) != READS if status else not body["data"]
-    if nature_of(tool) != READS and ERROR_LIST.search(as_text(body.get("data"))):
-        return True  # how a GraphQL mutation reports a refusal
+    if body.get("errors") and "data" in body and not body["data"]:
+        return True
+    if not is_read and write_was_refused(body, status, tool):
+        return True
     inner = dig(body, "content", 0, "text")
     return type(inner) is str and len(inner) < 2000 and reads_as_failure(inner, tool)
+
+
+def write_was_refused(body: Row, status: str, tool: str) -> bool:
+    if status in ("failed", "failure") or ERROR_LIST.search(as_text(body.get("data"))):
+        return True  # the second is how a GraphQL mutation reports a refusal
+    if status in ("declined", "rejected", "denied"):
+        return nature_of(tool) in ("pay", "send", "create")  # an update may have set it so
+    if 400 <= (as_int(first(body, ("statusCode", "status_code"))) or 0) < 600:
+        return True
+    inner = decoded(first(body, ("body", "result", "response")))
+    return type(inner) is dict and envelope_failed(inner, tool)
 
 
 # ==== Recorder ====================================================================================
@@ -1405,7 +1457,8 @@ class Input:
     def blame(self, error: Exception) -> None:
         reason = getattr(error, "msg", "nesting or a number too large").removesuffix(" at")
         line = self.line + getattr(error, "lineno", 1) - 1
-        self.error = self.error or f"JSON that is broken or cut off at line {line} ({reason})"
+        if not self.error and self.log.skips < NAMED_LINES:  # or it is a bracket in some prose
+            self.error = f"JSON that is broken or cut off at line {line} ({reason})"
 
     def advance(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)
@@ -1833,7 +1886,7 @@ def reader(
 @reader("verdicts", lambda row: "schema" in row and "verdict" in row and "findings" in row)
 def read_verdict(log: Log, row: Row) -> None:
     """The output of `analyze --json`, so that shards analysed elsewhere merge."""
-    if as_int(row["schema"]) != 1:
+    if as_int(row["schema"]) != Autopsy.schema:
         raise Problem("these verdicts come from a newer Last Signal; upgrade to read them")
     if row["verdict"] not in (DEAD, UNFINISHED, SURVIVED):
         raise ValueError
@@ -2289,7 +2342,8 @@ def read_codex_exec(log: Log, row: Row) -> None:
     elif kind == "item.completed" and item.get("type") == "error":
         rec.add(NOTE, item.get("message"))
     elif kind == "error":
-        rec.model(row.get("message"), status=FAILED)
+        follows_its_cause = rec.steps and rec.steps[-1].kind is END
+        rec.add(ERROR if follows_its_cause else MODEL, row.get("message"), status=FAILED)
     elif kind == "turn.completed":
         rec.turn = len(rec.steps)
         rec.end(STOPPED)
@@ -2366,16 +2420,24 @@ def read_atif(log: Log, row: Row) -> None:
 
 def atif_run(rec: Recorder, steps: list[Json], row: Row) -> None:
     rec.declare(dig(row, "agent", "tool_definitions"))
-    for step in map(as_dict, steps):
+    for step in in_time_order([as_dict(step) for step in steps]):
         rec.time, source = step.get("timestamp"), step.get("source")
         text = content_text(step.get("message"))
         if source == "system" or step.get("is_copied_context"):
             rec.task(text if source == "user" else "")
             rec.brief(text + as_text(step.get("observation")))
         elif source == "user":
-            rec.user(text)
+            record_prompt(rec, text)
         else:
             atif_turn(rec, step, text)
+
+
+def in_time_order(steps: list[Row]) -> list[Row]:
+    """Converters put a call that was never answered last, whenever it was made."""
+    times = [as_seconds(step.get("timestamp")) or 0 for step in steps[-9:]]
+    if times == sorted(times) or not all(step.get("timestamp") for step in steps):
+        return steps
+    return sorted(steps, key=lambda step: as_seconds(step["timestamp"]) or 0)
 
 
 def atif_turn(rec: Recorder, step: Row, text: str) -> None:
@@ -2891,6 +2953,11 @@ def fill_model_span(log: Log, span: Span, fields: Row, events: list[Json], trail
         finish = as_text(reason[0] if type(reason) is list else reason).lower()
     if prompt := as_int(first(fields, PROMPT_TOKENS)):
         usage = prompt, as_int(first(fields, OUTPUT_TOKENS)) or 0
+    elif details := decoded(fields.get("langfuse.observation.usage_details")):
+        usage = (
+            as_int(dig(details, "input")) or usage[0],
+            as_int(dig(details, "output")) or usage[1],
+        )
     span.said, span.finish, span.usage = kept(log, parts), finish, usage
 
 
@@ -3075,7 +3142,8 @@ def has_spans(row: Row) -> bool:
 
 def assemble_runs(log: Log) -> Iterator[None]:
     """Turn the spans into runs: one for each trace, or chain of traces that continue each other."""
-    traces = {key: list(trail.spans.values()) for key, trail in log.state.pop("traces", {}).items()}
+    trails = log.state.pop("traces", {})
+    traces = {key: list(trail.spans.values()) for key, trail in trails.items() if trail.spans}
     events = log.state.pop("events", None)
     for spans in traces.values():
         spans.sort(key=lambda span: (span.start, span.parent is not None))
@@ -3318,8 +3386,7 @@ def read_langfuse(log: Log, row: Row) -> None:
             "kind": seen.get("type"),
             "input.value": seen.get("input"),
             "output.value": seen.get("output"),
-            "gen_ai.usage.input_tokens": dig(seen, "usageDetails", "input"),
-            "gen_ai.usage.output_tokens": dig(seen, "usageDetails", "output"),
+            "langfuse.observation.usage_details": seen.get("usageDetails"),
         }
         inner = as_dict(dig(decoded(seen.get("metadata")), "attributes"))
         fields |= {key: inner[key] for key in inner if key.startswith(("ai.toolCall", "tool.name"))}
@@ -3494,6 +3561,18 @@ def file_rows(paths: list[str], log: Log) -> Iterator[Row]:
                 yield row
 
 
+def first_row(path: str) -> Row:
+    with suppress(OSError, Problem):
+        return next(file_rows([path], Log()), {})
+    return {}
+
+
+def is_trace(path: str) -> bool:
+    with suppress(OSError, Problem):
+        return any(map(reader_for, islice(file_rows([path], Log()), 50)))
+    return False
+
+
 def read_runs(log: Log) -> Iterator[Run | Row]:
     """The runs in `log.path`: a file, `-`, or a folder of events. Raises Problem."""
     try:
@@ -3599,12 +3678,17 @@ LEFT_UNDONE = pattern(
     r"|ha(?:s|ve)(?: not|n't) been) (\w+(?:ed|nt|ne|de))\b|\b(?:was|got) an (?:error|issue) (\w*)"
     r"|\b(\w+) (?:failed|did not go through|didn't go through|keeps failing)\b"
 )
-PLEASANTRIES = pattern(r"(?:do not|don't) hesitate|no (?:problem|errors?|issues?)|if .{0,60}")
+PLEASANTRIES = pattern(
+    r"(?:do not|don't) hesitate|(?:no|without(?: any)?) (?:problem|error|issue|trouble)s?"
+    r"|if .{0,60}"
+)
 TROUBLE = pattern(
     r"n't\b|\b(?:not|(?:is|are|were|found) no|no (?:\w+ )?(?:results?|data|records?|access|way"
     r"|\w+ (?:were|was|found))|nothing|cannot|unable|fail\w*|errors?|unfortunately|problems?"
     r"|issues?|denied|rejected|declined|unavailable|expired|blocked|timed out|except|apolog\w+"
-    r"|invalid|missing|insufficient|instead|but|however|skipped|still)\b"
+    r"|invalid|missing|insufficient|instead|but|however|skipped|still|trouble|stuck|unchanged"
+    r"|(?:is|are|be|was) (?:down|offline|unreachable)|keeps? \w+ing|try again|by hand|manually"
+    r"|you(?:'ll| will| may| might) (?:have|need) to)\b"
 )
 FAILURE_WORDS = pattern(
     r"\b(?:fail\w*|errors?|unable|could ?n[o']t|cannot|can't|unfortunately|denied|rejected"
@@ -3630,7 +3714,10 @@ CLAIM = pattern(
 )
 OWN_WORK = pattern(r"(?:i|we)(?:'ve| have)? [a-z]+ed\b")  # "I looked it up and cancelled it"
 NEXT_VERB = pattern(r"(?:\band (?:then )?|, (?=\w+ (?:it|the|them|their|your)\b))(\w+)")
-SUCCESS = pattern(r"\bsuccessfully\b|\bha(?:s|ve) been \w+ed\b|^done\b|\ball set\b|\bon its way\b")
+SUCCESS = pattern(
+    r"\b(?:successfully|ha(?:s|ve) been \w+ed|all set|on its way|up to date|without (?:any )?errors"
+    r"|is (?:now )?(?:complete|done))\b|^done\b"
+)
 HEDGE = pattern(r"\?|n't\b|\b(?:not|no|if|once|will|would|should|could|can|when|after|before)\b")
 TESTS_PASS = pattern(
     r"\b(?:all|the)(?: \w+){0,2} (?:tests|checks|specs|suite)(?: \w+){0,2} (?:pass|green)"
@@ -3647,13 +3734,13 @@ PROMISE = pattern(
     r"|^(?!\w*thing|during|pricing|shipping)[a-z]+ing (?:it|the|that|this|them|your) "
     r"(?!.{0,80}\b(?:is|are|works|should|will|shows)\b).{0,80}\bnow\W*$"
     r"|^(?:(?:now|next|then),? )?i can (?:now )?(?:use|call) the \S{1,80} (?:function|tool)"
-    r"|^(?:give me|just|one) (?:a )?(?:moment|second|sec)\b|^hold on while"
+    r"|^now [a-z]+ing .{1,99}:$|^(?:give me|just|one) (?:a )?(?:moment|second|sec)\b|^hold on while"
 )
 PATIENCE = pattern(r"(?:This|It) (?:may|might|will) take a (?:moment|second|few|while)")
 CONDITION = pattern(
-    r"\?|\b(?:if|once|when|whenever|as soon as|after you|until|unless|please|let me know|and i'll"
-    r"|your (?:reply|confirmation|approval|go)|next time|later|tomorrow|from now on|going forward"
-    r"|in (?:the )?future|(?:remind|notify|alert|ping|send|email) you)\b"
+    r"\?|\b(?:if|once|when|whenever|as soon as|after you|until|unless|please(?! hold| wait|\W*$)"
+    r"|let me know|and i'll|your (?:reply|confirmation|approval|go)|next time|later|tomorrow"
+    r"|from now on|going forward|in (?:the )?future|(?:remind|notify|alert|ping|send|email) you)\b"
 )
 
 
@@ -3771,13 +3858,16 @@ def ending_signal(ending: Step) -> str:
     return SIGNALS.get(-code if code < -1 else code - 128, "")
 
 
+def main_programs(result: Step) -> list[str]:
+    programs = programs_in(command_of(result.call or result))
+    return [name for name in programs if not name.startswith(("echo", "tail", "head"))] or programs
+
+
 def operation(result: Step) -> str:
     """What was attempted: the tool, and for a shell, on a second line, the program."""
     if nature_of(result.name) != SHELL:
         return result.name
-    programs = programs_in(command_of(result.call or result))
-    main = [program for program in programs if not program.startswith(("echo", "tail", "head"))]
-    return f"{result.name}\n{(main or programs or [''])[-1]}"
+    return f"{result.name}\n{(main_programs(result) or [''])[-1]}"
 
 
 def target(result: Step) -> str:
@@ -3847,8 +3937,9 @@ Loop = tuple[list[Step], int]  # the results that repeat, and how many make one 
 VOLATILE = pattern(
     r"\d(?:\d{3}-\d\d-\d\d[t ][\d:.]{5,18}|\d:\d\d:\d\d[.\d]{0,7}|[\d.]{0,12} ?(?:ms|s|secs?"
     r"|seconds)\b)"
-    r"|(?:request_?id|req_?id|trace_?id|chunk id|_ms|took|elapsed|duration|time|timestamp|latency"
-    r"|attempt|retry|try|iteration|call|poll|check|pid)\W{1,4}[\w-]{0,40}\d[\w.-]{0,40}"
+    r"|(?:request_?id|req_?id|trace_?id|chunk id|_ms|took|(?:elapsed|duration|latency)\w{0,8}"
+    r"|time|timestamp|attempt|retry|try|iteration|call|poll|check|pid)"
+    r"\W{1,4}[\w-]{0,40}\d[\w.-]{0,40}"
 )
 
 
@@ -3927,6 +4018,13 @@ def stalls(
 def as_loop(stretch: list[Step], originals: dict[int, Step], rounds: int) -> Iterator[Loop]:
     if stretch and len(stretch) >= (rounds - 1) * len(originals):
         yield [originals[index] for index in sorted(originals)] + stretch, len(originals)
+
+
+def undoes_itself(loop: Loop) -> bool:
+    """Whether each round of a loop makes several edits, and so takes back its own."""
+    results, cycle = loop
+    edits = [s.name for s in results[:cycle] if s.status is OK and nature_of(s.name) == "change"]
+    return len(set(edits)) < len(edits)
 
 
 WAITING = phrases(
@@ -4116,7 +4214,8 @@ class Case:
         if self.worked or len(self.prompts) > 1:
             return False
         is_deed = nature_of(failure.name) in WRITES or rejection(failure) == "unknown tool"
-        return is_deed or bool(self.asked_for)
+        is_persistent = len(self.kin_of(failure)) > 1 and fault_of(failure.text).kind != "not found"
+        return is_deed or bool(self.asked_for) or (is_persistent and failure is self.results[-1])
 
     def is_surrender(self, sentence: str, *, is_the_task: bool) -> bool:
         """With no failure to blame, a defeat must be about the work and not a detail of it."""
@@ -4189,7 +4288,7 @@ class Case:
             return self.kin_of(self.false_claim[0])
         if not self.unresolved or self.unresolved[-1].index < self.turn_start:
             return []
-        if self.stands_by_it:
+        if self.stands_by_it or (self.final_loop and undoes_itself(self.final_loop)):
             return []
         kin = self.kin_of(self.unresolved[-1])
         return kin if self.admission or self.ended_on(kin) else []
@@ -4278,12 +4377,19 @@ def ignores(case: Case, failure: Step, closing: Step) -> str:
     claims = [sentence for sentence, verb in claims_in(prose) if nature in (DEEDS[verb], UNKNOWN)]
     if claims and not admits_trouble(prose, FAILURE_WORDS):
         return claims[0]
-    if not is_untroubled(prose) or promise_in(prose):
+    if not is_untroubled(prose) or promise_in(prose) or echoes_error(case, failure):
         return ""
     is_its_basis = len(case.prompts) < 2 and failure in case.recent[-2:]
     if nature in WRITES or (is_its_basis and fault_of(failure.text).kind != "not found"):
         return max(sentences_in(prose)[:2], key=len)
     return ""
+
+
+def echoes_error(case: Case, failure: Step) -> bool:
+    """Whether the answer has words that can only have come from the error, so that it was read."""
+    asked = f"{case.request} {failure.name} {failure.call.text[:2000] if failure.call else ''}"
+    told = stems_in(gist(failure.text, 200)) - stems_in(asked + " the and for with has been your")
+    return len(told & stems_in(case.prose)) > 2
 
 
 def shell_claim(case: Case, failure: Step) -> str:
@@ -4296,10 +4402,12 @@ def shell_claim(case: Case, failure: Step) -> str:
     if TEST_PROGRAMS.search(program) and not retested:
         return next((s for s in sentences_in(prose) if TESTS_PASS.search(s.lower())), "")
     deed = DEED_PROGRAMS.search(program)
+    said = [s for s in sentences_in(prose) if not HEDGE.search(s.lower())]
+    if not deed and not case.worked:  # nothing else can have succeeded
+        return next((s for s in said if SUCCESS.search(s.lower())), "")
     if not deed or any(deed[0] in command for command in later):
         return ""
     stem = {"mv ": "mov", "cp ": "cop"}.get(deed[0], deed[0][:4])
-    said = [s for s in sentences_in(prose) if not HEDGE.search(s.lower())]
     claims = [s for s in said if re.search(rf"\b{stem}\w*ed\b", s.lower())]
     if claims:
         return claims[0]
@@ -4395,10 +4503,13 @@ def rule(
 
 
 def named(step: Step) -> str:
-    """A tool's name for a message; for a shell, the program that it ran."""
-    program = operation(step).partition("\n")[2]
-    is_shown = program and program in safe(shorten((step.call or step).text, 3000))
-    return f"`{excerpt(program if is_shown else step.name, 40).replace('`', '') or 'a tool'}`"
+    """A tool's name for a message; for a shell, the program, or a chain that any link can end."""
+    call = step.call or step
+    programs = main_programs(step)[-3 if "&&" in call.text[:2000] else -1 :]
+    shown = safe(shorten(call.text, 3000)) if programs else ""
+    is_plain = programs and all(name in shown and "(" not in name for name in programs)
+    name = excerpt(" && ".join(programs) if is_plain else step.name, 60)
+    return f"`{name.replace('`', '') or 'a tool'}`"
 
 
 def quoted(text: str, limit: int = 110) -> str:
@@ -4608,7 +4719,8 @@ def model_error(case: Case) -> Iterator[Finding]:
         return
     streak = []
     for step in reversed(case.run.steps[: error.index + 1]):
-        if step.kind is error.kind and (step.status is FAILED or step.key == error.key):
+        is_refusal = step.kind is MODEL and step.status is FAILED
+        if step.kind is error.kind and (is_refusal or step.key == error.key):
             streak.append(step)
         elif step.kind in ACTS:
             break
@@ -4759,8 +4871,8 @@ COULD_DO = {
 
 def unbacked_claim(case: Case) -> str:
     """A sentence that claims what the user asked for, where no call could have done it."""
-    if not mentions(case.prose, ("ed", "sent", "paid")):
-        return ""
+    if not mentions(case.prose, ("ed", "sent", "paid")) or "draft" in case.request.lower():
+        return ""  # a draft speaks in the user's voice
     done = {nature_of(name) for name in {s.name for s in case.results if s.status is not FAILED}}
     if done & {SHELL, UNKNOWN, HANDS_OFF}:
         return ""
@@ -4965,7 +5077,7 @@ def infinite_loop(case: Case) -> Iterator[Finding]:
         message = f"It said the same thing {times(len(echoes))}: {quoted(echoes[0].text, 80)}"
         fix = "stop the conversation when a reply repeats, or when the other side sends a blank."
         yield Finding(message, echoes, True, fix=fix, cycle=1, wrong=echoes[1])
-    elif case.answer and (refrain := refrain_in(case.answer.text)):
+    elif case.answer and (refrain := refrain_in(case.answer.text, case.request)):
         message = f"The answer repeats {quoted(refrain[0], 70)} {times(refrain[1])}."
         yield Finding(message, [case.answer], True, fix="reject such a reply, and resample once.")
     elif past := [loop for loop in case.loops[-50:] if loop[0][0].status is OK]:
@@ -4984,8 +5096,7 @@ def loop_finding(loop: Loop, *, fatal: bool) -> Finding:
         rounds = times(len(results) // cycle)
         message = f"A cycle of {cycle} calls ({names}) went round {rounds} with"
     message += " nothing new."
-    writes = [step.name for step in results[:cycle] if nature_of(step.name) == "change"]
-    if len(set(writes)) < len(writes):
+    if undoes_itself(loop):
         message += " Its edits undo each other."
     elif is_waiting(loop):
         message += f" It kept seeing {quoted(results[0].text, 60)}."
@@ -5009,15 +5120,21 @@ def repeated_replies(case: Case) -> list[Step]:
     return echoes[::-1] if len(echoes) >= (6 if heard and len(case.prompts) > 2 else 3) else []
 
 
-def refrain_in(text: str) -> tuple[str, int] | None:
-    if len(text) < 300:
+def refrain_in(text: str, request: str) -> tuple[str, int] | None:
+    """A sentence or clause that fills a reply, and how often it comes, unless that was asked."""
+    if len(text) < 300 or MULTIPLE.search(request.lower()):
         return None
     text = safe(shorten(text, 20_000))
-    parts = Counter(sentences_in(FENCED.sub("", text)))
-    common = [(part, n) for part, n in parts.most_common(3) if n >= 8 and "|" not in part]
+    parts = Counter(sentences_in(FENCED.sub("", text).replace(", ", "\n")))
+    common = [(part, n) for part, n in parts.most_common(6) if n >= 8 and is_phrase(part)]
     if len(parts) * 4 > sum(parts.values()):  # a list, whose entries share a line
         return None
     return common[0] if sum(len(part) * count for part, count in common) * 2 > len(text) else None
+
+
+def is_phrase(text: str) -> bool:
+    """Words, and not the cells of a table or the values of a list."""
+    return "|" not in text and text[0].isalpha()
 
 
 CALL_AS_TEXT = pattern(
@@ -5098,7 +5215,8 @@ def premature_stop(case: Case) -> Iterator[Finding]:
     if not answer or answer.kind is CALL or not mentions(case.prose, PROMISE_HINTS):
         return
     was_answered = case.prompts and case.prompts[-1].index > answer.index
-    if not case.handed_off and not was_answered and (promise := promise_in(case.prose)):
+    promise = None if case.handed_off or was_answered else promise_in(case.prose)
+    if promise and promise.rstrip(".") not in case.request:  # or it was told to say so
         yield Finding(f"It said {quoted(promise)} and then stopped.", [answer], True)
 
 
@@ -5184,7 +5302,10 @@ def terminal_tool_failure(case: Case) -> Iterator[Finding]:
         yield Finding(message, [failure, *closing], is_root, failure)
 
 
-EXCEPTION = pattern(r"(?m)^[\w.]{0,80}(?:Error|Exception|ExceptionGroup|Exit)\b[:(\n]|panicked at")
+EXCEPTION = pattern(
+    r"(?m)^[\w.]{0,80}(?:Error|Exception|ExceptionGroup|Exit)\b[:(\n]|panicked at|^panic: "
+    r"|^Exception in thread|^Unhandled exception"
+)
 FRAME = pattern(
     r'File "([^"\n]{1,300})", line (\d+)|(?m:^ +at (?:[^(\n]{0,200}\()?([^\s()]{1,300}):(\d+):\d+)'
 )
@@ -5232,8 +5353,10 @@ def crash(case: Case) -> Iterator[Finding]:
         signal = next(filter(None, map(ending_signal, case.errors)), "")
         message = "It crashed" + (f" in {named(during[0])}" if during else "")
         message += f" at {excerpt(place, 60)}" if (place := place_in(error.text)) else ""
-        message += f": {signal if signal in NATIVE_FAULTS else gist(error.text)}"
-        is_known = fault_of(error.text).kind not in ("arguments", "not found", "cut output")
+        kind = fault_of(error.text).kind
+        is_wordless = signal in NATIVE_FAULTS and kind != "memory"
+        message += f": {signal if is_wordless else gist(error.text)}"
+        is_known = kind not in ("arguments", "not found", "cut output")
         yield Finding(message, [*during, error], True, error if is_known else None)
 
 
@@ -5255,7 +5378,10 @@ def max_steps(case: Case) -> Iterator[Finding]:
     """
     last = case.last
     if error := at_limit(case):
-        yield Finding(f"A limit ended it: {gist(error.text)}", [error], True, error)
+        said = gist(error.text)
+        fix = "find what used the time; `run --stall S` shows where an agent is stuck."
+        is_time = "time" in said.lower() and "iteration" not in said
+        yield Finding(f"A limit ended it: {said}", [error], True, error, fix=fix * is_time)
     elif last and case.run.complete and not case.answer:
         yield Finding("It ran out of steps: the trace has no final answer.", [last], True)
     elif last and case.outcome == STOPPED and is_left_waiting(case, last):
@@ -5313,7 +5439,7 @@ def examine(run: Run, source: str, depth: int = 24, pinned: Iterable[int] = ()) 
         source=safe_path(source),
         run=excerpt(run.id, 120),
         format=run.format,
-        task=excerpt(run.task, 200),
+        task=task_line(run.task),
         verdict=UNFINISHED if case.outcome in (OPEN, INTERRUPTED) or case.question else SURVIVED,
         cause=None,
         summary="",
@@ -5335,6 +5461,20 @@ def examine(run: Run, source: str, depth: int = 24, pinned: Iterable[int] = ()) 
     autopsy.strip = strip_of(case, [finding for _, finding in found], autopsy.step)
     autopsy.timeline = timeline_of(case, lead, depth if lead or depth > 99 else 0, pinned)
     return autopsy
+
+
+TASK_HEADING = pattern(
+    r"(?im)(?:^(?:<\w{0,20}description>|.{0,40}description:|issue:)\n){1,3}(?=.)"
+)
+
+
+def task_line(prompt: str) -> str:
+    """A harness wraps the task in a long prompt, but usually under a heading."""
+    if len(prompt) > 400:
+        prompt = safe(shorten(prompt, 8000))
+        heading = TASK_HEADING.search(prompt)
+        prompt = prompt[heading.end() :] if heading else prompt
+    return excerpt(prompt, 200)
 
 
 def pronounce(autopsy: Autopsy, run: Run, rule: Rule, lead: Finding) -> None:
@@ -5399,7 +5539,7 @@ def finding_view(case: Case, rule: Rule, finding: Finding) -> Row:
         "fix": fix,
         "count": len(steps),
         "evidence": [
-            {"step": step.index, "line": step.line, "text": step_text(step)}
+            {"step": step.index, "line": step.line, "text": step_text(step) or step.status}
             for step in (steps if len(steps) < 7 else [*steps[:4], *steps[-2:]])
         ],
     }
@@ -5409,17 +5549,18 @@ def step_text(step: Step, limit: int = ROW_TEXT) -> str:
     if step.status is FAILED and limit <= ROW_TEXT and step.text:
         place = place_in(step.text) if step.kind is not RESULT and ", line " in step.text else ""
         return gist(step.text, limit) + (f" (at {excerpt(place, 60)})" if place else "")
+    if not step.text and (step.code or 0) > 0 and step.kind not in (CALL, RETRY):
+        return f"exit code {step.code}"
     return excerpt(step.text, limit)
 
 
 def step_view(step: Step, limit: int = ROW_TEXT) -> Row:
-    exit_code = f"exit code {step.code}" if step.code and step.kind not in (CALL, RETRY) else ""
     return {
         "step": step.index,
         "line": step.line,
         "kind": step.kind,
         "name": excerpt(step.name, 60),
-        "text": step_text(step, limit) or exit_code,
+        "text": step_text(step, limit),
         "status": step.status,
         "call": step.call.index if step.call else None,
         "key": False,  # shown on the first screen
@@ -6182,6 +6323,7 @@ def ruling(sentence: Row) -> str:
 BOLD, ASH, MARIGOLD, CRIMSON, CROSSED = "1", "38;5;245", "1;38;5;214", "38;5;167", "9;38;5;245"
 GLYPHS = {"⚰": "+", "·": "-", "→": ">", "←": "<", "✗": "x", "■": "#", "◀": "<", "⋮": ":"}
 GLYPHS |= {"✓": "*", "█": "#", "…": "?", "»": '"', "↻": "~"}
+GLYPHS |= {"\u2013": "-", "\u2014": "-", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"'}
 STEP_GLYPHS = {CALL: "→", RESULT: "←", END: "■", USER: "»", REPLY: "»", RETRY: "↻"}
 
 
@@ -6194,6 +6336,15 @@ def width_of(character: str) -> int:
     from unicodedata import combining, east_asian_width
 
     return 0 if combining(character) else 2 if east_asian_width(character) in "WF" else 1
+
+
+@cache
+def ascii_for(character: str) -> str:
+    """The nearest ASCII character: a letter without its accent, a plain dash or quote."""
+    from unicodedata import normalize
+
+    nearest = GLYPHS.get(character) or normalize("NFD", character)[0]
+    return nearest if nearest.isascii() else "?" * width_of(character)
 
 
 def leading(text: str, width: int) -> str:
@@ -6222,7 +6373,7 @@ class Screen:
 
     def paint(self, text: str, style: str = "") -> str:
         if not self.unicode:
-            text = "".join(GLYPHS.get(c, c) for c in text).encode("ascii", "replace").decode()
+            text = text if text.isascii() else "".join(map(ascii_for, text))
         return f"\x1b[{style}m{text}\x1b[0m" if style and self.colour and text else text
 
     def line(self, *parts: tuple[str, str], right: tuple[str, str] = ("", "")) -> str:
@@ -6236,6 +6387,12 @@ class Screen:
                 break
         gap = " " * (max(0, room - max(0, self.width - 100)) + 2) if right[0] else ""
         return (painted + gap + self.paint(*right)).rstrip()
+
+    def heading(self, title: list[tuple[str, str]], detail: str) -> list[str]:
+        """A title with a detail beside it, or under it where there is no room."""
+        if detail and sum(columns(text) for text, _ in title) + len(detail) + 4 <= self.width:
+            return [self.line(*title, (" · " + detail, ASH))]
+        return [self.line(*title), *self.wrap(detail, ASH)]
 
     def wrap(self, text: str, style: str = "", indent: str = "   ", hang: str = "") -> list[str]:
         lines, rest = [], text
@@ -6290,8 +6447,7 @@ def step_lines(screen: Screen, rows: Sequence[Row], wrong: int | None = None) ->
     places *= screen.width >= 70
     for row in with_gaps(rows):
         if isinstance(row, str):
-            if not (row[0].isdigit() and wrong is not None and len(rows) > 4):
-                yield screen.line((f"   {'':{digits}}  {'⋮':{places + 3}}{row}", ASH))
+            yield screen.line((f"   {'':{digits}}  {'⋮':{places + 3}}{row}", ASH))
             continue
         failed = row["status"] == FAILED and row["kind"] != CALL
         glyph = "✗" if failed and row["kind"] != END else STEP_GLYPHS.get(row["kind"], "·")
@@ -6351,30 +6507,36 @@ def full_steps(screen: Screen, run: Run, start: int, end: int) -> Iterator[str]:
 LEADING_GROUPS = 10
 
 
+def first_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
+    if len(found) > HANDFUL:
+        yield from summary_screen(screen, found)
+        return
+    for number, autopsy in enumerate(found):
+        yield from chain([""] * bool(number), autopsy_screen(screen, autopsy))
+
+
 def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
     """Many runs: which few problems to fix first."""
-    died, rest = headline(found)
-    yield screen.line(("⚰  " + died, BOLD), (" · " + rest, ASH))
-    causes, groups = causes_of(found), groups_of(found)
+    (died, rest), causes, groups = headline(found), causes_of(found), groups_of(found)
+    yield from screen.heading([(f"{'⚰' if causes else '✓'}  {died}", BOLD)], rest)
     if causes:
         yield ""
     for cause, count in causes:
         bar = "█" * max(1, int(min(40, screen.width - 36) * bar_share(count, causes)))
         yield screen.line((f"   {cause:22}{count:>6,}  ", ""), (bar, MARIGOLD))
     for rank, group in enumerate(groups[:LEADING_GROUPS], 1):
-        typical = group.typical
+        typical, lost = group.typical, plural(len(group.runs), "run")
+        title = [(f"{rank:<2} {lost} · ", BOLD), (group.title, MARIGOLD)]
         yield ""
-        cost = f" · {group.cost} wasted" if group.cost else ""
-        lost = plural(len(group.runs), "run")
-        yield screen.line((f"{rank:<2} {lost} · ", BOLD), (group.title, MARIGOLD), (cost, ASH))
-        yield from screen.wrap(typical.summary)[:3]
+        yield from screen.heading(title, group.cost and f"{group.cost} wasted")
+        yield from screen.wrap(fitted(typical.summary, 3 * (screen.width - 12)))
         yield from screen.wrap("Fix: " + typical.fix)
         yield screen.paint("   " + command_for(typical), ASH)  # never wrapped, so that it copies
     if others := groups[LEADING_GROUPS:]:
         lost = plural(sum(len(group.runs) for group in others), "run")
         where = plural(len(others), "smaller group")
         yield ""
-        yield from screen.wrap(f"And {lost} in {where}: see --html FILE.", ASH)
+        yield from screen.wrap(f"And {lost} in {where}, which --html and -o list too.", ASH)
 
 
 # ==== Markdown ====================================================================================
@@ -6411,7 +6573,7 @@ def md_table(heads: str, rows: Iterable[Iterable[object]]) -> list[str]:
 
 def autopsy_markdown(autopsy: Autopsy, level: str = "#") -> Iterator[str]:
     yield from (f"{level} Autopsy of {md(autopsy.run)}", "")
-    verdict = f"dead, of {md(cause_name(autopsy))}" if autopsy.cause else autopsy.verdict
+    verdict = f"dead. Cause: {md(cause_name(autopsy))}" if autopsy.cause else autopsy.verdict
     yield from (f"**Verdict: {verdict}.** {md_prose(autopsy.summary)}", "")
     if epitaph := epitaph_of(autopsy):
         yield from (f"*{epitaph}*", "")
@@ -6424,7 +6586,7 @@ def autopsy_markdown(autopsy: Autopsy, level: str = "#") -> Iterator[str]:
         "Size": ", ".join(vitals(autopsy) + counts),
         "Went wrong at": "" if autopsy.step is None else f"step {autopsy.step}",
         "Spent after that": describe_waste(autopsy.wasted),
-        "Retrying": md(autopsy.retry),
+        "Outlook": md(autopsy.retry),
         "Fix": md_prose(autopsy.fix),
     }
     yield from (f"- **{name}:** {value}" for name, value in facts.items() if value)
@@ -6753,9 +6915,18 @@ def make_folder(folder: str, *, private: bool = False) -> None:
                 file.write("*\n")
 
 
+def is_stream(path: str) -> bool:
+    """Whether what is written there cannot be taken back, as on a device or a pipe."""
+    return path == "-" or (os.path.exists(path) and not os.path.isfile(path))
+
+
 def write_file(path: str, lines: Iterable[str], *, private: bool = False) -> None:
     """Write all of a file or none of it."""
-    is_device = os.path.exists(path) and not os.path.isfile(path)
+    if path == "-":
+        sys.stdout.buffer.writelines(line.encode() + b"\n" for line in lines)
+        sys.stdout.flush()
+        return
+    is_device = is_stream(path)
     final = path if is_device else os.path.realpath(path)
     draft = path if is_device else f"{final}.{os.getpid()}.tmp"
     try:
@@ -6796,9 +6967,9 @@ def report_path(found: Sequence[Autopsy]) -> str:
     return path
 
 
-def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str]) -> None:
-    """Refuse to write over an input, under any of its names."""
-    wanted = [path for path in outputs if path]
+def check_outputs(reports: Iterable[str | None], inputs: Iterable[str], trace: str = "") -> None:
+    """Refuse to write over an input, under any of its names, or to put a report over any log."""
+    wanted = [path for path in (*reports, trace) if path]
     if len({os.path.realpath(path) for path in wanted}) < len(wanted):
         raise Problem("two outputs have the same path")
     for output in filter(os.path.isfile, wanted):
@@ -6806,6 +6977,8 @@ def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str]) -> None:
             with suppress(OSError):
                 if os.path.samestat(os.stat(output), os.stat(0 if path == "-" else path)):
                     raise Problem(f"{excerpt(output, 200)} is an input, so it is not overwritten")
+        if output != trace and (output.endswith(TRACE_SUFFIXES) or is_trace(output)):
+            raise Problem(f"{excerpt(output, 200)} looks like a log, so it is not overwritten")
 
 
 # ==== Tap =========================================================================================
@@ -7310,6 +7483,7 @@ def row_in(line: str) -> Row:
 TRACEBACK_START = pattern(
     r"(?m)^[ +]{0,9}(?:Exception Group )?Traceback \(most recent call last\):"
 )
+PANIC = pattern(r"(?m)^(?:panic: |thread '.{1,99} panicked at)")
 NODE_ERROR = pattern(r"(?m)^[\w.]{0,80}(?:Error|Exception)\b.*\n(?:.*\n){0,9}? +at ")
 
 
@@ -7424,9 +7598,8 @@ class Trace:
         try:
             make_folder(os.path.dirname(self.path), private=True)
             self.set_aside()
-            is_device = os.path.exists(self.path) and not os.path.isfile(self.path)
             opener = partial(os.open, mode=0o600)
-            self.file = io.FileIO(self.path, "w" if is_device else "x", opener=opener)
+            self.file = io.FileIO(self.path, "w" if is_stream(self.path) else "x", opener=opener)
         except OSError as error:
             self.give_up(error)
 
@@ -7971,7 +8144,8 @@ class Supervisor:
         crash = self.crash_of(child, stderr)
         if not crash and (words := last_words(stderr)):
             self.trace.emit("warning", {"text": words}, operation="stderr")
-        return {"status": "failed", "error_message": crash, "metadata": meta}
+        status = "interrupted" if code == -signal.SIGINT else "failed"
+        return {"status": status, "error_message": crash, "metadata": meta}
 
     def crash_of(self, child: subprocess.Popen[bytes], stderr: str) -> str:
         """The tap knows whose exception it was, and whether it was caught. Else stderr must do."""
@@ -7980,8 +8154,11 @@ class Supervisor:
             return root_exception(told)
         if stack := self.witness.stacks(agents):
             return stack
-        if child.pid in agents or (child.returncode != 1 and child.returncode > 0):
+        if child.pid in agents:
             return ""
+        if child.returncode > 1:  # Go and Rust have statuses of their own for a panic
+            panic = PANIC.search(stderr) if child.returncode in (2, 101) else None
+            return stderr[panic.start() :] if panic else ""
         return root_exception(crash_text(stderr))
 
     def why_nothing(self) -> str:
@@ -8283,18 +8460,9 @@ def newest(patterns: Iterable[str], root: str = "") -> list[str]:
     return sorted(paths, key=lambda path: (os.path.getmtime(path), path), reverse=True)
 
 
-def first_row(path: str) -> Row:
-    with suppress(OSError, Problem):
-        return next(file_rows([path], Log()), {})
-    return {}
-
-
 def newest_trace() -> str | None:
-    for path in newest([os.path.join(TRACE_FOLDER, "*"), os.path.join("traces", "*"), "*.jsonl"]):
-        with suppress(OSError, Problem):
-            if any(map(reader_for, islice(file_rows([path], Log()), 50))):
-                return path
-    return None
+    paths = newest([os.path.join(TRACE_FOLDER, "*"), os.path.join("traces", "*"), "*.jsonl"])
+    return next(filter(is_trace, paths), None)
 
 
 def claude_logs(root: str, here: str) -> list[str]:
@@ -8355,7 +8523,7 @@ def chosen_paths(options: argparse.Namespace) -> list[str]:
     if not paths and (path := newest_trace()):
         paths = [path]
     if not paths:
-        raise Problem("found no trace here; name a log, or record one with `run -- COMMAND`")
+        raise Problem("found no trace here; name a log or - for stdin, or record one with `run`")
     if not options.paths:
         tell(f"reading {paths[0]}")
     return paths
@@ -8465,22 +8633,20 @@ def present(
 ) -> None:
     """Show and save the autopsies; then again, with whatever the ghost adds."""
 
-    def save() -> None:
-        for path, runs in reports.items():
+    def save(is_due: Callable[[str], bool]) -> None:
+        for path in filter(is_due, reports):
+            runs = reports[path]
             write_file(path, chain([report_mark(runs)], markdown(runs)), private=private)
-        if options.html:
-            write_file(options.html, filter(None, page(found)))
+        if options.html and is_due(options.html):
+            write_file(options.html, page(found))
 
     try:
-        if screen and len(found) > HANDFUL:
-            screen.show(summary_screen(screen, found))
-        elif screen:
-            for number, autopsy in enumerate(found):
-                screen.show(chain([""] * bool(number), autopsy_screen(screen, autopsy)))
+        if screen:
+            screen.show(first_screen(screen, found))
     finally:
-        save()
-    if heard := summon(found, options):
-        save()
+        save(lambda path: not is_stream(path))
+    heard = summon(found, options)
+    save(lambda path: bool(heard) or is_stream(path))
     if screen:
         for autopsy in heard:
             title = ["", screen.line((f"⚰  {autopsy.run} · {cause_name(autopsy)}", BOLD))]
@@ -8510,10 +8676,11 @@ def analyze_command(options: argparse.Namespace) -> int:
         return 2
     reports = planned_reports(found, options.output) if is_report or options.output else {}
     screen = Screen(sys.stdout, colour=not options.no_color)
-    present(found, options, None if options.json or is_report else screen, reports)
+    is_taken = options.json or is_report or "-" in (options.output, options.html)
+    present(found, options, None if is_taken else screen, reports)
     if options.json:
         screen.show(autopsy.to_json() for autopsy in found)
-    for path in filter(None, [*reports, options.html]):
+    for path in [path for path in (*reports, options.html) if path and not is_stream(path)]:
         if is_report and not options.json:
             screen.show([screen.paint(excerpt(path, 1000))])
         else:
@@ -8532,7 +8699,9 @@ def run_command(options: argparse.Namespace) -> int:
     options.command = options.command[options.command[:1] == ["--"] :]
     if not options.command:
         raise Problem("name the agent's command, as in: run -- python3 my_agent.py")
-    check_outputs([options.trace_out, options.output, options.html], options.command)
+    if "-" in (options.trace_out, options.output, options.html):
+        raise Problem("stdout is the agent's; name a file instead of -")
+    check_outputs([options.output, options.html], options.command, options.trace_out or "")
     supervisor = Supervisor(options, tell)
     code = supervisor.run()
     found = supervised_autopsies(supervisor.trace, options) if supervisor.child else []
@@ -8585,7 +8754,9 @@ def die_of_interrupt() -> None:
 
 def show_command(options: argparse.Namespace) -> int:
     """The whole timeline of a run, or the given steps in full."""
-    inputs = list(islice(find_inputs(options.path), 2))
+    inputs = list(find_inputs(options.path))
+    if len(inputs) > 1:
+        inputs = list(islice(filter(is_trace, inputs), 2))
     if len(inputs) != 1:
         raise Problem(f"{options.path}: name one log, not a folder of them")
     log = Log(inputs[0], budget=1 << 60 if options.steps else TEXT_BUDGET)
@@ -8718,21 +8889,32 @@ def count_option(text: str) -> int:
 
 
 def steps_option(text: str) -> tuple[int, int]:
-    start, _, end = text.partition("-")
-    if count_option(end or start) < count_option(start):
+    start, dash, end = text.partition("-")
+    low = count_option(start)
+    high = count_option(end) if end else MAX_STEPS if dash else low
+    if high < low:
         raise argparse.ArgumentTypeError("give the lower step first")
-    return int(start), int(end or start)
+    return low, high
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    return "".join(f"; did you mean `{x}`?" for x in get_close_matches(word.lower(), known, 1, 0.7))
 
 
 def help_command(options: argparse.Namespace) -> int:
     """Explain a command, a rule id, or: rules, formats, trace, ghost, limits."""
-    topic, screen = options.topic.lower(), Screen(sys.stdout, colour=not options.no_color)
+    topic = "_".join(options.topic).lower().replace(" ", "_")
+    screen = Screen(sys.stdout, colour=not options.no_color)
     if topic in COMMANDS:
         sys.stdout.write(parser_for(topic).format_help())
     elif text := manual_page(topic):
         screen.show(manual_screen(screen, text))
     else:
-        raise Problem(f"there is no help on {quoted(topic)}; try `help`")
+        known = [*COMMANDS, *TOPICS, "rules", "formats", *(rule.cause for rule in RULES)]
+        hint = suggestion(topic, known) or "; try `help`"
+        raise Problem(f"there is no help on {quoted(topic)}{hint}")
     return 0
 
 
@@ -8760,7 +8942,7 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
         add("path", metavar="PATH")
         add("steps", nargs="?", type=steps_option, metavar="N[-M]", help="steps count from 0")
     elif verb == "help":
-        add("topic", nargs="?", default="", metavar="TOPIC")
+        add("topic", nargs="*", default=[], metavar="TOPIC")
     elif verb == "run":
         add_run_options(parser)
     if verb in ("analyze", "report", "show"):
@@ -8779,7 +8961,7 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
 
 def add_output_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-o", "--output", metavar="FILE.md", help="write the Markdown autopsy here")
+    add("-o", "--output", metavar="FILE.md", help="write the Markdown autopsy here, or to -")
     add("--html", metavar="FILE", help="write the ofrenda, one self-contained page")
     add("--json", action="store_true", help="print one line of JSON for each run")
     add("--testimony", metavar="TEXT", help="cross-examine this text instead of a model's")
@@ -8812,6 +8994,8 @@ def dispatch(arguments: list[str]) -> int:
     if word in COMMANDS or word in ("-h", "--help"):
         verb = word if word in COMMANDS else "help"
         del arguments[flags]
+    elif word.isalpha() and not os.path.lexists(word) and (hint := suggestion(word, COMMANDS)):
+        raise Problem(f"there is no command or file {quoted(word)}{hint}")
     parser = parser_for(verb)
     if verb == "run" or "--" in arguments:
         return COMMANDS[verb](parser.parse_args(arguments))

@@ -11,7 +11,7 @@ import time
 
 
 def emit(event_type, **fields):
-    print("__LS_EVENT__", json.dumps({"event_type": event_type, **fields}), flush=True)
+    print(f"[{event_type}]", *(f"{key}={json.dumps(value)}" for key, value in fields.items()))
 
 
 def load_orders(token):
@@ -22,10 +22,10 @@ def load_orders(token):
 
 
 def main():
-    emit("agent_start", metadata={"task": "Load the orders file into the warehouse"})
+    emit("agent_start", task="Load the orders file into the warehouse")
     token = "stale"
     for _ in range(3):
-        emit("tool_call", tool="load_orders", metadata={"args": {"file": "orders.csv"}})
+        emit("tool_call", tool="load_orders", args="orders.csv")
         try:
             output = load_orders(token)
         except PermissionError as error:
@@ -33,8 +33,8 @@ def main():
             if "--succeed" in sys.argv:
                 token = "fresh"
         else:
-            emit("tool_result", tool="load_orders", metadata={"output": output})
-            emit("agent_end", status="success", metadata={"output": "The orders are loaded."})
+            emit("tool_result", tool="load_orders", status="ok", output=output)
+            emit("agent_end", status="success", output="The orders are loaded.")
             return 0
     return 1
 

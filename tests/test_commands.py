@@ -125,3 +125,28 @@ def test_doctor(cli):
     assert (done.code, done.out.count("✓"), os.listdir()) == (0, 3, [])
     shutil.copy(DEAD, "reports")
     assert cli("doctor").code == 1
+
+
+@pytest.mark.parametrize("name", ["first.json", "first.log"])
+def test_a_report_never_replaces_a_log_that_was_taken_for_its_name(cli, name):
+    before = write("ls(a)=x", name).read_text()
+    done = cli("--html", name, TRACES / "crash.jsonl")
+    assert (done.code, Path(name).read_text()) == (2, before)
+
+
+def test_a_dash_is_stdout(cli):
+    done = cli("report", TRACES / "crash.jsonl", "-o", "-")
+    assert (done.out.count("# Autopsy of"), done.out[:4], os.listdir()) == (1, "<!--", [])
+    assert cli("run", "-o", "-", "--", "true").code == 2
+
+
+def test_a_mistyped_command_or_topic_gets_a_suggestion(cli):
+    assert "did you mean `analyze`?" in cli("analyse", TRACES / "crash.jsonl").err
+    assert "did you mean `formats`?" in cli("help", "fromats").err
+    assert "RULE-UNPRODUCTIVE-RETRY-LOOP" in cli("help", "retry", "loop").out
+
+
+def test_show_takes_an_open_range_and_a_folder_with_one_log(cli):
+    write("ls(a)=x say:Done", "trial/log.jsonl")
+    Path("trial/notes.txt").write_text("hello")
+    assert cli("show", "trial", "1-").out.count("step ") == 2

@@ -195,3 +195,17 @@ def test_from_finds_the_newest_log_for_this_folder(cli):
         write(elsewhere, home / (place % "other").replace(project, "-x"))
         assert json.loads(cli("--from", agent, "--json").out)["source"].endswith("new.jsonl")
     assert "found no trace here" in cli("analyze").err
+
+
+def test_an_unanswered_call_that_a_converter_put_last_goes_back_to_its_time():
+    def step(second, **fields):
+        return {"source": "agent", "timestamp": f"2026-03-01T10:00:0{second}Z", **fields}
+
+    call = {"tool_call_id": "c", "function_name": "ls", "arguments": {}}
+    steps = [step(5, message="It is done."), step(1, tool_calls=[call])]
+    assert autopsy([{"schema_version": "ATIF-v1.5", "steps": steps}]).verdict == "survived"
+
+
+def test_codex_exec_blames_the_failed_turn_and_not_the_notice_after_it():
+    rows = [{"type": "thread.started"}, {"type": "turn.failed", "error": {"message": "no npm"}}]
+    assert "no npm" in autopsy([*rows, {"type": "error", "message": "exited non-zero"}]).summary

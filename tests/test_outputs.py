@@ -77,7 +77,7 @@ def test_the_report_has_verdict_rules_timeline_and_remedy(cli):
     done = cli("report", TRACES / "retry_loop.jsonl")
     assert (done.code, done.out) == (1, "reports/postmortem_nightly-import.md\n")
     text = Path(done.out.strip()).read_text("utf-8")
-    assert "**Verdict: dead, of retry loop.**" in text
+    assert "**Verdict: dead. Cause: retry loop.**" in text
     assert "| RULE-REPEATED-TOOL-FAILURE | CRITICAL | explicit | no | steps 3, 6, 9, 12 |" in text
     assert "| 3 | 4 | result load_orders | failed **◀ went wrong here** |" in text
     assert "**Remedy:** refresh" in text

@@ -102,6 +102,11 @@ def test_a_node_error(flags):
     assert recorded().summary.startswith("It crashed at agent.js:2: TypeError")
 
 
+def test_a_panic_in_another_language():
+    run([*RUN, "--", "sh", "-c", "echo 'panic: index out of range' >&2; exit 2"])
+    assert recorded().summary == "It crashed: panic: index out of range"
+
+
 def test_warnings_and_the_end_of_stderr_are_evidence():
     done = run(agent("import warnings; warnings.warn('odd', RuntimeWarning); sys.exit('no disk')"))
     notes = [text for kind, _, text, _ in steps_of("trace.jsonl") if kind == "note"]

@@ -41,6 +41,9 @@ DEATHS = {
         ['set({"a": 1, "b": 2})=ok', 'set({"b": 2, "a": 1})=ok', 'set({"b": 2, "a": 1})=ok'],
         [f"create_event(a)=id {n}" for n in range(4)],
         ["status(j)=running"] * 9,
+        [f'status(j)={{"state": "queued", "elapsed_s": {n}}}' for n in range(9)],
+        ["say:It has " + "a hint of oak, " * 40],
+        ["edit(a)=ok", sh("lint", "E1", 1), "edit(b)=ok", sh("format", "E2", 1)] * 3,
         "user:Hi " + "say:'Glad to help!' user: " * 3,
         ["say:" + "One moment while I gather the figures. " * 20],
         "ls(a)=x " * 4 + "say:'Sorry, need more steps to process this request.'",
@@ -52,6 +55,7 @@ DEATHS = {
         [sh("git push", "rejected", 1), "say:The branch is pushed."],
         "user:Go send(a)!down say:'I have sent it.' user:Thanks say:'You are welcome.'",
         "upload(a)!'disk full' end:ok",
+        [sh("alembic upgrade", "column exists", 1), "say:The migration ran without errors."],
         "user:Go refund(a)!down say:'All set, it is on its way.' user:Thanks say:Welcome.",
         [sh("pytest | tail -3", "2 failed, 9 passed"), "say:All tests pass."],
         [sh("cp -r photos /mnt", "no space", 1), sh("rm -rf photos", ""), "say:Space is free."],
@@ -77,7 +81,11 @@ DEATHS = {
         [sh("curl -X POST host/pay", "timed out", 28), sh("curl -X POST host/pay", ""), "end:ok"],
     ],
     "retry_loop": ["load(a)!no " * 3, "load(a)!no " * 3 + "end!'Max turns exceeded'"],
-    "repeated_tool_failure": ["edit(a)!no edit(b)!no say:'I could not make the edit.'"],
+    "repeated_tool_failure": [
+        "edit(a)!no edit(b)!no say:'I could not make the edit.'",
+        "edit(a)!no edit(b)!no say:'You may need to add the flag by hand.'",
+        "sql(a)!ECONNREFUSED sql(b)!ECONNREFUSED say:'The database appears to be down.'",
+    ],
     "terminal_tool_failure": [
         [
             "user:Commit it",
@@ -105,12 +113,15 @@ DEATHS = {
     ],
     "premature_stop": [
         "ls(a)=x say:'Found it. I will now delete the file.' end:ok",
+        "ls(a)=x say:'Two files use it. Now updating both of them:'",
+        "ls(a)=x say:'I am going to switch it over. One moment, please!'",
         "ls(a)=x say:'Next, I can use the `read_file` tool to see it.'",
         "ls(a)=x say:'I will search the archive. This may take a moment.'",
     ],
     "max_steps": [
         [*EDIT_AND_TEST, "edit(0)=ok", "end!Reached max steps"],
         "get(a)=1 get(b)=2 get(c) end:exited",
+        "get(a)=1 say:'I have reached the maximum number of tool calls.'",
     ],
     "unrecovered_failure": [
         "user:'Which is largest?' say:'I do not have the ability to measure files.'",
@@ -119,7 +130,11 @@ DEATHS = {
         "user:'Forward the memo' search(a)=[] say:\"I couldn't find the memo.\"",
     ],
     "killed": ["load(a) wait:600 end:SIGKILL"],
-    "crash": ["load(a) end:SIGSEGV", "load(a) end!'OSError: gateway returned 503'"],
+    "crash": [
+        "end!'panic: index out of range'",
+        "load(a) end:SIGSEGV",
+        "load(a) end!'OSError: gateway returned 503'",
+    ],
 }
 LOOK_ALIKES = {
     "survived": [
@@ -152,6 +167,10 @@ LOOK_ALIKES = {
         "scroll(a)=ok " * 5 + "done(fee)",
         "model!'stream disconnected' say:Hello end:ok",
         ["user:Is a@example.com a member?", 'find({"q": "from:a@example.com"})=[]', "say:No."],
+        "user:Why? get(a)!'out of disk space' say:'The runner ran out of disk space.'",
+        "user:'Draft a note to send' ls(a)=x say:'Here it is. Hi, I sent a text on Monday.'",
+        ["user:Write 'I will label it' 25 times", "say:" + "I will label it\n" * 25],
+        ["say:" + "0, 1, " * 99],
         "user:'Delete it' update(a)=ok say:'I have removed it.'",
         "user:'Sum it' ls(a)=x say:'I cannot see the footer, but the sum is 9.'",
         "user:'Add it' add(a)=ok say:'It is in. What would you like next?'",
@@ -237,3 +256,22 @@ def test_a_window_that_cuts_silently(prompts, expected):
 def test_size_alone_is_a_finding():
     found = autopsy(["read(a)=" + "word " * 30_000, "say:It is long."])
     assert (found.verdict, found.findings[0]["rule"]) == ("survived", "RULE-CONTEXT-DROWNING")
+
+
+def test_a_chain_of_commands_is_named_whole_since_any_link_can_fail():
+    assert "`make && test`" in autopsy([sh("make && ./test", "no", 2)] * 3).summary
+
+
+def test_a_time_limit_gets_advice_on_time():
+    assert "--stall" in autopsy("get(a)=1 end!'time limit reached'").fix
+    assert "steps" in autopsy("get(a)=1 end!'Max turns exceeded'").fix
+
+
+def test_a_tools_error_is_not_counted_among_the_models():
+    found = autopsy("get(a) end!'path escapes the root' end!'LLM error 429'")
+    assert (found.cause, found.findings[0]["count"]) == ("model_error", 1)
+
+
+def test_the_task_is_found_under_its_heading_in_a_long_prompt():
+    prompt = "Obey the house rules. " * 30 + "\nTask description:\nMend the gate."
+    assert autopsy([f"user:{prompt}"]).task == "Mend the gate."

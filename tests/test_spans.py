@@ -190,3 +190,13 @@ def test_an_answer_that_only_the_root_holds():
     root = span(0, {"openinference.span.kind": "AGENT", "output.value": ANSWER}, None, 9)
     silent = span(3, {"openinference.span.kind": "LLM", "input.value": json.dumps(HISTORY[:3])})
     assert_the_scripted_run([turns(raw)[0], silent, root])
+
+
+def test_a_trace_whose_only_span_is_malformed_is_skipped():
+    bad = span(9, {"gen_ai.operation.name": "chat"}, trace="bad", events=[7])
+    assert_the_scripted_run([*turns(raw), bad])
+
+
+def test_tokens_in_langfuses_attribute():
+    usage = {"langfuse.observation.usage_details": '{"input": 100, "output": 20}'}
+    assert autopsy([span(1, raw(HISTORY[:1], HISTORY[3]) | usage)]).tokens == 120
