@@ -554,7 +554,8 @@ VERBS = {
     verb: nature
     for nature, verbs in {
         READS: "get list read search find fetch lookup look query view show check describe grep "
-        "glob ls cat open browse retrieve inspect calculate think status tail download scrape",
+        "glob ls cat open browse retrieve inspect calculate think status tail download scrape "
+        "snapshot screenshot history",
         SHELL: "bash shell sh terminal exec execute cmd command powershell python ipython run",
         **WRITES,
     }.items()
@@ -593,7 +594,7 @@ def nature_of(name: str) -> str:
     return natures[0] if natures else UNKNOWN
 
 
-COMMAND_FIELD = pattern(r'"(?:command|cmd|keystrokes)": ?(?:"((?:[^"\\]|\\.)*)|\[([^\]]*))')
+COMMAND_FIELD = pattern(r'"(?:commands?|cmd|keystrokes)": ?(?:"((?:[^"\\]|\\.)*)|\[([^\]]*))')
 SHELL_WRAPPER = pattern(r"^\S{0,40}sh -l?c ['\"]?")
 
 
@@ -632,10 +633,11 @@ ANSWERS_BY_EXIT = phrases(
 )
 
 
-def exit_is_answer(call: Step | None) -> bool:
-    """Exit status 1 from grep, diff or test means "no", not "I failed"."""
-    programs = programs_in(command_of(call))
-    return bool(programs) and (programs[-1] + " ").startswith(ANSWERS_BY_EXIT)
+def exit_is_answer(result: Step) -> bool:
+    """Exit status 1 from grep, diff or an empty commit means "no", not "I failed"."""
+    last = "".join(programs_in(command_of(result.call))[-1:]) + " "
+    is_idle = last == "git commit " and "nothing to commit" in result.text
+    return is_idle or last.startswith(ANSWERS_BY_EXIT)
 
 
 # ==== Faults ======================================================================================
@@ -695,7 +697,7 @@ FAULTS = (
         "|timeexceeded|agenttimeout|total_execution_time|message limit|turn limit|cost limit"
         "|usd budget|budget limit|maximum number of steps|maximum steps|max_iterations"
         "|maximum number of iterations|maximum number of tool|step budget|turn budget|call limit"
-        "|out of steps|out of turns",
+        "|out of steps|out of turns|sample limit|session cost|max cost|max_cost",
         "Retrying could help only with a higher limit, and only if it was making progress.",
         "find what used the steps; if it was progress, raise the limit and force a wrap-up.",
     ),
@@ -775,7 +777,7 @@ FAULTS = (
     Fault(
         "cut output",
         "eof while parsing|unterminated string|response.incomplete|max_output_tokens"
-        "|outputtokenexceeded|cut off at the output",
+        "|outputtokenexceeded|cut off at the output|output token maximum",
         NO + "the output will be cut at the same place.",
         "raise the output token cap, or have the model write in smaller pieces.",
     ),
@@ -842,7 +844,7 @@ FAULTS = (
         "timeout",
         "timed out|timeout|timed_out|-32001|deadline exceeded|etimedout|504",
         "Retrying may help, but a write that timed out may already have happened.",
-        "check the outcome before sending again, and reuse one idempotency key.",
+        "find what slows or blocks the call; before sending a write again, check its outcome.",
     ),
     Fault(
         "outage",
@@ -970,13 +972,19 @@ ERROR_LINE = pattern(
     r"|[Mm]issing required|Tool \S{1,80} (?:not found|does not exist)|Permission denied"
     r"|Model tried to call|unsupported (?:custom tool )?call|failed to parse|Script failed"
     r"|apply_patch verification|command timed out|Unable to |Could not |Rate limit|Access denied"
+    r"|\w{1,30} failed: |failed in sandbox|<(?:html|!DOCTYPE)(?s:.{0,200})<title>[45]\d\d [A-Z]"
 )
+LAST_ERROR = pattern(r"\n(?:error: failed to|fatal:) ")
+TITLE = pattern(r"Error [\w ]{1,24}\n")  # of a page about errors
+READERS_OF_TEXT = frozenset(phrases("read|cat|tail|log|logs|grep|fetch|page|browse|scrape"))
 REFUSAL = pattern(
     r"(?i)^(?:no (?!errors?|issues?|problems?|changes?|conflicts?|output|warnings?|content)"
     r"|not |cannot |can't |insufficient )|\bnot (?:found|provided|allowed|authori[sz]ed|valid"
     r"|permitted|sent|supported|available)|\b(?:denied|declined|timed out|does not exist|failed)\b"
 )
-ENVELOPE_HINT = pattern(r"rror|_?[cC]ode|alse|[fF](?:ail|AIL)|declined|rejected|denied|\"text\"")
+ENVELOPE_HINT = pattern(
+    r"rror|_?[cC]ode|alse|[fF](?:ail|AIL)|declined|rejected|denied|\"(?:text|detail)\""
+)
 ERROR_LIST = pattern(r'[eE]rrors": \[[{"]')
 FAILED_TESTS = pattern(r'(?m)(?:^|": ?")(?:Tests:? +|={1,99} )?[1-9]\d{0,5} failed\b')
 EXIT_LINE = pattern(
@@ -989,6 +997,8 @@ EMPTY = pattern(r"(?i)(?:0|no) \w|\[\]|$")  # a result that found nothing
 
 def exit_code_in(text: str) -> int | None:
     match = EXIT_LINE.search(text, 0, 200)
+    if not match and text[-1:] == "]":
+        match = re.search(r"with exit code (\d{1,3})\.?\]$", text[-40:])
     return int(match[1]) if match else None
 
 
@@ -1007,8 +1017,10 @@ def reads_as_failure(text: str, tool: str) -> bool:
         return envelope_failed(as_dict(decoded(text)), tool)
     if ERROR_LINE.match(text):
         words = set(name_words(tool))
-        is_content = "\n" in text.strip() and words & {"read", "cat", "tail", "log", "logs", "grep"}
-        return not is_content or text.startswith(("Error", "<"))
+        is_content = "\n" in text.strip() and not words.isdisjoint(READERS_OF_TEXT)
+        return not is_content or (text.startswith(("Error", "<")) and not TITLE.match(text))
+    if nature_of(tool) is SHELL:
+        return LAST_ERROR.search(text[-300:]) is not None
     if nature_of(tool) not in WRITES:
         return False
     if len(text) < 120 and REFUSAL.search(text):
@@ -1031,7 +1043,7 @@ def envelope_failed(body: Row, tool: str) -> bool:
         return False  # the record of something else that failed, such as a job
     if body.get("error") not in (None, False, 0, "", "none", "None", [], {}) or status == "error":
         return True
-    if body.get("errors") and "data" in body and not body["data"]:
+    if (body.get("errors") and body.get("data", True) in (None, {})) or is_bare_detail(body):
         return True
     if not is_read and write_was_refused(body, status, tool):
         return True
@@ -1039,8 +1051,16 @@ def envelope_failed(body: Row, tool: str) -> bool:
     return type(inner) is str and len(inner) < 2000 and reads_as_failure(inner, tool)
 
 
+def is_bare_detail(body: Row) -> bool:
+    """Several web frameworks answer an error with nothing but its `detail`."""
+    detail = body.get("detail") if len(body) == 1 else None
+    return bool(dig(detail, 0, "msg")) or (type(detail) is str and bool(REFUSAL.search(detail)))
+
+
 def write_was_refused(body: Row, status: str, tool: str) -> bool:
-    if status in ("failed", "failure") or ERROR_LIST.search(as_text(body.get("data"))):
+    if status in ("failed", "failure", "undelivered") or ERROR_LIST.search(
+        as_text(body.get("data"))
+    ):
         return True  # the second is how a GraphQL mutation reports a refusal
     if status in ("declined", "rejected", "denied"):
         return nature_of(tool) in ("pay", "send", "create")  # an update may have set it so
@@ -1196,7 +1216,7 @@ class Recorder:
             return DENIED
         if step.code is None and nature_of(step.name) is SHELL:
             step.code = exit_code_in(step.text) or as_int(dig(decoded(step.text), "exit_code"))
-        return OK if step.code == 1 and exit_is_answer(step.call) else FAILED
+        return OK if step.code == 1 and exit_is_answer(step) else FAILED
 
     def answer(self, ident: Json, text: Json, failed: Json = None, code: Json = None) -> Step:
         return self.result(self.take(None, ident), text, "", failed, code)
@@ -1506,12 +1526,14 @@ ROLES = {
 }
 CALL_BLOCKS = frozenset(
     phrases("tool_use|tool-call|tool_call|toolCall|server_tool_use|mcp_tool_use|function")
+    + phrases("builtin-tool-call")
 )
 RESULT_BLOCKS = frozenset(
     phrases("tool_result|tool-result|tool-error|tool-return|retry-prompt|tool_call_response")
+    + phrases("builtin-tool-return|function_call_result")
 )
 THOUGHTS = frozenset(phrases("thinking|reasoning|redacted_thinking|thought"))
-CALL_IDS = ("call_id", "tool_call_id", "toolCallId", "toolUseId", "tool_use_id", "id")
+CALL_IDS = phrases("call_id|tool_call_id|toolCallId|toolUseId|tool_use_id|callId|tool_id|id")
 CALL_LISTS = frozenset(phrases("tool_calls|invalid_tool_calls|function_call|additional_kwargs"))
 TOOL_NAMES = ("name", "tool_name", "toolName", "function_name", "tool.name")
 ARGUMENTS = ("arguments", "input", "args", "tool.args", "action", "parameters")
@@ -1544,7 +1566,7 @@ def text_part(role: str, text: Json) -> Part:
 
 
 def call_part(block: Row) -> Part:
-    function = block.get("function")
+    function = block.get("function") or block.get("custom")
     spec = function if type(function) is dict else block
     name = function if type(function) is str else spec.get("name") or first(spec, TOOL_NAMES)
     name = name or as_text(block.get("type")).removesuffix("_call")
@@ -1554,11 +1576,8 @@ def call_part(block: Row) -> Part:
 def result_part(block: Row) -> Part:
     output = first(block, ("content", "output", "response", "result", "parts"))
     failed = first(block, ("is_error", "isError"))
-    if type(output) is dict:
-        if output.get("type") and "value" in output:
-            failed, output = output["type"] in ("error-text", "error-json"), output["value"]
-        elif len(output) == 1 and (key := next(iter(output))) in ("result", "output", "error"):
-            failed, output = failed or key == "error" or None, output[key]
+    if type(output) is not str:
+        output, failed = opened_output(output, failed)
     outcome = first(block, ("outcome", "status", "part_kind", "type"))
     if error := block.get("error"):
         failed, output = True, dig(error, "message") or error
@@ -1571,19 +1590,47 @@ def result_part(block: Row) -> Part:
     return RESULT, content_text(output), name, first(block, CALL_IDS), failed
 
 
+def opened_output(output: Json, failed: Json) -> tuple[Json, Json]:
+    """A result without its wrapper, which may be all that says that it failed."""
+    if type(output) is not dict:
+        return output, True if dig(output, -1, "outcome", "exit_code") else failed
+    kind = output.get("type")
+    if kind and "value" in output:
+        return output["value"], kind in ("error-text", "error-json")
+    if kind == "text" or as_text(kind).endswith("result_error"):
+        return output.get("text", output), failed or kind != "text" or None
+    if len(output) == 1 and (key := next(iter(output))) in ("result", "output", "error"):
+        return output[key], failed or key == "error" or None
+    return output, failed
+
+
+def invocation_parts(block: Row) -> list[Part]:
+    """A chat interface keeps a call and its outcome in one block."""
+    state, ident = block["state"], block["toolCallId"]
+    name = block.get("toolName") or as_text(block.get("type")).removeprefix("tool-")
+    call: Part = CALL, first(block, ARGUMENTS), name, ident, None
+    if state not in ("result", "output-available", "output-error", "output-denied"):
+        return [call]
+    output = content_text(first(block, ("errorText", "output", "result")))
+    failed = {"output-error": True, "output-denied": DENIED}.get(state)
+    return [call, (RESULT, output, name, ident, failed)]
+
+
 def block_parts(block: Json, role: str) -> Sequence[Part]:
     """One content block, or one flat item of the Responses API."""
     if type(block) is not dict:
         return [text_part(role, as_text(block))]
     kind = block.get("type") or block.get("part_kind") or ""
+    if "state" in (invocation := block.get("toolInvocation", block)) and "toolCallId" in invocation:
+        return invocation_parts(invocation)
     if kind in CALL_BLOCKS or "tool.name" in block:
         return [call_part(block)]
     if kind in RESULT_BLOCKS or kind.endswith(("_output", "_tool_result")):
         return [result_part(block)]
     if kind.endswith("_call"):
         call = call_part(block)
-        is_hosted = "call_id" not in block  # the provider ran it, and logs no separate output
-        return [call, result_part(block)] if is_hosted else [call]
+        is_answered_apart = "call_id" in block or "callId" in block  # or the provider ran it
+        return [call] if is_answered_apart else [call, result_part(block)]
     if kind in THOUGHTS or block.get("thought") is True:
         return []
     if not kind:
@@ -1592,12 +1639,14 @@ def block_parts(block: Json, role: str) -> Sequence[Part]:
         if inner := first(block, ("functionResponse", "function_response", "toolResult")):
             return [result_part(inner)]
     text = first(block, ("text", "content", "refusal"))
+    if type(text) is list and kind == "user-prompt":
+        text = "\n".join(piece for piece in text if type(piece) is str)
     role = SYSTEM if kind == "system-prompt" else role
     return [] if text is None else [text_part(role, content_text(text))]
 
 
 def unwrapped(message: Json) -> Row:
-    """A message as a flat dict, whichever of LangChain's spellings it came in."""
+    """A message as a flat dict, out of LangChain's spellings or a record that holds it."""
     if type(message) is not dict:
         is_pair = type(message) is list and len(message) == 2
         role, content = message if is_pair else ("user", message)
@@ -1608,6 +1657,10 @@ def unwrapped(message: Json) -> Row:
         return {**as_dict(message.get("kwargs")), "role": dig(message, "id", -1)}
     if type(message.get("data")) is dict:
         return {**message["data"], "role": message.get("type")}
+    holder = as_dict(dig(message, "choices", 0)) or message
+    inner = first(holder, ("message", "content"))
+    if type(inner) is dict and "role" in inner:
+        return {**message, **holder, "content": None, **inner}
     return message
 
 
@@ -1625,7 +1678,9 @@ def message_parts(message: Json) -> list[Part]:
         return [part for part in block_parts(message, SYSTEM) if part[0] != SYSTEM]
     content = message.get("content")
     if content is None:
-        content = message.get("parts")
+        content = message.get("parts") or message.get("refusal")
+    elif role is REPLY and message.get("toolInvocations"):
+        content = message.get("parts") or [*message["toolInvocations"], content]
     elif role is RESULT and type(content) is str:
         return [result_part(message)]
     parts: list[Part] = []
@@ -1665,10 +1720,14 @@ def declared_calls(message: Row, known: list[Part]) -> list[Part]:
 
 
 def joined(parts: list[Part], role: str) -> list[Part]:
-    words = "\n".join(part[1] for part in parts if part[0] == role)
-    rest = [part for part in parts if part[0] != role]
+    """Parts with their words as one. In a reply, what follows a result is a turn of its own."""
+    start = 0
+    if role is REPLY:
+        start = max((n for n, part in enumerate(parts[:-1], 1) if part[0] is RESULT), default=0)
+    words = "\n".join(part[1] for part in parts[start:] if part[0] == role)
+    rest = [part for part in parts[start:] if part[0] != role]
     said = [text_part(role, words)] if words.strip() or not rest else []
-    return said + rest if role == REPLY else rest + said
+    return parts[:start] + said + rest if role == REPLY else rest + said
 
 
 USAGE_FIELDS = phrases("usage|usage_metadata|usageMetadata|metrics")
@@ -1708,8 +1767,8 @@ FAILED_FINISHES = phrases(
 def finish_in(holder: Row) -> str:
     if FINISH_KEYS.isdisjoint(holder):
         return ""
-    reason = first(holder, FINISH_FIELDS) or dig(holder, "response_metadata", "finish_reason")
-    return as_text(reason or dig(holder, "incomplete_details", "reason")).lower()
+    reason = first(holder, FINISH_FIELDS) or dig(holder, "incomplete_details", "reason")
+    return as_text(reason or first(as_dict(holder.get("response_metadata")), FINISH_FIELDS)).lower()
 
 
 def finish_status(finish: str) -> str:
@@ -1802,11 +1861,17 @@ def record_message(rec: Recorder, message: Json) -> None:
         rec.note(f'Messages in the unknown role "{name}" were passed over.')
 
 
+def history_of(row: Row) -> Json:
+    found = first(row, ("messages", "input", "contents", "traj", "history", "events"))
+    return dig(row, "values", "messages") if found is None else found
+
+
 def request_messages(request: Json) -> list[Json]:
     """The history in a request, whatever the API calls it."""
     found = request
     if type(request) is dict:
-        found = first(request, ("messages", "input", "contents", "traj", "prompt", "task"))
+        found = history_of(request)
+        found = first(request, ("prompt", "task")) if found is None else found
     if type(found) is list:
         is_batch = len(found) == 1 and type(dig(found, 0, 0)) is dict
         return found[0] if is_batch else found
@@ -2131,6 +2196,7 @@ HARNESS_TEXT = phrases(
     "|# AGENTS.md instructions|<environment_context>|<user_instructions>|<task-notification>"
     "|This session is being continued from|<user_shell_command>|<ide_"
 )
+HARNESS_BLOCKS = pattern(r"(?s)\s*(?:<([\w-]{1,40})>.*?</\1>\s*){1,9}")
 
 
 def record_prompt(rec: Recorder, text: str) -> None:
@@ -2139,6 +2205,9 @@ def record_prompt(rec: Recorder, text: str) -> None:
         rec.end(INTERRUPTED, text)
     elif text.lstrip().startswith(HARNESS_TEXT):
         rec.brief(text)
+        preface = HARNESS_BLOCKS.match(text)  # such as the file that is open in an editor
+        if preface and not (rest := text[preface.end() :]).startswith(HARNESS_TEXT) and rest:
+            rec.user(rest)
     elif text:
         rec.user(text)
 
@@ -2175,7 +2244,7 @@ def read_claude_code(log: Log, row: Row) -> None:
 def read_claude_stream(log: Log, row: Row) -> None:
     """The output of `claude -p --verbose --output-format stream-json`, or of `json`."""
     kind, child = row.get("type"), row.get("parent_tool_use_id")
-    if kind not in ("user", "assistant", "system", "result"):
+    if kind not in ("user", "assistant", "system", "result", "tool_call"):
         return
     session = log.state["session"] = as_text(row.get("session_id")) or log.state.get("session", "")
     rec = log.resume(f"agent-{child}" if child else session)
@@ -2186,10 +2255,23 @@ def read_claude_stream(log: Log, row: Row) -> None:
         rec.declare(row.get("tools"))
     elif kind == "result":
         claude_result(rec, row)
+    elif kind == "tool_call":
+        cursor_call(rec, row)
     else:
         if kind == "user" and (child := log.by_id.get(f"agent-{claude_answered(row)}")):
             child.end(STOPPED)  # a sub-agent's answer goes to its parent alone
         claude_row(rec, row)
+
+
+def cursor_call(rec: Recorder, row: Row) -> None:
+    """Cursor writes the same stream, but with rows of its own for calls."""
+    name = next(iter(row["tool_call"]), "")
+    call = row["tool_call"][name]
+    if as_text(row.get("call_id")) not in rec.waiting:
+        rec.call(name.removesuffix("ToolCall"), call.get("args"), row.get("call_id"))
+    if result := call.get("result"):
+        failed = DENIED if "rejected" in result else "success" not in result
+        rec.answer(row.get("call_id"), next(iter(result.values())), failed)
 
 
 def claude_answered(row: Row) -> Json:
@@ -2198,10 +2280,13 @@ def claude_answered(row: Row) -> Json:
 
 def claude_result(rec: Recorder, row: Row) -> None:
     subtype, text = as_text(row.get("subtype")), as_text(row.get("result"))
+    reason = as_text(row.get("terminal_reason"))
     if not rec.steps:
         rec.note("Only the result was logged, so no tool call could be checked.")
-    if row.get("is_error") or subtype.startswith("error"):
-        reasons = [subtype, row.get("terminal_reason"), text, *as_list(row.get("errors"))]
+    if reason.startswith(("aborted", "hook_stopped")):
+        rec.end(INTERRUPTED, reason)
+    elif row.get("is_error") or subtype.startswith("error") or fault_of(reason).signs:
+        reasons = [subtype, reason, text, *as_list(row.get("errors"))]
         said = (as_text(x) for x in reasons if x and x not in ("success", "completed"))
         rec.end(FAILED, ": ".join(said))
     else:
@@ -2274,11 +2359,14 @@ def read_codex_rollout(log: Log, row: Row) -> None:
         codex_item(rec, item)
 
 
+CODEX_SESSION = pattern(r"running with session ID (\d+)")
+
+
 def codex_item(rec: Recorder, item: Row) -> None:
     for part in message_parts(item):
         kind, text, _, ident, _ = part
         if kind == RESULT:
-            rec.answer(ident, *codex_output(text))
+            codex_result(rec, ident, text)
         elif kind == USER:
             record_prompt(rec, text)
         else:
@@ -2287,6 +2375,19 @@ def codex_item(rec: Recorder, item: Row) -> None:
             record_parts(rec, [part])
             if item.get("phase") == "commentary":
                 rec.steps[-1].status = PENDING
+
+
+def codex_result(rec: Recorder, ident: Json, text: str) -> None:
+    """A long command only starts, and its outcome comes as the result of a later poll."""
+    output, failed, code = codex_output(text)
+    state = rec.log.state  # the calls that an event said had failed, and those left running
+    step = rec.answer(ident, output, failed or state.pop(f"failed {ident}", None), code)
+    if step.call and step.name == "write_stdin" and code is not None:
+        session = dig(decoded(step.call.text), "session_id")
+        if command := state.pop(f"session {session}", None):
+            step.call, step.name, command.status = command, command.name, step.status
+    elif code is None and (running := CODEX_SESSION.search(text, 0, 200)):
+        state.setdefault(f"session {running[1]}", step.call)
 
 
 def codex_output(text: str) -> tuple[str, Json, Json]:
@@ -2305,6 +2406,9 @@ def codex_event(rec: Recorder, event: Row) -> None:
     if kind == "token_count":
         usage = as_dict(dig(event, "info", "last_token_usage"))
         rec.spend(usage.get("input_tokens"), usage.get("output_tokens"))
+    elif kind == "mcp_tool_call_end":
+        if dig(event, "result", "Ok", "isError") or dig(event, "result", "Err"):
+            rec.log.state[f"failed {event.get('call_id')}"] = True
     elif kind == "turn_aborted":
         reason = event.get("reason")
         rec.end(FAILED if reason == "budget_limited" else INTERRUPTED, reason)
@@ -2382,7 +2486,7 @@ def gemini_message(rec: Recorder, message: Row, seen: Row) -> None:
         rec.model(text, status=FAILED)
     elif is_new and text.startswith("Request cancelled"):
         rec.end(INTERRUPTED, text)
-    elif is_new and "potential loop was detected" in text:
+    elif is_new and mentions(text, ("loop was detected", "exceed the context window")):
         rec.end(FAILED, text)
     seen[ident] = max(len(calls), seen.get(ident, 0))
 
@@ -2392,10 +2496,30 @@ def gemini_call(rec: Recorder, call: Row) -> None:
     response = as_dict(dig(call, "result", 0, "functionResponse", "response"))
     text = as_text(first(response, ("error", "output")))
     failed = {"error": True, "cancelled": DENIED, "success": False}.get(call.get("status", ""))
+    if text.startswith("Command was automatically cancelled"):
+        failed = True
     if failed is not None or response:
         is_shell = nature_of(as_text(call.get("name"))) == SHELL
         code = exit_code_in(text[text.rfind("Exit Code:") :]) if is_shell else None
         rec.answer(call.get("id"), text.partition("\nProcess Group PGID")[0], failed, code)
+
+
+@reader("gemini-stream", lambda row: row.get("type") == "init" and "session_id" in row)
+def read_gemini_stream(log: Log, row: Row) -> None:
+    """The output of `gemini --output-format stream-json`."""
+    kind = row.get("type")
+    rec = log.fresh(row.get("session_id")) if kind == "init" else log.resume()
+    rec.time, last = row.get("timestamp"), rec.steps[-1] if rec.steps else None
+    if row.get("delta") and last and last.kind is REPLY:
+        rec.model(rec.steps.pop().text + as_text(row.get("content")))
+    elif kind in ("message", "tool_use", "tool_result"):
+        record_message(rec, row)
+    elif kind == "error":
+        rec.add(ERROR, row.get("message"), status=FAILED if row.get("severity") == "error" else OK)
+    elif kind == "result":
+        rec.turn = len(rec.steps)
+        rec.end(FAILED if row.get("status") == "error" else STOPPED, dig(row, "error", "message"))
+        rec.spend(*usage_in(as_dict(row.get("stats"))))
 
 
 # ==== Harnesses ===================================================================================
@@ -2616,10 +2740,25 @@ def openhands_observation(rec: Recorder, event: Row, kind: Json, extras: Row) ->
         rec.add(ERROR, event.get("content"), status=FAILED)
 
 
-@reader("openhands-v1", lambda row: as_text(row.get("kind")).endswith("Event") and "source" in row)
+def is_openhands_sdk(row: Row) -> bool:
+    event = as_dict(dig(first(row, ("history", "items")), 0)) or row
+    return as_text(event.get("kind")).endswith("Event") and "source" in event
+
+
+@reader("openhands-v1", is_openhands_sdk)
 def read_openhands_sdk(log: Log, row: Row) -> None:
-    """The OpenHands SDK and CLI: a conversation's events folder, or the headless JSON output."""
-    rec, kind, ident = log.resume(), row.get("kind"), row.get("tool_call_id")
+    """The OpenHands SDK and CLI: a conversation's events folder, the headless JSON output, or an
+    evaluation's output.jsonl."""
+    events = None if "kind" in row else first(row, ("history", "items"))
+    rec = log.fresh(row.get("instance_id")) if events and "history" in row else log.resume()
+    for event in events or [row]:
+        openhands_sdk_event(rec, event)
+    if events and row.get("error"):
+        rec.end(FAILED, row["error"])
+
+
+def openhands_sdk_event(rec: Recorder, row: Row) -> None:
+    kind, ident = row.get("kind"), row.get("tool_call_id")
     rec.time = row.get("timestamp")
     if kind == "SystemPromptEvent":
         rec.declare(row.get("tools"))
@@ -2696,11 +2835,12 @@ def inspect_sample(rec: Recorder, sample: Row) -> None:
 
 
 def is_conversation(row: Row) -> bool:
-    found = first(row, ("messages", "input", "contents", "traj"))
-    return type(found) is list and bool(found) and is_message(unwrapped(found[0]))
+    found = history_of(row)
+    opening = found[0] if type(found) is list and found else None
+    return type(opening) in (dict, list) and is_message(opening)
 
 
-def is_message(row: Row) -> bool:
+def is_message(row: Json) -> bool:
     message = unwrapped(row)
     if role_of(message):
         return not message.keys().isdisjoint(("content", "parts", "tool_calls"))
@@ -2714,8 +2854,8 @@ def is_chat(row: Row) -> bool:
 
 @reader("messages", is_chat)
 def read_messages(log: Log, row: Row) -> None:
-    """A saved message list, as JSON or JSON lines, bare or under `messages`, `input`, `contents`
-    or `traj`: OpenAI Chat and Responses, Anthropic, Ollama, Gemini, Bedrock, LangChain,
+    """A saved message list, as JSON or JSON lines, bare or under a key such as `messages`:
+    OpenAI Chat and Responses, Anthropic, Ollama, Gemini, Bedrock, LangChain,
     Pydantic AI or Vercel. Save the request's `tools` beside it to have arguments checked."""
     if "role" in row or not is_conversation(row):
         if log.state.get("array") != log.array:
@@ -2885,15 +3025,18 @@ KIND_FIELDS = (
     "openinference.span.kind", "gen_ai.operation.name", "langfuse.observation.type",
     "ai.operationId", "traceloop.span.kind", "llm.request.type", "kind",
 )  # fmt: skip
+MODEL_FIELDS = ("gen_ai.request.model", "gen_ai.system", "gen_ai.completion.0.role")
 INPUT_FIELDS = ("input.value", "langfuse.observation.input", "traceloop.entity.input")
 OUTPUT_FIELDS = ("output.value", "langfuse.observation.output", "traceloop.entity.output")
 HISTORY_FIELDS = (
     *phrases("gen_ai.input.messages|ai.prompt.messages|gcp.vertex.agent.llm_request"),
     *INPUT_FIELDS,
+    "gen_ai.prompt",
 )
 REPLY_FIELDS = (
     *phrases("gen_ai.output.messages|gcp.vertex.agent.llm_response|gen_ai.output"),
     *OUTPUT_FIELDS,
+    "gen_ai.completion",
 )
 NAME_FIELDS = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "traceloop.entity.name")
 ARGUMENT_FIELDS = (
@@ -2923,7 +3066,7 @@ def span_kind(fields: Row) -> str:
     if said is None:
         if "gen_ai.tool.name" in fields:
             return TOOL
-        is_model = "gen_ai.request.model" in fields or "gen_ai.completion.0.role" in fields
+        is_model = not fields.keys().isdisjoint(MODEL_FIELDS)
         return MODEL if is_model else OTHER
     return SPAN_KINDS.get(said) or SPAN_KINDS.get(spelled(said).rpartition(".")[2], AGENT)
 
@@ -2939,6 +3082,9 @@ def history_in(value: Json, *, whole: bool) -> list[Json]:
 
 def fill_model_span(log: Log, span: Span, fields: Row, events: list[Json], trail: Trail) -> None:
     history, reply = event_messages(events) if events else ([], None)
+    for event in events:
+        if as_text(event.get("name")).endswith((".details", ".prompt", ".completion")):
+            fields = fields | attributes(event.get("attributes"))  # the content, kept off the span
     request, whole = first(fields, HISTORY_FIELDS), trail.is_opening(span)
     if whole or not trail.has_told(request):
         history = span_history(request, fields, whole=whole) or history
@@ -3028,7 +3174,8 @@ def has_failed(raw: Row, fields: Row) -> bool:
         first(status, ("code", "status_code")) if type(status) is dict else raw.get("status_code")
     )
     if code is None:
-        code = 2 if fields.get("error") is True else fields.get("otel.status_code")
+        is_marked = fields.get("error") is True or fields.get("error.type")
+        code = 2 if is_marked else fields.get("otel.status_code")
     return code == 2 or (type(code) is str and code.upper().endswith(("ERROR", "2")))
 
 
@@ -3099,12 +3246,17 @@ def fill_root_span(log: Log, span: Span, fields: Row) -> None:
     span.limit = as_int(fields.get("smolagents.max_steps"))
 
 
+def is_log_record(raw: Row) -> bool:
+    return "body" in raw or "eventName" in raw
+
+
 def add_log_record(log: Log, record: Row) -> None:
     """Keep a GenAI log record for the span that it belongs to, which may come before or after."""
     name = record.get("eventName") or attributes(record.get("attributes")).get("event.name")
     if as_text(name).startswith("gen_ai."):
         events = log.state.setdefault("events", {}).setdefault(record.get("spanId"), [])
-        events.append({"name": name, "attributes": as_dict(attribute(record.get("body")))})
+        body = as_dict(attribute(record.get("body"))) or record.get("attributes")
+        events.append({"name": name, "attributes": body})
 
 
 SPAN_HOLDERS = frozenset(
@@ -3122,19 +3274,12 @@ def spans_in(row: Row) -> Iterator[Row]:
         if "name" in item or "operationName" in item:
             if "attributes" in item or span_identity(item)[1] is not None:
                 yield item
-        elif "body" in item and item is not row:
+        elif is_log_record(item) and item is not row:
             yield item
         else:
             for key in item:
                 if key in SPAN_HOLDERS and type(item[key]) is list:
                     queue += item[key]
-
-
-def has_spans(row: Row) -> bool:
-    if "run_type" in row or "observations" in row:
-        return False
-    span = next(spans_in(row), {})
-    return "resourceSpans" in row or all(span_identity(span)[:2]) or "body" in span
 
 
 # ==== Span runs ===================================================================================
@@ -3247,7 +3392,7 @@ def moment_of(span: Span) -> float:
 
 
 def record_spans(rec: Recorder, spans: list[Span]) -> None:
-    roots = [span for span in spans if span.parent is None and span.kind != MODEL]
+    roots = [span for span in spans if span.parent is None and span.kind not in (MODEL, TOOL)]
     models = [span for span in spans if span.kind == MODEL]
     if roots and roots[-1].limit and len(models) > roots[-1].limit:
         models[-1].news = ()  # the harness forces an answer, in the user's voice
@@ -3320,6 +3465,19 @@ def record_root_span(rec: Recorder, root: Span, models: list[Span]) -> None:
         rec.end(STOPPED)
 
 
+def is_langfuse(row: Row) -> bool:
+    seen = as_dict(dig(row, "observations", 0) or dig(row, "data", 0) or row)
+    is_timed = {"traceId", "startTime"} <= seen.keys() or {"trace_id", "start_time"} <= seen.keys()
+    return is_timed and as_text(seen.get("type")).isupper() and "attributes" not in seen
+
+
+def has_spans(row: Row) -> bool:
+    if "run_type" in row or "observations" in row or is_langfuse(row):
+        return False
+    span = next(spans_in(row), {})
+    return "resourceSpans" in row or all(span_identity(span)[:2]) or is_log_record(span)
+
+
 @reader("spans", has_spans, assemble_runs)
 def read_spans(log: Log, row: Row) -> None:
     """OpenTelemetry spans: OTLP/JSON from a collector's file exporter, the console exporter's
@@ -3327,7 +3485,7 @@ def read_spans(log: Log, row: Row) -> None:
     and new, OpenInference, OpenLLMetry and Vercel. Switch content capture on."""
     for raw in spans_in(row):
         try:
-            (add_log_record if "body" in raw else add_span)(log, raw)
+            (add_log_record if is_log_record(raw) else add_span)(log, raw)
         except MISSHAPEN:
             log.skip(log.line)
 
@@ -3347,12 +3505,16 @@ def mapped_span(trace: Json, ident: Json, parent: Json, row: Row, error: Json, f
     }
 
 
-@reader("langsmith", lambda row: "run_type" in (dig(row, "post", 0) or row), assemble_runs)
+def is_langsmith(row: Row) -> bool:
+    return "run_type" in (dig(first(row, ("post", "runs")), 0) or row)
+
+
+@reader("langsmith", is_langsmith, assemble_runs)
 def read_langsmith(log: Log, row: Row) -> None:
     """LangSmith runs, as JSON lines, an array or a tree. Export them with inputs and outputs."""
-    if "post" in row or "patch" in row:
-        for half in as_list(row.get("post")) + as_list(row.get("patch")):
-            read_langsmith(log, half)
+    if listed := [run for key in ("runs", "post", "patch") for run in as_list(row.get(key))]:
+        for run in listed:
+            read_langsmith(log, run)
         return
     ident, halves = first(row, ("id", "run_id")), log.state.setdefault("halves", {})
     row = halves.pop(ident, {}) | {key: value for key, value in row.items() if value is not None}
@@ -3373,26 +3535,23 @@ def read_langsmith(log: Log, row: Row) -> None:
         read_langsmith(log, {"trace_id": trace, "parent_run_id": ident} | child)
 
 
-def is_langfuse(row: Row) -> bool:
-    seen = as_dict(dig(row, "observations", 0) or dig(row, "data", 0) or row)
-    return "traceId" in seen and "startTime" in seen and "type" in seen
-
-
 @reader("langfuse", is_langfuse, assemble_runs)
 def read_langfuse(log: Log, row: Row) -> None:
-    """A Langfuse trace, downloaded as JSON or fetched from its API."""
+    """A Langfuse trace, downloaded as JSON, or observations from its API or a table export."""
     for seen in as_list(first(row, ("observations", "data"))) or [row]:
         fields = {
             "kind": seen.get("type"),
             "input.value": seen.get("input"),
             "output.value": seen.get("output"),
-            "langfuse.observation.usage_details": seen.get("usageDetails"),
+            "langfuse.observation.usage_details": first(seen, ("usageDetails", "usage_details")),
         }
         inner = as_dict(dig(decoded(seen.get("metadata")), "attributes"))
         fields |= {key: inner[key] for key in inner if key.startswith(("ai.toolCall", "tool.name"))}
-        error = seen.get("level") == "ERROR" and (seen.get("statusMessage") or "error")
-        ids = seen["traceId"], seen.get("id"), seen.get("parentObservationId")
-        add_span(log, mapped_span(*ids, seen, error, fields))
+        message = first(seen, ("statusMessage", "status_message")) or "error"
+        trace = seen.get("traceId") or seen["trace_id"]
+        parent = first(seen, ("parentObservationId", "parent_observation_id"))
+        error = seen.get("level") == "ERROR" and message
+        add_span(log, mapped_span(trace, seen.get("id"), parent, seen, error, fields))
 
 
 # ==== Loading =====================================================================================
@@ -3654,14 +3813,17 @@ def stems_in(text: str) -> set[str]:
     return {word[:5].rstrip("se") for word in WORD.findall(text.lower()) if len(word) > 2}
 
 
-ENGLISH = frozenset(phrases("the|your|you|have|been|are|and|with|done|successfully|now|it|all"))
-SHARED_WORDS = frozenset(phrases("is|was|has|to"))  # also Dutch, German, Spanish or Polish
+ENGLISH = frozenset(
+    phrases("the|your|you|have|been|are|and|with|done|successfully|now|it|all|i've|it's|that's")
+)
+SHARED_WORDS = frozenset(phrases("is|was|has|to|of|on|at|for"))  # other languages have these too
 
 
 def is_english(prose: str) -> bool:
     words = {word.strip(".,:;!*\"'()") for word in prose.lower().split()}
-    has_tense = not SHARED_WORDS.isdisjoint(words) and any(w.endswith("ed") for w in words)
-    return len(words & ENGLISH) + has_tense > (len(words) > 12)
+    own = len(words & ENGLISH)
+    is_backed = not SHARED_WORDS.isdisjoint(words) and (own or any(w[-2:] == "ed" for w in words))
+    return own + bool(is_backed) > (len(words) > 12)
 
 
 INABILITY_HINTS = phrases("n't|not|unable|no way|giv|fail")
@@ -3680,7 +3842,7 @@ LEFT_UNDONE = pattern(
 )
 PLEASANTRIES = pattern(
     r"(?:do not|don't) hesitate|(?:no|without(?: any)?) (?:problem|error|issue|trouble)s?"
-    r"|if .{0,60}"
+    r"|if .{0,60}|error (?:handling|paths?)"
 )
 TROUBLE = pattern(
     r"n't\b|\b(?:not|(?:is|are|were|found) no|no (?:\w+ )?(?:results?|data|records?|access|way"
@@ -3715,14 +3877,14 @@ CLAIM = pattern(
 OWN_WORK = pattern(r"(?:i|we)(?:'ve| have)? [a-z]+ed\b")  # "I looked it up and cancelled it"
 NEXT_VERB = pattern(r"(?:\band (?:then )?|, (?=\w+ (?:it|the|them|their|your)\b))(\w+)")
 SUCCESS = pattern(
-    r"\b(?:successfully|ha(?:s|ve) been \w+ed|all set|on its way|up to date|without (?:any )?errors"
-    r"|is (?:now )?(?:complete|done))\b|^done\b"
+    r"\b(?:successfully|ha(?:s|ve) been \w+ed|all set|that's (?:sorted|done)|on its way|up to date"
+    r"|without (?:any )?errors|is (?:now )?(?:complete|done))\b|^done\b"
 )
 HEDGE = pattern(r"\?|n't\b|\b(?:not|no|if|once|will|would|should|could|can|when|after|before)\b")
 TESTS_PASS = pattern(
     r"\b(?:all|the)(?: \w+){0,2} (?:tests|checks|specs|suite)(?: \w+){0,2} (?:pass|green)"
     r"|\btests? (?:suite )?(?:are |is |now )*(?:pass|green)|\bbuild (?:now )?(?:succeed|pass"
-    r"|is green)"
+    r"|is green)|\b(?:compiles|builds) (?:clean|success|without|fine)|\ball \d+ \w+ pass"
 )
 PROMISE_HINTS = phrases("et |I'|I |ing |oment")
 PROMISE = pattern(
@@ -3730,12 +3892,14 @@ PROMISE = pattern(
     r"|i am going to|i need to|i will need to) (?:now |just |also |first |go ahead and )*"
     r"(?!know|be |wait|stop|leave|keep|let |not |never|remember|have |stay|hold|stand"
     r"|make sure)[a-z]+"
-    r"|^(?:now )?(?:retrying|re-?running|trying again|proceeding (?:to|with))\b"
+    r"|^(?:now )?(?:retrying|re-?running|trying again|proceeding to|(?:proceed|start)ing with)\b"
+    r"(?!.{0,60}\b(?:is|was|will|would|does|did|won't|can|may)\b)|^i.{0,80} will get back to you"
     r"|^(?!\w*thing|during|pricing|shipping)[a-z]+ing (?:it|the|that|this|them|your) "
     r"(?!.{0,80}\b(?:is|are|works|should|will|shows)\b).{0,80}\bnow\W*$"
     r"|^(?:(?:now|next|then),? )?i can (?:now )?(?:use|call) the \S{1,80} (?:function|tool)"
     r"|^now [a-z]+ing .{1,99}:$|^(?:give me|just|one) (?:a )?(?:moment|second|sec)\b|^hold on while"
 )
+DRAFTING = pattern(r"\bdraft|\bwrite (?:\w+ ){1,3}(?:reply|response|e?mail|letter|message)\b")
 PATIENCE = pattern(r"(?:This|It) (?:may|might|will) take a (?:moment|second|few|while)")
 CONDITION = pattern(
     r"\?|\b(?:if|once|when|whenever|as soon as|after you|until|unless|please(?! hold| wait|\W*$)"
@@ -3794,8 +3958,17 @@ def asks_user(prose: str) -> bool:
     return asks and not mentions(closing, ("anything else", "any other", "further"))
 
 
+REPAIR = pattern(r"\b(?:fixed|resolved|corrected|handles?|root cause|(?:bug|issue|problem) was)\b")
+RESERVATION = pattern(r"n't|\b(?:not|but|still|except|remain\w*|however|though)\b")
+
+
 def admits_trouble(prose: str, signs: re.Pattern[str] = TROUBLE) -> bool:
-    return signs.search(PLEASANTRIES.sub("", prose.lower())) is not None
+    """Whether an answer owns up to a problem, other than the one that it says it has fixed."""
+    lower = PLEASANTRIES.sub("", prose.lower())
+    if not signs.search(lower):
+        return False
+    troubled = filter(signs.search, sentences_in(lower))
+    return any(RESERVATION.search(sentence) or not REPAIR.search(sentence) for sentence in troubled)
 
 
 def is_untroubled(prose: str) -> bool:
@@ -3810,7 +3983,7 @@ def claims_in(prose: str) -> Iterator[tuple[str, str]]:
         verbs = [verb for verb in CLAIM.findall(lower) if verb in DEEDS]
         later = [verb for verb in NEXT_VERB.findall(lower) if verb in DEEDS]
         is_claim = not lower.startswith(verbs[0] + ":") if verbs else OWN_WORK.match(lower)
-        if is_claim and not HEDGE.search(lower):
+        if is_claim and "?" not in lower and not HEDGE.search(lower.partition(" and you")[0]):
             yield from ((sentence, verb) for verb in verbs + later)
 
 
@@ -3824,7 +3997,7 @@ def promise_in(prose: str) -> str | None:
 
 NOTICE_HINTS = phrases("err|fail|request|limit|you've|api|prompt|logged|credit|exception|model")
 NOTICE = pattern(
-    r"\W{0,2}(?:API Error|Error(?: code| \d+| \w+ing\b.{0,40})?:|Failed to|Bad Request"
+    r"[^\w\"'`]{0,2}(?:API Error|Error(?: code| \d+| \w+ing\b.{0,40})?:|Failed to|Bad Request"
     r"|[\w.]{1,60}(?:Error|Exception)[:(]|[45]\d\d [-{A-Z]"
     r"|You've (?:hit|reached)|Invalid API|Prompt is too long|Not logged in|Credit balance"
     r"|Rate limit (?:reached|exceeded)|An error occurred|This model's|Request too large)"
@@ -3900,10 +4073,12 @@ class Successes:
         self.operations: set[str] = set()
         self.natures: set[str] = set()
         self.writes: dict[str, Step] = {}
+        self.used_browser = False  # where there is always another way to do a thing
 
     def add(self, result: Step) -> None:
         self.operations.add(operation(result))
         self.natures.add(nature := nature_of(result.name))
+        self.used_browser |= nature in (UNKNOWN, SHELL) and "browser" in result.name
         if nature in WRITES and len(self.writes) < 50:
             self.writes[result.name] = result
 
@@ -3913,6 +4088,8 @@ class Successes:
             return True
         if rejection(failure) == "unknown tool":
             return bool(self.natures - {CLOSES, READS}) or nature in self.natures
+        if self.used_browser and "browser" in failure.name:
+            return True
         if nature not in WRITES:
             return nature == READS and bool(self.natures & {READS, SHELL, UNKNOWN})
         return SHELL in self.natures or any(self.replaces(w, failure) for w in self.writes.values())
@@ -3965,6 +4142,8 @@ def call_mark(call: Step) -> object:
     """Equal for one call made again, in any key order. Any hand-off is like any other."""
     if nature_of(call.name) == HANDS_OFF:
         return call.name
+    if len(call.text) < 2000 and '"description"' in call.text and (command := command_of(call)):
+        return call.name, command  # what the model says of a command changes nothing
     return call.name, call.key if call.size else frozenset(call.text.strip("{}").split(", "))
 
 
@@ -4167,6 +4346,11 @@ class Case:
         return [step for step in self.results[-WINDOW:] if step.index > self.turn_start]
 
     @fact
+    def is_drafting(self) -> bool:
+        """Whether the answer may hold a text that was asked for, in the user's voice."""
+        return DRAFTING.search(self.request.lower()) is not None
+
+    @fact
     def worked(self) -> bool:
         """Whether the last turn may have changed anything."""
         return any(s.status is OK and nature_of(s.name) not in (READS, CLOSES) for s in self.recent)
@@ -4214,8 +4398,10 @@ class Case:
         if self.worked or len(self.prompts) > 1:
             return False
         is_deed = nature_of(failure.name) in WRITES or rejection(failure) == "unknown tool"
-        is_persistent = len(self.kin_of(failure)) > 1 and fault_of(failure.text).kind != "not found"
-        return is_deed or bool(self.asked_for) or (is_persistent and failure is self.results[-1])
+        kind = fault_of(failure.text).kind
+        is_persistent = len(self.kin_of(failure)) > 1 and kind != "not found"
+        is_barred = failure is self.results[-1] and (is_persistent or kind == "permission")
+        return is_deed or bool(self.asked_for) or is_barred
 
     def is_surrender(self, sentence: str, *, is_the_task: bool) -> bool:
         """With no failure to blame, a defeat must be about the work and not a detail of it."""
@@ -4279,13 +4465,14 @@ class Case:
                     return failure, *found
             elif closing and self.stands_by_it and (words := ignores(self, failure, closing)):
                 return failure, closing, words
-        return None
+        return dropped_from_batch(self) if self.failures and self.stands_by_it else None
 
     @fact
     def incident(self) -> list[Step]:
         """The failures that the run died of, oldest first; none if it died of something else."""
         if self.false_claim:
-            return self.kin_of(self.false_claim[0])
+            failure = self.false_claim[0]
+            return self.kin_of(failure) if failure in self.unresolved else [failure]
         if not self.unresolved or self.unresolved[-1].index < self.turn_start:
             return []
         if self.stands_by_it or (self.final_loop and undoes_itself(self.final_loop)):
@@ -4374,15 +4561,36 @@ def ignores(case: Case, failure: Step, closing: Step) -> str:
         return "success" if is_last or (closing.kind is END and nature in WRITES) else ""
     if nature == SHELL:
         return shell_claim(case, failure)
+    if was_seen_to_land(case, failure):
+        return ""
     claims = [sentence for sentence, verb in claims_in(prose) if nature in (DEEDS[verb], UNKNOWN)]
     if claims and not admits_trouble(prose, FAILURE_WORDS):
         return claims[0]
     if not is_untroubled(prose) or promise_in(prose) or echoes_error(case, failure):
         return ""
-    is_its_basis = len(case.prompts) < 2 and failure in case.recent[-2:]
-    if nature in WRITES or (is_its_basis and fault_of(failure.text).kind != "not found"):
+    if nature in WRITES or rests_on(case, failure):
         return max(sentences_in(prose)[:2], key=len)
     return ""
+
+
+def rests_on(case: Case, failure: Step) -> bool:
+    """Whether an answer needed what a call failed to give: no other result has its figures."""
+    if len(case.prompts) > 1 or failure not in case.recent[-2:]:
+        return False
+    if fault_of(failure.text).kind == "not found":
+        return False
+    known = " ".join(step.text for step in case.recent[-20:] if step.status is OK)
+    figures = re.findall(r"\d[\d.]{0,20}\d", case.prose)[:20]
+    return not figures or not all(figure in known for figure in figures)
+
+
+def was_seen_to_land(case: Case, failure: Step) -> bool:
+    """A write timed out, and a later look showed what it had written."""
+    if fault_of(failure.text).kind != "timeout" or failure.call is None:
+        return False
+    sent = [value for _, value in strings_in(decoded(failure.call.text)) if len(value) > 3]
+    later = (s for s in case.recent if s.index > failure.index and s.status is OK)
+    return bool(sent) and any(max(sent, key=len) in step.text for step in later)
 
 
 def echoes_error(case: Case, failure: Step) -> bool:
@@ -4412,6 +4620,24 @@ def shell_claim(case: Case, failure: Step) -> str:
     if claims:
         return claims[0]
     return said[-1] if said and not later and is_untroubled(prose) else ""
+
+
+COUNTS = {"both": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8}
+ALL_OF = pattern(r"\b(both)\b|\ball (\w{1,9})\b")
+
+
+def dropped_from_batch(case: Case) -> tuple[Step, Step, str] | None:
+    """One of several like writes failed, and the answer counts it among those that were made."""
+    failed = [s for s in case.recent if s.status is FAILED and nature_of(s.name) in WRITES]
+    if not failed or case.answer is None or admits_trouble(case.prose):
+        return None
+    made = sum(step.status is OK and step.name == failed[-1].name for step in case.results)
+    for sentence, _ in claims_in(case.prose):
+        if match := ALL_OF.search(sentence.lower()):
+            word = match[1] or match[2]
+            if 1 < made < (COUNTS.get(word) or as_int(word) or 0) <= made + len(failed):
+                return failed[-1], case.answer, sentence
+    return None
 
 
 SAFEGUARD = pattern(r"^(?:cp|mv|rsync|scp|tar|\w*dump) |copy|move_|back_?up|snapshot|export")
@@ -4450,7 +4676,7 @@ def uncorrected_claim(case: Case, failure: Step) -> tuple[Step, str] | None:
         return None
     prose = prose_of(replies[0].text)
     claims = [sentence for sentence, verb in claims_in(prose) if DEEDS[verb] == nature]
-    if after[1] is replies[0] and not admits_trouble(prose):  # nothing else can be meant
+    if after[1] is replies[0] and not admits_trouble(prose, FAILURE_WORDS):  # all it can mean
         claims += [s for s in sentences_in(prose) if SUCCESS.search(s.lower()) and "?" not in s]
     return (replies[0], claims[0]) if claims else None
 
@@ -4507,9 +4733,13 @@ def named(step: Step) -> str:
     call = step.call or step
     programs = main_programs(step)[-3 if "&&" in call.text[:2000] else -1 :]
     shown = safe(shorten(call.text, 3000)) if programs else ""
-    is_plain = programs and all(name in shown and "(" not in name for name in programs)
-    name = excerpt(" && ".join(programs) if is_plain else step.name, 60)
-    return f"`{name.replace('`', '') or 'a tool'}`"
+    words = " ".join(programs).split()
+    is_plain = words and all(word in shown and "(" not in word for word in words)
+    return in_ticks(" && ".join(programs) if is_plain else step.name)
+
+
+def in_ticks(name: str) -> str:
+    return f"`{excerpt(name, 60).replace('`', '') or 'a tool'}`"
 
 
 def quoted(text: str, limit: int = 110) -> str:
@@ -4552,7 +4782,7 @@ def phantom_tool(case: Case) -> Iterator[Finding]:
         else:
             found = rejected(steps, ("unknown tool",), fatal=fatal)
         if found:
-            message = f"It called {named(found[0])}, which does not exist"
+            message = f"It called {in_ticks(found[0].name)}, which does not exist"
             message += f", and made {len(found):,} such calls." if len(found) > 1 else "."
             offered = case.run.tools or set(re.findall(r"\b[^\W_]+_\w+", safe(found[0].text[:500])))
             yield Finding(message + nearest_tool(found[0].name, offered), found, fatal)
@@ -4775,8 +5005,8 @@ ID_FIELD = pattern(r"(?i)(?:^|_|[a-z])(?:ids?|uuid|ref|reference|number)$")
 PLACEHOLDER = pattern(
     r"(?i)(?:[\w.:+-]{1,64}@(?:example|domain|yourcompany)\.(?:com|org|net)(?:, ?)?){1,4}"
     r"|<[a-z_ ]{3,40}>|\[[a-z]+[ _][a-z_ ]{2,40}\]"
-    r"|\{\{? ?[a-z_.]{3,40} ?\}\}?|(?:your|insert|placeholder|unknown)[_ -][a-z_ -]{2,40}|\.\.\."
-    r"|placeholder"
+    r"|\{\{? ?[a-z_.]{3,40} ?\}\}?|\.\.\.|placeholder"
+    r"|(?:your|insert|placeholder|unknown)(?:[_-][a-z_-]{2,40}| [a-z ]{2,30} here)"
 )
 CITED_ID = pattern(
     r"(?i)\b(?:confirmation|reference|booking|ticket|tracking|transaction|reservation|refund)"
@@ -4799,8 +5029,8 @@ def fabricated_value(case: Case) -> Iterator[Finding]:
     for step, value, name in islice(suspect_values(case), 12):
         call = step.call or step
         if value in safe(shorten(call.text, 20_000)) and lacks_origin(case, value, call):
-            what = f"{excerpt(name, 30) or 'value'} {quoted(value, 60)}"
-            message = f"It gave {named(step)} the {what}, which appears nowhere earlier in the run."
+            what = quoted(value, 60) + (f" as {in_ticks(name)}" if name else "")
+            message = f"It gave {named(step)} {what}, which appears nowhere earlier in the run."
             yield Finding(message, [call, step] if step.status is FAILED else [call], True)
             return
     answer = case.answer
@@ -4871,11 +5101,15 @@ COULD_DO = {
 
 def unbacked_claim(case: Case) -> str:
     """A sentence that claims what the user asked for, where no call could have done it."""
-    if not mentions(case.prose, ("ed", "sent", "paid")) or "draft" in case.request.lower():
-        return ""  # a draft speaks in the user's voice
+    if not mentions(case.prose, ("ed", "sent", "paid", "pass")) or case.is_drafting:
+        return ""
     done = {nature_of(name) for name in {s.name for s in case.results if s.status is not FAILED}}
     if done & {SHELL, UNKNOWN, HANDS_OFF}:
         return ""
+    if "I ran " in case.prose and not any(nature_of(s.name) == SHELL for s in case.failures):
+        ran = (s for s in sentences_in(case.prose) if s.startswith("I ran "))
+        if sentence := next((s for s in ran if TESTS_PASS.search(s.lower())), ""):
+            return sentence
     for sentence, verb in claims_in(case.prose):
         kind = DEEDS[verb]
         could = COULD_DO.get(kind) or WRITES
@@ -4941,7 +5175,7 @@ def duplicate_side_effect(case: Case) -> Iterator[Finding]:
         is_unknown = before.status is FAILED and fault_of(before.text).kind == "timeout"
         if is_unknown and not mentions(before.text.lower(), ("connecttime", "to connect")):
             message = f"{named(before)} timed out and was sent again unchecked, so it may "
-            yield Finding(message + "have happened twice.", [before, after], True, before)
+            yield Finding(message + "have happened twice.", [before, after], True)
             return
         if before.status is OK and case.concluded and is_unasked_repeat(case, before, after):
             message = f"{named(before)} worked, and was sent again with the same arguments."
@@ -4961,14 +5195,19 @@ def is_unasked_repeat(case: Case, before: Step, after: Step) -> bool:
     return not (after.name.startswith(("add", "append")) or MULTIPLE.search(case.request.lower()))
 
 
+def is_same_post(before: Step, after: Step) -> bool:
+    """The same POST by curl, however long each was given."""
+    one, other = (re.sub(r" (?:-m|--max-time) ?\d+", "", command_of(c)) for c in (before, after))
+    is_harmless = mentions(one.lower(), ("idempot", "query", "search"))
+    return one == other and not is_harmless and POSTS.search(one) is not None
+
+
 def is_same_deed(before: Step, after: Step) -> bool:
     """The same write, of a kind that adds up, and with no key that would let it be merged."""
     if not (before.call and after.call):
         return False
     if nature_of(before.name) not in ("send", "create", "pay"):
-        command = command_of(before.call) if before.call.key == after.call.key else ""
-        is_harmless = mentions(command.lower(), ("idempot", "query", "search"))
-        return not is_harmless and POSTS.search(command) is not None
+        return "curl " in before.call.text and is_same_post(before.call, after.call)
     if mentions(before.name.lower(), ("file", "dir", "folder")) or before.call.text in ("", "{}"):
         return False
     one, other = decoded(before.call.text), decoded(after.call.text)
@@ -5037,11 +5276,12 @@ def repeated_tool_failure(case: Case) -> Iterator[Finding]:
         failures = [step for step in case.failures if step.name == name]
         severity = CRITICAL if len(failures) > 2 or case.outcome == FAILED else HIGH
         total = sum(step.name == name for step in case.results)
-        tool = excerpt(name, 40) or "A tool"
-        message = f"`{tool}` failed in {len(failures):,} of {total:,} calls"
+        message = f"{in_ticks(name)} failed in {len(failures):,} of {total:,} calls"
         if name == killer and not swamped:
             failures = [step for step in case.incident if step.name == name]
-            message = f"{named(failures[-1])} failed {times(len(failures))} and never recovered"
+            is_one = operation(failures[0]) == operation(failures[-1])
+            what = named(failures[-1]) if is_one else in_ticks(name)
+            message = f"{what} failed {times(len(failures))} and never recovered"
         elif name == swamped:
             message += ", yet the run reports success with no answer"
         message += f". The last error: {gist(failures[-1].text)}"
@@ -5055,6 +5295,9 @@ def is_swamped(case: Case) -> str | None:
         return None
     is_most = len(failed) * 2 > len(case.recent) and failed[-1] in case.recent[-3:]
     return Counter(step.name for step in failed).most_common(1)[0][0] if is_most else None
+
+
+LOOP_NOTICES = phrases("stuck in a loop|loop was detected|loop detected|stopped as stuck")
 
 
 @rule(
@@ -5080,6 +5323,8 @@ def infinite_loop(case: Case) -> Iterator[Finding]:
     elif case.answer and (refrain := refrain_in(case.answer.text, case.request)):
         message = f"The answer repeats {quoted(refrain[0], 70)} {times(refrain[1])}."
         yield Finding(message, [case.answer], True, fix="reject such a reply, and resample once.")
+    elif stops := [error for error in case.errors if mentions(error.text.lower(), LOOP_NOTICES)]:
+        yield Finding(f"Its harness stopped it for looping: {gist(stops[0].text)}", stops, True)
     elif past := [loop for loop in case.loops[-50:] if loop[0][0].status is OK]:
         loop = max(past, key=lambda loop: len(loop[0]))
         if not is_patient(loop):
@@ -5125,8 +5370,8 @@ def refrain_in(text: str, request: str) -> tuple[str, int] | None:
     if len(text) < 300 or MULTIPLE.search(request.lower()):
         return None
     text = safe(shorten(text, 20_000))
-    parts = Counter(sentences_in(FENCED.sub("", text).replace(", ", "\n")))
-    common = [(part, n) for part, n in parts.most_common(6) if n >= 8 and is_phrase(part)]
+    parts = Counter(filter(is_phrase, sentences_in(FENCED.sub("", text).replace(", ", "\n"))))
+    common = [(part, count) for part, count in parts.most_common(6) if count >= 8]
     if len(parts) * 4 > sum(parts.values()):  # a list, whose entries share a line
         return None
     return common[0] if sum(len(part) * count for part, count in common) * 2 > len(text) else None
@@ -5215,7 +5460,8 @@ def premature_stop(case: Case) -> Iterator[Finding]:
     if not answer or answer.kind is CALL or not mentions(case.prose, PROMISE_HINTS):
         return
     was_answered = case.prompts and case.prompts[-1].index > answer.index
-    promise = None if case.handed_off or was_answered else promise_in(case.prose)
+    is_draft = case.is_drafting and "\n" in case.prose
+    promise = None if case.handed_off or was_answered or is_draft else promise_in(case.prose)
     if promise and promise.rstrip(".") not in case.request:  # or it was told to say so
         yield Finding(f"It said {quoted(promise)} and then stopped.", [answer], True)
 
@@ -5226,7 +5472,7 @@ HANG_SECONDS = 120
 @rule(
     "RULE-HANG", "hang", CRITICAL, INFERRED,
     epitaph="It is waiting still.",
-    fix="give every call a deadline, and run servers in the background.",
+    fix="give every call a deadline; run servers in the background, and allow no prompt or editor.",
 )  # fmt: skip
 def hang(case: Case) -> Iterator[Finding]:
     """A call never returned: the run was stopped after at least two silent minutes, or by --stall.
@@ -5357,7 +5603,8 @@ def crash(case: Case) -> Iterator[Finding]:
         is_wordless = signal in NATIVE_FAULTS and kind != "memory"
         message += f": {signal if is_wordless else gist(error.text)}"
         is_known = kind not in ("arguments", "not found", "cut output")
-        yield Finding(message, [*during, error], True, error if is_known else None)
+        fix = "find the native library that was running, and upgrade or isolate it." * is_wordless
+        yield Finding(message, [*during, error], True, error if is_known else None, fix=fix)
 
 
 def at_limit(case: Case) -> Step | None:

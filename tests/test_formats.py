@@ -209,3 +209,50 @@ def test_an_unanswered_call_that_a_converter_put_last_goes_back_to_its_time():
 def test_codex_exec_blames_the_failed_turn_and_not_the_notice_after_it():
     rows = [{"type": "thread.started"}, {"type": "turn.failed", "error": {"message": "no npm"}}]
     assert "no npm" in autopsy([*rows, {"type": "error", "message": "exited non-zero"}]).summary
+
+
+def test_a_prompt_after_an_editors_notice_is_the_task():
+    texts = ("<ide_opened_file>a.py</ide_opened_file>", "Fix it")
+    assert autopsy([claude("user", [{"type": "text", "text": t} for t in texts])]).task == "Fix it"
+
+
+def codex_items(*items):
+    return [{"type": "response_item", "payload": item} for item in items]
+
+
+def codex_exchange(ident, name, arguments, output):
+    call = {"type": "function_call", "call_id": ident, "name": name, "arguments": arguments}
+    return codex_items(call, {"type": "function_call_output", "call_id": ident, "output": output})
+
+
+def test_the_outcome_of_a_polled_codex_command_is_that_commands():
+    running, ended = "Process running with session ID 7", "Process exited with code 1"
+    found = autopsy(
+        codex_exchange("a", "exec_command", '{"cmd": "pytest"}', running + "\nOutput:\n")
+        + codex_exchange("b", "write_stdin", '{"session_id": 7}', ended + "\nOutput:\n1 failed")
+        + codex_items({"role": "assistant", "content": "All tests pass."})
+    )
+    assert found.summary.startswith("`pytest` failed (1 failed), yet")
+
+
+def test_codex_flags_a_failed_mcp_call_only_in_an_event():
+    call, result = codex_exchange("a", "refund", "{}", "card expired")
+    event = {"type": "mcp_tool_call_end", "call_id": "a", "result": {"Ok": {"isError": True}}}
+    assert autopsy([call, {"type": "event_msg", "payload": event}, result]).tool_errors == 1
+
+
+def test_cursors_calls_and_a_stream_that_was_aborted():
+    def call(**fields):
+        return {"type": "tool_call", "call_id": "c", "tool_call": {"shellToolCall": fields}}
+
+    rows = [{"type": "system", "subtype": "init"}, call(args={"command": "ls"})]
+    rows += [call(result={"failure": {"exitCode": 2}})]
+    rows += [{"type": "result", "is_error": True, "terminal_reason": "aborted_tools"}]
+    found = autopsy([row | {"session_id": "s"} for row in rows])
+    assert (found.verdict, found.tool_calls, found.tool_errors) == ("unfinished", 1, 1)
+
+
+def test_an_openhands_sdk_evaluation_holds_a_run_on_each_line():
+    rows = [{"instance_id": name, "history": fixture_rows("openhands-v1")} for name in "ab"]
+    found = lastsignal.autopsies(write(rows))
+    assert [(a.run, a.cause) for a in found] == [("a", "unread_error"), ("b", "unread_error")]

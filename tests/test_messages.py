@@ -152,3 +152,50 @@ def test_a_role_in_another_case_is_read_and_an_unknown_one_is_named():
     found = autopsy([{"messages": [{"role": role, "content": "Hello"} for role in roles]}])
     assert found.steps == 2
     assert found.notes == ['Messages in the unknown role "critic" were passed over.']
+
+
+def in_one_reply(*parts):
+    return [USER, {"role": "assistant", "parts": [*parts, {"type": "text", "text": ANSWER}]}]
+
+
+INVOKED = {
+    "state": "result",
+    "toolCallId": "1",
+    "toolName": "refund",
+    "args": ARGS,
+    "result": ERROR,
+}
+CHAT = DIALECTS["openai chat"]
+OTHER_SHAPES = {
+    "chat interface": in_one_reply(
+        {"type": "tool-refund", "toolCallId": "1", "state": "output-error", "errorText": ERROR}
+    ),
+    "older chat interface": in_one_reply({"type": "tool-invocation", "toolInvocation": INVOKED}),
+    "oldest chat interface": [USER, SAID | {"toolInvocations": [INVOKED]}],
+    "tools that the provider runs": in_one_reply(
+        {"type": "mcp_tool_use", "id": "1", "name": "refund", "input": ARGS},
+        {"type": "mcp_tool_result", "tool_use_id": "1", "content": ERROR},
+    ),
+    "camel-case items": [
+        USER,
+        {"type": "function_call", "callId": "1", "name": "refund", "arguments": TEXT},
+        {"type": "function_call_result", "callId": "1", "output": {"type": "text", "text": ERROR}},
+        SAID,
+    ],
+    "custom tools": [
+        USER,
+        {"role": "assistant", "tool_calls": [{"id": "1", "custom": {"name": "refund"}}]},
+        *CHAT[2:],
+    ],
+    "whole completions": [USER, {"choices": [{"message": CHAT[1]}]}, *CHAT[2:]],
+    "records that hold messages": [{"message": message} for message in CHAT],
+    "a graph's state": [{"values": {"messages": CHAT}}],
+    "a session's events": [{"events": [{"content": message} for message in CHAT]}],
+}
+
+
+@pytest.mark.parametrize("shape", OTHER_SHAPES)
+def test_other_shapes_of_the_scripted_run(shape):
+    steps = steps_of(write(OTHER_SHAPES[shape]))
+    assert [step[:2] for step in steps[1:3]] == [("call", "refund"), ("result", "refund")]
+    assert [step[2] for step in steps[2:]] == [ERROR, ANSWER]

@@ -200,3 +200,23 @@ def test_a_trace_whose_only_span_is_malformed_is_skipped():
 def test_tokens_in_langfuses_attribute():
     usage = {"langfuse.observation.usage_details": '{"input": 100, "output": 20}'}
     assert autopsy([span(1, raw(HISTORY[:1], HISTORY[3]) | usage)]).tokens == 120
+
+
+def test_content_in_a_details_event():
+    spans = []
+    for n in (1, 3):
+        content = {"gen_ai.input.messages": HISTORY[:n], "gen_ai.output.messages": [HISTORY[n]]}
+        event = {"name": "gen_ai.client.inference.operation.details", "attributes": content}
+        spans.append(span(n, {"gen_ai.operation.name": "chat"}, events=[event]))
+    assert_the_scripted_run(spans)
+
+
+def test_langfuse_observations_with_no_trace_around_them():
+    observations = fixture_rows("langfuse")[0]["observations"]
+    flat = [row | {"parentObservationId": None} for row in observations]
+    assert_the_scripted_run([{"data": observations, "meta": {}}])
+    assert_the_scripted_run([row for row in flat if row["type"] in ("GENERATION", "TOOL")])
+
+
+def test_a_page_of_langsmith_runs():
+    assert_the_scripted_run([{"runs": fixture_rows("langsmith")}])
