@@ -6323,18 +6323,13 @@ I died because I called find_rooms 5 times and never got anything new.
 Coroner: It said "I will water the beds now." and then stopped.
 I died because I said "I will water the beds now" and then stopped.""",
     "hypothesis": """\
-Coroner: `print_labels` failed 3 times.
-Error: tray is empty
-Why did it happen?
-I probably never read the error, so print_labels failed on the empty tray each time.
-
 Coroner: `find_rooms` was called 5 times and brought nothing new.
 Why did it happen?
 I probably kept calling find_rooms in the hope of a new result.
 
-Coroner: It crashed at beds.py:7: KeyError: 'depth'
+Coroner: `print_labels` failed (tray is empty), and the run ended.
 Why did it happen?
-The code at beds.py:7 probably expected 'depth', and the data had none.""",
+I probably did not check the tray before I called print_labels.""",
     "advice": """\
 Coroner: `print_labels` failed 3 times.
 Error: tray is empty
