@@ -35,7 +35,11 @@ Each section has one job and uses only those above it:
     Failures           what failed, and whether a later success made it good
     Loops              stretches in which no call brought anything new
     Case               the facts that rules share: the ending, the incident, the claims
-    Rules              pure functions from a case to findings
+    Rules              the registry: pure functions from a case to findings, roots first
+    Refusals           rules for what was turned away: a tool, its arguments, a request
+    Falsehoods         rules for what was invented, passed over or done twice
+    Repeats            rules for retries and loops
+    Endings            rules for how it stopped
     View               the verdict, as the one redacted Autopsy that every output shows
 
     Cross-examination  strikes sentences that their cited steps do not support
@@ -1058,10 +1062,10 @@ def is_bare_detail(body: Row) -> bool:
 
 
 def write_was_refused(body: Row, status: str, tool: str) -> bool:
-    if status in ("failed", "failure", "undelivered") or ERROR_LIST.search(
-        as_text(body.get("data"))
-    ):
-        return True  # the second is how a GraphQL mutation reports a refusal
+    if status in ("failed", "failure", "undelivered"):
+        return True
+    if ERROR_LIST.search(as_text(body.get("data"))):
+        return True  # how a GraphQL mutation reports a refusal
     if status in ("declined", "rejected", "denied"):
         return nature_of(tool) in ("pay", "send", "create")  # an update may have set it so
     if 400 <= (as_int(first(body, ("statusCode", "status_code"))) or 0) < 600:
@@ -1071,6 +1075,9 @@ def write_was_refused(body: Row, status: str, tool: str) -> bool:
 
 
 # ==== Recorder ====================================================================================
+
+SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
+NAMED_LINES = 20  # of those that are skipped
 
 
 class Recorder:
@@ -1136,10 +1143,7 @@ class Recorder:
             if type(tool) is dict:
                 self.declare(first(tool, ("functionDeclarations", "function_declarations")))
                 spec = as_dict(first(tool, ("function", "toolSpec"))) or tool
-                schema = first(
-                    spec, ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
-                )
-                schema = as_dict(decoded(schema))
+                schema = as_dict(decoded(first(spec, SCHEMA_FIELDS)))
                 if name := first(spec, ("name", "title")):
                     self.run.tools[tool_name(name)] = as_dict(schema.get("json")) or schema
             elif tool:
@@ -1227,9 +1231,6 @@ class Recorder:
 
 def tool_name(value: Json) -> str:
     return shorten(as_text(value), 98)
-
-
-NAMED_LINES = 20  # of those that are skipped
 
 
 class Log:
@@ -1692,9 +1693,8 @@ def message_parts(message: Json) -> list[Part]:
         parts += declared_calls(message, parts)
     if len(parts) > 1:
         return joined(parts, role)
-    return parts or (
-        [] if content or role is SYSTEM or "state" in message else [text_part(role, "")]
-    )
+    is_blank = not (parts or content or role is SYSTEM or "state" in message)
+    return [text_part(role, "")] if is_blank else parts
 
 
 def tool_message_parts(message: Row, parts: list[Part]) -> list[Part]:
@@ -1931,8 +1931,6 @@ class Reader:
 
 # What a reader raises on a row of the wrong shape, which is then skipped and reported.
 MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError, RecursionError, OverflowError)
-
-
 READERS: list[Reader] = []
 
 
@@ -2509,10 +2507,13 @@ def read_gemini_stream(log: Log, row: Row) -> None:
     """The output of `gemini --output-format stream-json`."""
     kind = row.get("type")
     rec = log.fresh(row.get("session_id")) if kind == "init" else log.resume()
-    rec.time, last = row.get("timestamp"), rec.steps[-1] if rec.steps else None
-    if row.get("delta") and last and last.kind is REPLY:
-        rec.model(rec.steps.pop().text + as_text(row.get("content")))
-    elif kind in ("message", "tool_use", "tool_result"):
+    rec.time = row.get("timestamp")
+    if row.get("delta"):
+        log.state.setdefault("reply", []).append(as_text(row.get("content")))
+        return
+    if pieces := log.state.pop("reply", None):
+        rec.model("".join(pieces))
+    if kind in ("message", "tool_use", "tool_result"):
         record_message(rec, row)
     elif kind == "error":
         rec.add(ERROR, row.get("message"), status=FAILED if row.get("severity") == "error" else OK)
@@ -3100,10 +3101,8 @@ def fill_model_span(log: Log, span: Span, fields: Row, events: list[Json], trail
     if prompt := as_int(first(fields, PROMPT_TOKENS)):
         usage = prompt, as_int(first(fields, OUTPUT_TOKENS)) or 0
     elif details := decoded(fields.get("langfuse.observation.usage_details")):
-        usage = (
-            as_int(dig(details, "input")) or usage[0],
-            as_int(dig(details, "output")) or usage[1],
-        )
+        counts = as_int(dig(details, "input")) or 0, as_int(dig(details, "output")) or 0
+        usage = max(usage, counts)
     span.said, span.finish, span.usage = kept(log, parts), finish, usage
 
 
@@ -3170,9 +3169,9 @@ def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> Non
 
 def has_failed(raw: Row, fields: Row) -> bool:
     status = raw.get("status")
-    code = (
-        first(status, ("code", "status_code")) if type(status) is dict else raw.get("status_code")
-    )
+    code = first(status, ("code", "status_code")) if type(status) is dict else None
+    if code is None:
+        code = raw.get("status_code")
     if code is None:
         is_marked = fields.get("error") is True or fields.get("error.type")
         code = 2 if is_marked else fields.get("otel.status_code")
@@ -4711,8 +4710,6 @@ class Rule:
 
 
 RULES: list[Rule] = []  # roots before symptoms: the first fatal finding names the cause
-
-
 RULES_FIX = "rule"  # as a finding's fix: the rule's own comes before the remedy for the error
 
 
@@ -4748,6 +4745,9 @@ def quoted(text: str, limit: int = 110) -> str:
 
 def times(count: int) -> str:
     return {1: "once", 2: "twice"}.get(count) or f"{count:,} times"
+
+
+# ==== Refusals ====================================================================================
 
 
 def suspects(case: Case) -> Iterator[tuple[list[Step], bool]]:
@@ -5000,6 +5000,9 @@ def is_provider_error(case: Case, error: Step) -> bool:
     return fault.provider and fault.kind != "permission"
 
 
+# ==== Falsehoods ==================================================================================
+
+
 ID_SHAPE = pattern(r"#?(?=[\w-]*\d)[\w-]{5,64}")
 ID_FIELD = pattern(r"(?i)(?:^|_|[a-z])(?:ids?|uuid|ref|reference|number)$")
 PLACEHOLDER = pattern(
@@ -5219,6 +5222,9 @@ def is_same_deed(before: Step, after: Step) -> bool:
     return all(one.get(key) == other.get(key) for key in one | other if key not in keys)
 
 
+# ==== Repeats =====================================================================================
+
+
 def retried(case: Case, failures: list[Step]) -> bool:
     """Whether these failures are mostly one call made again, going by arguments or by the log."""
     last = failures[-1]
@@ -5380,6 +5386,9 @@ def refrain_in(text: str, request: str) -> tuple[str, int] | None:
 def is_phrase(text: str) -> bool:
     """Words, and not the cells of a table or the values of a list."""
     return "|" not in text and text[0].isalpha()
+
+
+# ==== Endings =====================================================================================
 
 
 CALL_AS_TEXT = pattern(
@@ -5560,14 +5569,11 @@ LIBRARIES = phrases("site-packages|dist-packages|/lib/python|\\Lib\\|node_module
 
 def crash_in(case: Case) -> Step | None:
     for error in case.errors:
-        if error.kind in (END, ERROR) and fault_of(error.text).kind != "step limit":
-            is_raised = EXCEPTION.search(shorten(error.text, 4000))
-            if (
-                is_raised
-                or "Traceback (most" in error.text
-                or ending_signal(error) in NATIVE_FAULTS
-            ):
-                return error
+        if error.kind not in (END, ERROR) or fault_of(error.text).kind == "step limit":
+            continue
+        is_raised = "Traceback (most" in error.text or EXCEPTION.search(shorten(error.text, 4000))
+        if is_raised or ending_signal(error) in NATIVE_FAULTS:
+            return error
     return None
 
 
@@ -7798,9 +7804,8 @@ def scrubbed(value: Json, secrets: Sequence[str], depth: int = 40) -> Json:
     clean = {}
     for key, item in value.items() if depth else ():
         is_secret = type(item) in (str, int, list) and SECRET_KEY.search(key)
-        clean[scrubbed(key, secrets)] = (
-            REDACTED if is_secret else scrubbed(item, secrets, depth - 1)
-        )
+        shown = REDACTED if is_secret else scrubbed(item, secrets, depth - 1)
+        clean[scrubbed(key, secrets)] = shown
     return clean
 
 
@@ -8563,9 +8568,8 @@ def rules_page() -> str:
 
 def formats_page() -> str:
     entries = sorted(f"  {reader.name}: {paragraph(reader.read.__doc__)}" for reader in READERS)
-    return "Formats are known by their content. Any of them may be gzipped.\n\n" + "\n".join(
-        entries
-    )
+    opening = "Formats are known by their content. Any of them may be gzipped."
+    return "\n".join([opening, "", *entries])
 
 
 def manual_page(topic: str) -> str | None:
