@@ -6958,7 +6958,7 @@ section{border-top:1px solid var(--edge);padding:1.8rem 0 1.4rem}
 margin:1rem 0}
 article{position:relative;background:var(--wood);border:1px solid var(--edge);border-radius:10px;
 padding:1rem 1rem .8rem 3.4rem}article>.candle{position:absolute;left:1.25rem;top:2.5rem}
-article:has(details[open]){grid-column:1/-1}
+article:has(details[open],.said){grid-column:1/-1}
 .epitaph{font-family:var(--serif);font-style:italic;color:var(--ash)}
 .said{border-left:2px solid var(--edge);padding-left:.7rem}.said small{display:block}
 summary{cursor:pointer;color:var(--ash);font-size:.85rem}
@@ -7078,12 +7078,13 @@ def group_html(group: Group, numbers: Iterator[int]) -> Iterator[str]:
         f'<p class="ash"><code>{html(command_for(typical))}</code><div class="runs">'
     )
     runs = sorted(group.runs, key=lambda autopsy: autopsy is not typical)
+    shown = 3 if typical.testimony else 2  # a card with testimony takes a row to itself
     for place, autopsy in enumerate(runs):
-        if place == 2:
-            yield f'</div><details class="more"><summary>{len(runs) - 2:,} more</summary>'
+        if place == shown:
+            yield f'</div><details class="more"><summary>{len(runs) - shown:,} more</summary>'
             yield '<div class="runs">'
         yield from run_html(autopsy, next(numbers))
-    yield "</div>" + "</details>" * (len(runs) > 2) + "</section>"
+    yield "</div>" + "</details>" * (len(runs) > shown) + "</section>"
 
 
 def run_html(autopsy: Autopsy, number: int) -> Iterator[str]:
