@@ -1622,8 +1622,8 @@ def block_parts(block: Json, role: str) -> Sequence[Part]:
     if type(block) is not dict:
         return [text_part(role, as_text(block))]
     kind = block.get("type") or block.get("part_kind") or ""
-    if "state" in (invocation := block.get("toolInvocation", block)) and "toolCallId" in invocation:
-        return invocation_parts(invocation)
+    if kind == "tool-invocation" or ("state" in block and "toolCallId" in block):
+        return invocation_parts(block.get("toolInvocation", block))
     if kind in CALL_BLOCKS or "tool.name" in block:
         return [call_part(block)]
     if kind in RESULT_BLOCKS or kind.endswith(("_output", "_tool_result")):
@@ -1808,7 +1808,7 @@ def reply_messages(reply: Json) -> list[Row]:
     messages = []
     for item in reply if type(reply) is list else [reply]:
         message = unwrapped(item) if type(item) is dict else {"content": item}
-        if role_of(message) is not REPLY:
+        if message.get("role") != "assistant" and role_of(message) is not REPLY:
             is_block = "type" in message or "tool.name" in message or "text" in message
             message = ({"content": [message]} if is_block else message) | {"role": "assistant"}
         messages.append(message)
@@ -3140,7 +3140,7 @@ def declared_in(fields: Row) -> Json:
 
 def kept(log: Log, parts: Sequence[Part]) -> Sequence[Part]:
     """Parts with their content as text that counts against the budget."""
-    return tuple([(p[0], log.keep(as_text(p[1])), p[2], p[3], p[4]) for p in parts])
+    return [(p[0], log.keep(as_text(p[1])), p[2], p[3], p[4]) for p in parts] or ()
 
 
 def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> None:
@@ -3169,12 +3169,10 @@ def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> Non
 
 def has_failed(raw: Row, fields: Row) -> bool:
     status = raw.get("status")
-    code = first(status, ("code", "status_code")) if type(status) is dict else None
-    if code is None:
-        code = raw.get("status_code")
-    if code is None:
-        is_marked = fields.get("error") is True or fields.get("error.type")
-        code = 2 if is_marked else fields.get("otel.status_code")
+    code = status.get("code") or status.get("status_code") if type(status) is dict else None
+    code = code or raw.get("status_code") or fields.get("otel.status_code")
+    if not code:
+        return fields.get("error") is True or bool(fields.get("error.type"))
     return code == 2 or (type(code) is str and code.upper().endswith(("ERROR", "2")))
 
 
@@ -3245,10 +3243,6 @@ def fill_root_span(log: Log, span: Span, fields: Row) -> None:
     span.limit = as_int(fields.get("smolagents.max_steps"))
 
 
-def is_log_record(raw: Row) -> bool:
-    return "body" in raw or "eventName" in raw
-
-
 def add_log_record(log: Log, record: Row) -> None:
     """Keep a GenAI log record for the span that it belongs to, which may come before or after."""
     name = record.get("eventName") or attributes(record.get("attributes")).get("event.name")
@@ -3260,7 +3254,7 @@ def add_log_record(log: Log, record: Row) -> None:
 
 SPAN_HOLDERS = frozenset(
     phrases("resourceSpans|scopeSpans|spans|resource_spans|scope_spans|instrumentationLibrarySpans")
-    + phrases("batches|data|resourceLogs|scopeLogs|logRecords")
+    + phrases("batches|data|resourceLogs|scopeLogs")
 )
 
 
@@ -3273,12 +3267,12 @@ def spans_in(row: Row) -> Iterator[Row]:
         if "name" in item or "operationName" in item:
             if "attributes" in item or span_identity(item)[1] is not None:
                 yield item
-        elif is_log_record(item) and item is not row:
-            yield item
         else:
             for key in item:
                 if key in SPAN_HOLDERS and type(item[key]) is list:
                     queue += item[key]
+            if "logRecords" in item:
+                yield from map(as_dict, as_list(item["logRecords"]))
 
 
 # ==== Span runs ===================================================================================
@@ -3331,7 +3325,9 @@ def has_content(span: Span) -> bool:
 def demote_wrappers(spans: list[Span]) -> None:
     """Of nested model spans keep the one with content, and blame only the deepest error."""
     by_id = {span.id: span for span in spans}
-    for span in [span for span in spans if span.kind == MODEL]:
+    parents = {span.parent for span in spans}
+    has_wrappers = any(span.kind is MODEL and span.id in parents for span in spans)
+    for span in [span for span in spans if span.kind is MODEL] if has_wrappers else ():
         for outer in ancestors(span, by_id):
             if outer.kind is MODEL and has_content(outer) and not has_content(span):
                 span.kind, span.error, outer.error = AGENT, "", span.error or outer.error
@@ -3425,7 +3421,8 @@ def is_plain_tool(rec: Recorder, span: Span) -> bool:
 
 
 def record_model_span(rec: Recorder, span: Span) -> None:
-    rec.declare(span.tools)
+    if span.tools:
+        rec.declare(span.tools)
     if rec.memo is None:
         record_parts(rec, [*span.old, *span.news], repeated=True)
     elif not span.continues and any(part[0] == RESULT for part in span.news):
@@ -3474,7 +3471,7 @@ def has_spans(row: Row) -> bool:
     if "run_type" in row or "observations" in row or is_langfuse(row):
         return False
     span = next(spans_in(row), {})
-    return "resourceSpans" in row or all(span_identity(span)[:2]) or is_log_record(span)
+    return "resourceSpans" in row or all(span_identity(span)[:2]) or "resourceLogs" in row
 
 
 @reader("spans", has_spans, assemble_runs)
@@ -3484,7 +3481,7 @@ def read_spans(log: Log, row: Row) -> None:
     and new, OpenInference, OpenLLMetry and Vercel. Switch content capture on."""
     for raw in spans_in(row):
         try:
-            (add_log_record if is_log_record(raw) else add_span)(log, raw)
+            (add_span if "name" in raw or "operationName" in raw else add_log_record)(log, raw)
         except MISSHAPEN:
             log.skip(log.line)
 
@@ -8638,17 +8635,10 @@ def collector_paused() -> Iterator[None]:
 def examine_input(
     path: str, depth: int = 24, testimony: str = "", only: str | None = None
 ) -> Outcome:
-    log, outcome, stem = Log(path), Outcome(path, []), default_id(path)
+    log, outcome = Log(path), Outcome(path, [])
     try:
         with collector_paused():
-            for run in read_runs(log):
-                if isinstance(run, Run):
-                    run.id = run.id or stem
-                    if is_wanted(run.id, only):
-                        outcome.found.append(examine_run(run, path, depth, testimony))
-                    depth = depth if len(outcome.found) <= HANDFUL else min(depth, 24)
-                elif is_wanted(as_text(run.get("run")), only):
-                    outcome.found.append(restored(run))
+            outcome.found.extend(examine_log(log, depth, testimony, only))
         if not outcome.found and only is None:
             raise NotATrace(f"it looks like a {log.format} log, but holds no step that can be read")
     except Problem as problem:
@@ -8657,6 +8647,19 @@ def examine_input(
     for autopsy in outcome.found:
         autopsy.notes[:0] = notes
     return outcome
+
+
+def examine_log(log: Log, depth: int, testimony: str, only: str | None) -> Iterator[Autopsy]:
+    """Past a handful, runs are only summarised, and so keep a shorter timeline."""
+    stem, count = default_id(log.path), 0
+    for run in read_runs(log):
+        if isinstance(run, Run):
+            run.id = run.id or stem
+            if is_wanted(run.id, only):
+                count += 1
+                yield examine_run(run, log.path, depth if count <= HANDFUL else 24, testimony)
+        elif is_wanted(as_text(run.get("run")), only):
+            yield restored(run)
 
 
 def is_wanted(ident: str, only: str | None) -> bool:

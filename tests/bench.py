@@ -1,6 +1,6 @@
 """The benchmark: python3 tests/bench.py [--scale 0.1] [GROUP...]
 
-Reports whole-process CPU time, the least of three runs, as a ratio to a floor, with peak memory.
+Reports whole-process CPU time, the least of five runs, as a ratio to a floor, with peak memory.
 It generates its own inputs in a temporary folder. POSIX only.
 """
 
@@ -22,20 +22,27 @@ ANALYZE = [*PRODUCT, "analyze", "--no-ai"]
 FLOOR = [*PYTHON, "-c", "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"]
 
 
-def measure(command, repeats=3, **options):
-    """The least CPU and wall seconds, and the peak MB, of a command and its children."""
-    samples = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        child = subprocess.Popen(command, **quiet, **options)
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
-        if child.returncode not in (0, 1):
-            sys.exit(f"exit status {child.returncode} from {command}")
-        peak = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-        samples.append((usage.ru_utime + usage.ru_stime, time.perf_counter() - start, peak))
-    return tuple(map(min, zip(*samples, strict=True)))
+def sample(command, **options):
+    """The CPU and wall seconds, and the peak MB, of a command and its children."""
+    start = time.perf_counter()
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    child = subprocess.Popen(command, **quiet, **options)
+    _, status, usage = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode not in (0, 1):
+        sys.exit(f"exit status {child.returncode} from {command}")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return usage.ru_utime + usage.ru_stime, time.perf_counter() - start, peak
+
+
+def compare(commands, repeats=5, **options):
+    """The least of each figure for each command. They take turns, so that noise hits all alike."""
+    rounds = [[sample(command, **options) for command in commands] for _ in range(repeats)]
+    return [tuple(map(min, zip(*own, strict=True))) for own in zip(*rounds, strict=True)]
+
+
+def measure(command, repeats=5, **options):
+    return compare([command], repeats, **options)[0]
 
 
 def write(lines, name="log.jsonl"):
@@ -55,7 +62,7 @@ def generate(lines, name="log.jsonl"):
 
 def against_floor(label, lines, command=ANALYZE):
     path = generate(lines)
-    floor, (cpu, _, peak) = measure([*FLOOR, path])[0], measure([*command, path])
+    (floor, _, _), (cpu, _, peak) = compare([[*FLOOR, path], [*command, path]])
     size = os.path.getsize(path) / 1e6
     print(f"{label:30} {size:6.0f} MB {cpu:6.2f} s {cpu / floor:5.1f}x floor {peak:5.0f} MB peak")
     return cpu
@@ -71,12 +78,12 @@ def main_table(scale):
 
 def start_up(_):
     path = generate(inputs.native(18))
-    floor = measure([*PYTHON, "-c", "import argparse, dataclasses, json, re"], 30)[0]
+    imports = [*PYTHON, "-c", "import argparse, dataclasses, json, re"]
     cached = [*PYTHON, "-c", "import lastsignal, sys; sys.exit(lastsignal.main())", "--no-ai"]
     Path("lastsignal.py").write_bytes((ROOT / "lastsignal.py").read_bytes())
     subprocess.run([*PYTHON, "-m", "compileall", "-q", "lastsignal.py"], check=True)
     for label, command in (("20 events, as a script", ANALYZE), ("20 events, installed", cached)):
-        cpu = measure([*command, path], 30)[0]
+        (floor, _, _), (cpu, _, _) = compare([imports, [*command, path]], 30)
         print(f"{label:30} {cpu * 1000:6.0f} ms {cpu / floor:5.1f}x the imports")
 
 
