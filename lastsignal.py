@@ -188,6 +188,8 @@ def as_int(value: Json) -> int | None:
 
 def as_seconds(stamp: Json) -> float | None:
     """Epoch seconds from ISO 8601, [seconds, nanoseconds], or a count of s, ms, µs or ns."""
+    if type(stamp) is str and len(stamp) == 19 and stamp.isdecimal():
+        return int(stamp) / 1e9  # as every span has it
     try:
         if type(stamp) is list:
             stamp = stamp[0] + stamp[1] / 1e9
@@ -196,8 +198,6 @@ def as_seconds(stamp: Json) -> float | None:
         return None
     if not 0 <= seconds < 1e20:
         return None
-    if seconds > 1e17:
-        return seconds / 1e9
     while seconds > 1e11:
         seconds /= 1000
     return seconds
@@ -227,7 +227,7 @@ def decoded(value: Json) -> Json:
             inner, end = DECODE_STRICTLY(value)
         except (ValueError, RecursionError):
             break
-        if value[end:].strip():
+        if end < len(value) and value[end:].strip():
             break
         value = inner
     return value
@@ -2931,8 +2931,8 @@ class Trail:
         """Whether all that is new in a history is results that tool spans have already given."""
         if self.open_calls or type(self.answered) is not str or type(history) is not str:
             return False
-        news = history[history.rfind('"assistant"') :]
-        return self.answered in news and '"user"' not in news
+        turn = history.rfind('"assistant"')
+        return history.find(self.answered, turn) > 0 > history.find('"user"', turn)
 
     def add(self, span: Span) -> None:
         self.spans[len(self.spans) if span.id is None else span.id] = span
@@ -2952,7 +2952,7 @@ def attribute(value: Json) -> Json:
         if inner is None:
             continue
         if kind[0] == "a":
-            return [attribute(item) for item in inner.get("values") or ()]
+            return list(map(attribute, inner.get("values") or ()))
         return attributes(inner.get("values")) if kind[0] == "k" else inner
     return None
 
@@ -3346,7 +3346,7 @@ def demote_wrappers(spans: list[Span]) -> None:
 def drop_doubles(traces: dict[Json, list[Span]]) -> None:
     """Two instrumentors record one model call twice, at the same time and with the same reply."""
     latest: dict[Json, tuple[Span, list[Span]]] = {}
-    calls = [(s, spans) for spans in traces.values() for s in spans if s.kind == MODEL and s.said]
+    calls = [(s, spans) for spans in traces.values() for s in spans if s.kind is MODEL and s.said]
     for span, spans in sorted(calls, key=lambda pair: pair[0].start):
         key = turn_key(span.said)
         other, others = latest.get(key, (None, spans))
@@ -3396,9 +3396,9 @@ def record_spans(rec: Recorder, spans: list[Span]) -> None:
         record_parts(rec, [part for part in roots[0].news if part[0] == USER])
     for span in sorted(spans, key=moment_of):
         rec.log.line, rec.time = span.line, moment_of(span) or None
-        if span.kind == MODEL:
+        if span.kind is MODEL:
             record_model_span(rec, span)
-        elif span.kind == TOOL or is_plain_tool(rec, span):
+        elif span.kind is TOOL or is_plain_tool(rec, span):
             record_tool_span(rec, span)
         elif span.error and span.kind == AGENT and span.parent:
             if call := rec.take(None, None):
@@ -3425,9 +3425,9 @@ def record_model_span(rec: Recorder, span: Span) -> None:
         rec.declare(span.tools)
     if rec.memo is None:
         record_parts(rec, [*span.old, *span.news], repeated=True)
-    elif not span.continues and any(part[0] == RESULT for part in span.news):
+    elif span.news and not span.continues and any(part[0] is RESULT for part in span.news):
         record_parts(rec, [part for part in span.news if part[0] == RESULT], repeated=True)
-    elif span.news != rec.memo or rec.steps[-1].status != FAILED:
+    elif span.news and (span.news != rec.memo or rec.steps[-1].status != FAILED):
         record_parts(rec, span.news, repeated=True)
     rec.memo, rec.time = span.news, span.end or rec.time
     if span.error:
@@ -3440,7 +3440,7 @@ def record_model_span(rec: Recorder, span: Span) -> None:
 
 def record_tool_span(rec: Recorder, span: Span) -> None:
     (_, arguments, name, ident, _), (_, text, _, _, failed) = span.news
-    call = rec.take(name, ident) or (None if ident else rec.take(name, None))
+    call = rec.take(name, ident)
     if call is None:
         call = rec.call(name, arguments)
         del rec.waiting[call.index]
@@ -4124,13 +4124,16 @@ def steady(result: Step) -> str | int:
 
 def disguises(results: list[Step]) -> Iterator[tuple[Callable[[Step, Step], object], int]]:
     """The ways in which the last calls could be repeats, each with the rounds that it takes.
-    Comparing results is costly, so the calls are looked at first."""
+    Comparing results is costly, so names are looked at first, and then the calls."""
     calls = [result.call for result in results if result.call]
-    marks = [call_mark(call) for call in calls]
-    if marks and max(map(marks.count, marks[-2:])) > 2:
-        yield steady_exchange, 3
     names = [call.name for call in calls]
-    if any(names.count(call.name) > 3 and query_in(call) for call in calls[-2:]):
+    common = [call for call in calls[-2:] if names.count(call.name) > 2]
+    if not common:
+        return
+    marks = [call_mark(c) for c in calls if c.name in (common[0].name, common[-1].name)]
+    if any(marks.count(call_mark(call)) > 2 for call in common):
+        yield steady_exchange, 3
+    if any(names.count(call.name) > 3 and query_in(call) for call in common):
         yield reworded_exchange, 4
 
 
@@ -4918,12 +4921,13 @@ def describe_overflow(error: Step, large: list[Step]) -> Finding:
 
 def stalled_prompts(case: Case) -> list[Step]:
     turns = [step for step in case.run.steps[-40:] if step.prompt][-8:]
-    for window in SMALL_WINDOWS if len(turns) > 2 else ():
-        full = [step for step in turns if 0.97 * window <= step.prompt <= window]
-        if len(full) > 2 and full == turns[-len(full) :]:
-            growing = all(a.prompt < b.prompt for a, b in pairwise(full))
-            return [] if growing or (turns[0] in full and full[0].prompt != window) else full
-    return []
+    latest = turns[-1].prompt if turns else 0
+    window = next((size for size in SMALL_WINDOWS if 0.97 * size <= latest <= size), 0)
+    full = [step for step in turns if 0.97 * window <= step.prompt <= window] if window else []
+    if len(full) < 3 or full != turns[-len(full) :]:
+        return []
+    growing = all(a.prompt < b.prompt for a, b in pairwise(full))
+    return [] if growing or (turns[0] in full and full[0].prompt != window) else full
 
 
 @rule(

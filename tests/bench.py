@@ -64,7 +64,7 @@ def against_floor(label, lines, command=ANALYZE):
     path = generate(lines)
     (floor, _, _), (cpu, _, peak) = compare([[*FLOOR, path], [*command, path]])
     size = os.path.getsize(path) / 1e6
-    print(f"{label:30} {size:6.0f} MB {cpu:6.2f} s {cpu / floor:5.1f}x floor {peak:5.0f} MB peak")
+    print(f"{label:30} {size:6.0f} MB {cpu:6.2f} s {cpu / floor:5.2f}x floor {peak:5.0f} MB peak")
     return cpu
 
 
