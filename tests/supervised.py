@@ -6,11 +6,13 @@ import textwrap
 import time
 from pathlib import Path
 
-from support import PRODUCT
+from support import ROOT
 
 import lastsignal
 
-RUN = [*PRODUCT, "run", "--no-ai", "-t", "trace.jsonl"]
+# Started as the installed command is, from cached bytecode, which halves the time of these tests.
+ENTRY = f"import sys; sys.path[0] = {str(ROOT)!r}; from lastsignal import main; sys.exit(main())"
+RUN = [sys.executable, "-c", ENTRY, "run", "--no-ai", "-t", "trace.jsonl"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
