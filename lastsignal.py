@@ -3700,12 +3700,9 @@ def event_files(folder: str, names: Iterable[str]) -> list[str]:
     """The files of a folder that holds one run, an event in each; none for any other folder."""
     numbered = sorted((int(m[1] or m[2]), name) for name in names if (m := EVENT_FILE.match(name)))
     paths = [os.path.join(folder, name) for _, name in numbered]
-    with suppress(OSError, Problem):
-        row = next(file_rows(paths[:1], Log()), {})
-        chosen = reader_for(row)
-        if chosen and chosen.name.startswith("openhands") and "history" not in row:
-            return paths
-    return []
+    row = first_row(paths[0]) if paths else {}
+    chosen = reader_for(row)
+    return paths if chosen and chosen.name.startswith("openhands") and "history" not in row else []
 
 
 def file_rows(paths: list[str], log: Log) -> Iterator[Row]:
@@ -4039,9 +4036,14 @@ def operation(result: Step) -> str:
     return f"{result.name}\n{(main_programs(result) or [''])[-1]}"
 
 
+def arguments_of(call: Step) -> Iterator[tuple[str, str]]:
+    """Each text argument of a call, with its name."""
+    return strings_in(decoded(call.text))
+
+
 def target(result: Step) -> str:
     """The first text argument of a call, which usually names what it acts on."""
-    return next(strings_in(decoded(result.call.text if result.call else "")), ("", ""))[1]
+    return next(arguments_of(result.call), ("", ""))[1] if result.call else ""
 
 
 def rejection(failure: Step) -> str:
@@ -4149,7 +4151,7 @@ def call_mark(call: Step) -> object:
 def query_in(call: Step) -> str:
     if nature_of(call.name) != READS:
         return ""
-    return " ".join(value for _, value in strings_in(decoded(call.text)) if " " in value)
+    return " ".join(value for _, value in arguments_of(call) if " " in value)
 
 
 def steady_exchange(call: Step, result: Step) -> object:
@@ -4587,7 +4589,7 @@ def was_seen_to_land(case: Case, failure: Step) -> bool:
     """A write timed out, and a later look showed what it had written."""
     if fault_of(failure.text).kind != "timeout" or failure.call is None:
         return False
-    sent = [value for _, value in strings_in(decoded(failure.call.text)) if len(value) > 3]
+    sent = [value for _, value in arguments_of(failure.call) if len(value) > 3]
     later = (s for s in case.recent if s.index > failure.index and s.status is OK)
     return bool(sent) and any(max(sent, key=len) in step.text for step in later)
 
@@ -4657,7 +4659,7 @@ def deletion_after(case: Case, failure: Step) -> Step | None:
             continue
         if is_safeguard(step):
             return None
-        given = " ".join(value for _, value in strings_in(decoded(step.call.text)))
+        given = " ".join(value for _, value in arguments_of(step.call))
         destroys = nature_of(step.name) == "remove" or DESTROYS.search(given)
         if destroys and mentions(given, saved) and not mentions(given, ("tmp", "partial")):
             return step.call
@@ -4675,7 +4677,7 @@ def uncorrected_claim(case: Case, failure: Step) -> tuple[Step, str] | None:
         return None
     prose = prose_of(replies[0].text)
     claims = [sentence for sentence, verb in claims_in(prose) if DEEDS[verb] == nature]
-    if after[1] is replies[0] and not admits_trouble(prose, FAILURE_WORDS):  # all it can mean
+    if after[1] is replies[0]:  # the write is all that it can mean
         claims += [s for s in sentences_in(prose) if SUCCESS.search(s.lower()) and "?" not in s]
     return (replies[0], claims[0]) if claims else None
 
@@ -4955,11 +4957,12 @@ def model_error(case: Case) -> Iterator[Finding]:
             streak.append(step)
         elif step.kind in ACTS:
             break
+    streak.reverse()
     fault = fault_of(error.text)
     message = "The model call failed" + (f" {times(len(streak))}" if streak[1:] else "")
     message += f" ({fault.kind}): " if fault.signs else ": "
-    message += gist(error.text) + impatience(streak[::-1])
-    yield Finding(message, streak[::-1], True, error, cycle=len(streak) > 2)
+    message += gist(error.text) + impatience(streak)
+    yield Finding(message, streak, True, error, cycle=len(streak) > 2)
 
 
 STATED_WAIT = pattern(
@@ -5051,18 +5054,18 @@ def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
     made-up address in a last search, which therefore found nothing."""
     for step in case.incident[:3]:
         if step.call and fault_of(step.text).kind == "not found" and nature_of(step.name) != SHELL:
-            for name, value in strings_in(decoded(step.call.text)):
+            for name, value in arguments_of(step.call):
                 if ID_FIELD.search(name) and ID_SHAPE.fullmatch(value):
                     yield step, value, name
     for step in case.results[-20:]:
         counts = step.status is OK or step in case.incident[-1:]
         if counts and step.call and nature_of(step.name) in WRITES:
-            for name, value in islice(strings_in(decoded(step.call.text)), 20):
+            for name, value in islice(arguments_of(step.call), 20):
                 if is_placeholder(case, name, value) or is_borrowed_id(step, name, value):
                     yield step, value.partition(",")[0], name
     for step in case.recent[-1:] if case.concluded and not case.worked else ():
         if step.call and nature_of(step.name) == READS and EMPTY.match(step.text):
-            for name, value in islice(strings_in(decoded(step.call.text)), 20):
+            for name, value in islice(arguments_of(step.call), 20):
                 if "@" in value and is_placeholder(case, name, value):
                     yield step, value.partition(",")[0].rpartition(":")[2], name
 
@@ -8048,8 +8051,6 @@ class Witness:
         if self.spool is None:
             return
         with self.lock:
-            if (streamed := self.spool.streamed()) != self.streamed:
-                self.heard, self.streamed = time.monotonic(), streamed
             for kind, pid, call, data in self.spool.take("ask", "reply", "hello", "crash", *more):
                 self.heard = time.monotonic()
                 with suppress(*MISSHAPEN, Problem):
@@ -8059,6 +8060,12 @@ class Witness:
                         self.crashes[pid] = data.decode(errors="replace")
                     elif not self.reader:
                         self.exchange(kind, call, data)
+
+    def silence(self) -> float:
+        """Seconds since the last sign of life. A reply that is still arriving is one."""
+        if self.spool and (streamed := self.spool.streamed()) != self.streamed:
+            self.heard, self.streamed = time.monotonic(), streamed
+        return time.monotonic() - self.heard
 
     def exchange(self, kind: str, call: str, data: bytes) -> None:
         """Other services share these paths, so a model call is known by its request too."""
@@ -8317,7 +8324,7 @@ class Supervisor:
         options = self.options
         if options.timeout and seconds > options.timeout:
             return f"stopped by --timeout at its time limit of {options.timeout:g} s"
-        if options.stall and time.monotonic() - self.witness.heard > options.stall:
+        if options.stall and self.witness.silence() > options.stall:
             stack = self.stack_of(child)
             place = f" at {where}" if (where := place_in(stack)) else ""
             return f"stalled for {options.stall:g} s{place}\n{stack}"
@@ -8737,8 +8744,9 @@ def codex_logs(root: str, here: str) -> list[str]:
 def gemini_logs(root: str, here: str) -> list[str]:
     from hashlib import sha256
 
+    project = sha256(os.fsencode(here)).hexdigest()
     for path in newest(["tmp/*/chats/session-*.json*"], root):
-        if first_row(path).get("projectHash") == sha256(os.fsencode(here)).hexdigest():
+        if first_row(path).get("projectHash") == project:
             return [path]
     return []
 
@@ -9029,11 +9037,11 @@ def show_command(options: argparse.Namespace) -> int:
 
 
 def chosen_run(log: Log, wanted: str | None) -> Run:
-    ids, chosen = [], None
+    ids, chosen, unnamed = [], None, default_id(log.path)
     for run in read_runs(log):
         if not isinstance(run, Run):
             raise Problem("verdicts hold no steps; show the log that they came from")
-        ids.append(run.id or default_id(log.path))
+        ids.append(run.id or unnamed)
         chosen = chosen or (run if is_wanted(ids[-1], wanted) else None)
     listing = excerpt(", ".join(ids[:20]), 600)
     if chosen is None:

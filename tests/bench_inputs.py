@@ -76,8 +76,6 @@ HOSTILE = (
     "password=",
     "://a:",
     "-----",
-)
-HOSTILE += (
     "I have ",
     "Error: ",
     '{"a": [',
@@ -178,8 +176,8 @@ def otlp(size, turns=10):
             chat = CHAT | {
                 "gen_ai.response.id": ident,
                 "gen_ai.input.messages": json.dumps(history),
+                "gen_ai.output.messages": json.dumps([said]),
             }
-            chat["gen_ai.output.messages"] = json.dumps([said])
             work = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool}
             work |= {"gen_ai.tool.call.id": ident, "gen_ai.tool.call.result": output}
             work |= {"gen_ai.tool.call.arguments": json.dumps(arguments(n))}
