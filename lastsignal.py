@@ -2502,17 +2502,32 @@ def gemini_call(rec: Recorder, call: Row) -> None:
         rec.answer(call.get("id"), text.partition("\nProcess Group PGID")[0], failed, code)
 
 
-@reader("gemini-stream", lambda row: row.get("type") == "init" and "session_id" in row)
+def join_reply(log: Log, status: str) -> None:
+    if pieces := log.state.pop("reply", None):
+        log.resume().model("".join(pieces), status=status)
+
+
+def keep_partial_reply(log: Log) -> Iterator[None]:
+    join_reply(log, PENDING)
+    yield
+
+
+@reader(
+    "gemini-stream",
+    lambda row: row.get("type") == "init" and "session_id" in row,
+    keep_partial_reply,
+)
 def read_gemini_stream(log: Log, row: Row) -> None:
     """The output of `gemini --output-format stream-json`."""
     kind = row.get("type")
+    if kind == "init":
+        join_reply(log, PENDING)  # the session before stopped in the middle of it
     rec = log.fresh(row.get("session_id")) if kind == "init" else log.resume()
     rec.time = row.get("timestamp")
     if row.get("delta"):
         log.state.setdefault("reply", []).append(as_text(row.get("content")))
         return
-    if pieces := log.state.pop("reply", None):
-        rec.model("".join(pieces))
+    join_reply(log, OK)
     if kind in ("message", "tool_use", "tool_result"):
         record_message(rec, row)
     elif kind == "error":

@@ -118,6 +118,22 @@ def test_a_gemini_shell_failure_marked_success():
     assert autopsy([{"sessionId": "s", "projectHash": "h", "messages": [message]}]).tool_errors == 1
 
 
+def test_a_gemini_reply_that_stops_midway_stays_in_its_own_session(cli):
+    def session(name):
+        said = {"type": "message", "role": "assistant", "delta": True}
+        start = [{"type": "init", "session_id": name}]
+        start += [{"type": "message", "role": "user", "content": "Sort the mail."}]
+        return [*start, said | {"content": "Half of "}, said | {"content": name}]
+
+    path = write(session("first") + session("second"))
+    for name in ("first", "second"):
+        shown = cli("show", path, "--run", name).out
+        assert f"Half of {name}" in shown
+        assert shown.count("Half of") == 1
+    verdicts = [json.loads(line)["verdict"] for line in cli(path, "--json").out.splitlines()]
+    assert verdicts == ["unfinished", "unfinished"]
+
+
 def test_harbor_gives_atif_its_ending(cli):
     (trajectory,) = fixture_rows("atif")
     write([trajectory | {"steps": trajectory["steps"][:1]}], "trial/agent/trajectory.json")
