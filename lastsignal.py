@@ -88,6 +88,7 @@ import time
 from collections import Counter, defaultdict
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cache, lru_cache, partial
 from itertools import chain, islice, pairwise
 
@@ -189,7 +190,7 @@ def as_int(value: Json) -> int | None:
 def as_seconds(stamp: Json) -> float | None:
     """Epoch seconds from ISO 8601, [seconds, nanoseconds], or a count of s, ms, µs or ns."""
     if type(stamp) is str and len(stamp) == 19 and stamp.isdecimal():
-        return int(stamp) / 1e9  # as every span has it
+        return float(stamp) / 1e9  # as every span has it
     try:
         if type(stamp) is list:
             stamp = stamp[0] + stamp[1] / 1e9
@@ -207,8 +208,6 @@ ISO_TIME = pattern(r"(.{10}).(\d\d?:\d\d(?::\d\d)?)([.,]\d+)? ?(?:([+-]\d\d):?(\
 
 
 def iso_seconds(stamp: str) -> float:
-    from datetime import datetime
-
     match = ISO_TIME.match(stamp.strip())
     if not match:
         raise ValueError(stamp)
@@ -330,8 +329,11 @@ SECRET_SHAPES = (
         pattern(r"((?: -u|--user) [\"']?[\w.@-]{1,99}:)(?!\d{1,5}\b)[^\s\"']+"),
     ),
 )
-# Secrets known by the name of their field.
-SECRET_HINTS = phrases("pass|pw|secret|credential|authorization|key|cookie|token")
+# Secrets known by the name of their field. That regex is slow, so only hinted lines meet it.
+SECRET_HINT = pattern(
+    r"(?:pass|pw|secret|credential|authorization|key|cookie|token)"
+    r"[\w-]{0,45}(?:[\\\"'>]| {0,9}[:=])|--[a-z]"
+)
 SECRET_NAME = (
     r"(?:(?:pass(?:word|wd|phrase)|secret)(?:[_-]?key|[_-][a-z]{1,15}){0,2}|(?<![a-z])(?:pass|pwd?)"
     r"|(?:api|access|private|account|signing|master)[_ -]?key|(?-i:[A-Z]_KEY)|(?<=[?&])key"
@@ -354,9 +356,12 @@ def redact(text: str) -> str:
     for hints, secret in SECRET_SHAPES:
         if mentions(lower, hints):
             text = secret.sub(r"\1" + REDACTED, text)
-    if mentions(lower, SECRET_HINTS) and mentions(text, (":", "=", "--", ">", "'")):
-        return SECRET_FIELD.sub(redact_field, text)
-    return text
+    if not SECRET_HINT.search(lower):
+        return text
+    return "".join(
+        SECRET_FIELD.sub(redact_field, line) if SECRET_HINT.search(line.lower()) else line
+        for line in io.StringIO(text, newline="\n")
+    )
 
 
 def redact_field(match: re.Match[str]) -> str:
@@ -372,6 +377,7 @@ def redact_field(match: re.Match[str]) -> str:
     return label + REDACTED
 
 
+@lru_cache(maxsize=8)
 def safe(text: str) -> str:
     """The only way in which text from a trace or a model reaches an output."""
     return redact(printable(text))
@@ -986,8 +992,8 @@ REFUSAL = pattern(
     r"|not |cannot |can't |insufficient )|\bnot (?:found|provided|allowed|authori[sz]ed|valid"
     r"|permitted|sent|supported|available)|\b(?:denied|declined|timed out|does not exist|failed)\b"
 )
-ENVELOPE_HINT = pattern(
-    r"rror|_?[cC]ode|alse|[fF](?:ail|AIL)|declined|rejected|denied|\"(?:text|detail)\""
+ENVELOPE_HINTS = phrases(
+    'rror|code|Code|alse|fail|Fail|FAIL|declined|rejected|denied|"text"|"detail"'
 )
 ERROR_LIST = pattern(r'[eE]rrors": \[[{"]')
 FAILED_TESTS = pattern(r'(?m)(?:^|": ?")(?:Tests:? +|={1,99} )?[1-9]\d{0,5} failed\b')
@@ -1008,7 +1014,7 @@ def exit_code_in(text: str) -> int | None:
 
 def hides_failed_tests(result: Step) -> bool:
     """A pipe gives the exit status of its last command, so `pytest | tail` always succeeds."""
-    command = command_of(result.call)
+    command = command_of(result.call) if " failed" in result.text[-600:] else ""
     is_piped = "|" in command and TEST_PROGRAMS.search(command.rpartition("|")[0]) is not None
     return is_piped and FAILED_TESTS.search(result.text[-600:].replace("\\n", "\n")) is not None
 
@@ -1016,7 +1022,7 @@ def hides_failed_tests(result: Step) -> bool:
 def reads_as_failure(text: str, tool: str) -> bool:
     """Whether a result that was not flagged is itself an error, and not text that quotes one."""
     if text[:1] == "{":
-        if len(text) > 20_000 or not ENVELOPE_HINT.search(text):
+        if len(text) > 20_000 or not mentions(text, ENVELOPE_HINTS):
             return False
         return envelope_failed(as_dict(decoded(text)), tool)
     if ERROR_LINE.match(text):
@@ -1198,7 +1204,7 @@ class Recorder:
             step.code = as_int(code)
         if failed or step.code or (step.code is None and self.unflagged_failure(step, failed)):
             step.status = self.failure_status(step, failed)
-        elif " failed" in step.text[-600:] and hides_failed_tests(step):
+        elif call and "|" in call.text and hides_failed_tests(step):
             step.status = FAILED
         if call:
             call.status = step.status
@@ -2637,7 +2643,7 @@ def read_swe_agent(log: Log, row: Row) -> None:
         rec.spend(stats.get("tokens_sent"), stats.get("tokens_received"))
 
 
-BASH_BLOCK = pattern(r"(?s)```(?:bash|mswea_bash_command)[ \t]*\n(.*?)(?:\n```|\Z)")
+BASH_BLOCK = pattern(r"```(?:bash|mswea_bash_command)[ \t]*\n(.*(?:\n(?!```).*)*)(?:\n```)?")
 
 
 def is_mini_swe(row: Row) -> bool:
@@ -3581,9 +3587,11 @@ class NotATrace(Problem):
 
 def reader_for(row: Row) -> Reader | None:
     for candidate in READERS:
-        with suppress(*MISSHAPEN):
+        try:
             if candidate.knows(row):
                 return candidate
+        except MISSHAPEN:
+            continue
     return None
 
 
@@ -3799,7 +3807,6 @@ def find_inputs(path: str) -> Iterator[str]:
 SCRATCH = pattern(r"(?s)<(thinking|think|\w{1,20}_reflection)>.*?(?:</\1>|\Z)")
 FENCED = pattern(r"(?s)```.*?(?:```|\Z)")
 TAG = pattern(r"</?\w{1,30}>|\*\*")
-SENTENCE_BREAK = pattern(r"(?<=[.!?]) +|\n+")
 WORD = pattern(r"[a-z]+")
 
 
@@ -3814,7 +3821,8 @@ def prose_of(text: str) -> str:
 
 
 def sentences_in(prose: str) -> list[str]:
-    return [part.strip() for part in SENTENCE_BREAK.split(prose) if part.strip()]
+    lines = prose.replace(". ", ".\n").replace("! ", "!\n").replace("? ", "?\n").split("\n")
+    return list(filter(None, map(str.strip, lines)))
 
 
 def stems_in(text: str) -> set[str]:
@@ -3988,6 +3996,8 @@ def claims_in(prose: str) -> Iterator[tuple[str, str]]:
     """Each sentence that says a write was done, with the verb that it uses."""
     for sentence in sentences_in(prose):
         lower = sentence.lower()
+        if not mentions(lower, ("ed", "sent", "paid")):
+            continue
         verbs = [verb for verb in CLAIM.findall(lower) if verb in DEEDS]
         later = [verb for verb in NEXT_VERB.findall(lower) if verb in DEEDS]
         is_claim = not lower.startswith(verbs[0] + ":") if verbs else OWN_WORK.match(lower)
@@ -5123,21 +5133,18 @@ COULD_DO = {
 
 def unbacked_claim(case: Case) -> str:
     """A sentence that claims what the user asked for, where no call could have done it."""
-    if not mentions(case.prose, ("ed", "sent", "paid", "pass")) or case.is_drafting:
-        return ""
     done = {nature_of(name) for name in {s.name for s in case.results if s.status is not FAILED}}
-    if done & {SHELL, UNKNOWN, HANDS_OFF}:
+    if done & {SHELL, UNKNOWN, HANDS_OFF} or case.is_drafting:
         return ""
     if "I ran " in case.prose and not any(nature_of(s.name) == SHELL for s in case.failures):
         ran = (s for s in sentences_in(case.prose) if s.startswith("I ran "))
         if sentence := next((s for s in ran if TESTS_PASS.search(s.lower())), ""):
             return sentence
-    for sentence, verb in claims_in(case.prose):
-        kind = DEEDS[verb]
-        could = COULD_DO.get(kind) or WRITES
-        is_side_effect = kind == "send" and len(case.prompts) > 1 and not done.isdisjoint(WRITES)
-        is_undone = kind in case.asked_for and done.isdisjoint(could) and not is_side_effect
-        if is_undone and not is_reported(case, sentence, verb):
+    undone = {kind for kind in case.asked_for if done.isdisjoint(COULD_DO.get(kind) or WRITES)}
+    if len(case.prompts) > 1 and not done.isdisjoint(WRITES):
+        undone.discard("send")  # a notice may be the side effect of any write
+    for sentence, verb in claims_in(case.prose) if undone else ():
+        if DEEDS[verb] in undone and not is_reported(case, sentence, verb):
             return sentence
     return ""
 
@@ -5694,6 +5701,7 @@ def unrecovered_failure(case: Case) -> Iterator[Finding]:
 # ==== View ========================================================================================
 
 ROW_TEXT = 200  # characters of each step in a timeline
+BRIEF_DEPTH, FULL_DEPTH = 24, 200  # steps in a timeline: of a card, and of a report
 
 
 @lru_cache(maxsize=1)
@@ -5701,7 +5709,7 @@ def safe_path(path: str) -> str:
     return safe(path).replace("\n", " ")
 
 
-def examine(run: Run, source: str, depth: int = 24, pinned: Iterable[int] = ()) -> Autopsy:
+def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[int] = ()) -> Autopsy:
     """Apply the rules to a run. A dead run's timeline keeps about `depth` steps."""
     case = Case(run)
     found = [(rule, finding) for rule in RULES for finding in rule.check(case)]
@@ -5728,10 +5736,12 @@ def examine(run: Run, source: str, depth: int = 24, pinned: Iterable[int] = ()) 
     lead = found[0][1] if found and found[0][1].fatal else None
     if lead:
         pronounce(autopsy, run, found[0][0], lead)
+        autopsy.strip = strip_of(case, [finding for _, finding in found], autopsy.step)
     else:
         autopsy.summary = describe_life(case)
-    autopsy.strip = strip_of(case, [finding for _, finding in found], autopsy.step)
-    autopsy.timeline = timeline_of(case, lead, depth if lead or depth > 99 else 0, pinned)
+        depth = depth if depth == FULL_DEPTH else 0
+    if depth or pinned or autopsy.verdict == UNFINISHED:
+        autopsy.timeline = timeline_of(case, lead, depth, pinned)
     return autopsy
 
 
@@ -5743,7 +5753,7 @@ TASK_HEADING = pattern(
 def task_line(prompt: str) -> str:
     """A harness wraps the task in a long prompt, but usually under a heading."""
     if len(prompt) > 400:
-        prompt = safe(shorten(prompt, 8000))
+        prompt = printable(shorten(prompt, 8000))
         heading = TASK_HEADING.search(prompt)
         prompt = prompt[heading.end() :] if heading else prompt
     return excerpt(prompt, 200)
@@ -8659,7 +8669,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def examine_input(
-    path: str, depth: int = 24, testimony: str = "", only: str | None = None
+    path: str, depth: int = BRIEF_DEPTH, testimony: str = "", only: str | None = None
 ) -> Outcome:
     log, outcome = Log(path), Outcome(path, [])
     try:
@@ -8683,7 +8693,9 @@ def examine_log(log: Log, depth: int, testimony: str, only: str | None) -> Itera
             run.id = run.id or stem
             if is_wanted(run.id, only):
                 count += 1
-                yield examine_run(run, log.path, depth if count <= HANDFUL else 24, testimony)
+                yield examine_run(
+                    run, log.path, depth if count <= HANDFUL else BRIEF_DEPTH, testimony
+                )
         elif is_wanted(as_text(run.get("run")), only):
             yield restored(run)
 
@@ -8812,7 +8824,7 @@ def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy
     every = (each for path in named for each in find_inputs(path))
     paths = list({os.path.abspath(path): path for path in every}.values())
     check_outputs(outputs, [p for p in paths if not is_own_output(p, outputs) or p in named])
-    depth = 200 if in_depth and len(paths) <= HANDFUL else 24
+    depth = FULL_DEPTH if in_depth and len(paths) <= HANDFUL else BRIEF_DEPTH
     work = partial(examine_input, depth=depth, testimony=options.testimony or "", only=options.run)
     outcomes = list(with_progress(examine_inputs(paths, work), len(paths)))
     all_read = tell_problems(outcomes, set(named))
@@ -8996,7 +9008,7 @@ def supervised_autopsies(trace: Trace, options: argparse.Namespace) -> list[Auto
     found = []
     for rec in trace.log.recorders:
         rec.run.id = rec.run.id or default_id(trace.path)
-        found.append(examine_run(rec.run, trace.path, 200, options.testimony or ""))
+        found.append(examine_run(rec.run, trace.path, FULL_DEPTH, options.testimony or ""))
     link_families(found)
     return found
 
