@@ -157,7 +157,7 @@ ENCODE = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
 
 
 def as_text(value: Json) -> str:
-    if type(value) is str:
+    if isinstance(value, str):
         return value
     return "" if value is None else "".join(ENCODE(value, 0))
 
@@ -1086,6 +1086,14 @@ SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSch
 NAMED_LINES = 20  # of those that are skipped
 
 
+class Shortened(str):
+    """A text that had to be cut before it was recorded, with the key and size of the whole."""
+
+    __slots__ = ("key", "size")
+    key: int
+    size: int
+
+
 class Recorder:
     """Builds one Run. Readers hand it values of any type, exactly as they found them."""
 
@@ -1102,6 +1110,8 @@ class Recorder:
 
     def add(self, kind: str, text: Json = "", name: Json = "", status: str = OK) -> Step:
         if type(text) is not str:
+            if type(text) is Shortened:
+                return self.add_shortened(kind, text, name, status)
             text = as_text(text)
         step, log = Step(), self.log
         step.kind, step.status, step.place = kind, status, (log.line, self.time)
@@ -1119,6 +1129,11 @@ class Recorder:
         log.is_idle = False
         return step
 
+    def add_shortened(self, kind: str, text: Shortened, name: Json, status: str) -> Step:
+        step = self.add(kind, str(text), name, status)
+        step.key, step.size, self.run.clipped = text.key, text.size, True
+        return step
+
     def close_block(self) -> None:
         if len(self.steps) >= MAX_STEPS:
             raise Problem(f"a run has more than {MAX_STEPS:,} steps; split the log")
@@ -1126,7 +1141,7 @@ class Recorder:
 
     def keep(self, text: str, least: int) -> str:
         kept = self.log.keep(text, least)
-        self.run.clipped |= kept is not text
+        self.run.clipped |= kept is not text or type(text) is Shortened
         return kept
 
     def note(self, text: str) -> None:
@@ -1143,17 +1158,9 @@ class Recorder:
             self.run.briefing.append(self.keep(text, EXCERPT))
 
     def declare(self, tools: Json) -> None:
-        """Take tool names, or definitions in any provider's shape."""
-        for entry in as_list(decoded(tools)):
-            tool = decoded(entry)
-            if type(tool) is dict:
-                self.declare(first(tool, ("functionDeclarations", "function_declarations")))
-                spec = as_dict(first(tool, ("function", "toolSpec"))) or tool
-                schema = as_dict(decoded(first(spec, SCHEMA_FIELDS)))
-                if name := first(spec, ("name", "title")):
-                    self.run.tools[tool_name(name)] = as_dict(schema.get("json")) or schema
-            elif tool:
-                self.run.tools.setdefault(tool_name(tool), {})
+        known = self.run.tools
+        for name, schema in tools_in_text(tools) if type(tools) is str else tools_in(tools):
+            known[name] = known.get(name, {}) if schema is None else schema
 
     def user(self, text: Json) -> None:
         self.task(text)
@@ -1239,6 +1246,24 @@ def tool_name(value: Json) -> str:
     return shorten(as_text(value), 98)
 
 
+def tools_in(tools: Json) -> list[tuple[str, Row | None]]:
+    """Names and schemas, from bare names or from definitions in any provider's shape."""
+    found: list[tuple[str, Row | None]] = []
+    for tool in map(decoded, as_list(decoded(tools))):
+        if type(tool) is dict:
+            found += tools_in(first(tool, ("functionDeclarations", "function_declarations")))
+            spec = as_dict(first(tool, ("function", "toolSpec"))) or tool
+            schema = as_dict(decoded(first(spec, SCHEMA_FIELDS)))
+            if name := first(spec, ("name", "title")):
+                found.append((tool_name(name), as_dict(schema.get("json")) or schema))
+        elif tool:
+            found.append((tool_name(tool), None))
+    return found
+
+
+tools_in_text = lru_cache(maxsize=4)(tools_in)  # every trace of an agent repeats that text
+
+
 class Log:
     """The runs being read from one input, and the place that has been reached in it."""
 
@@ -1266,6 +1291,15 @@ class Log:
             return shorten(text, max(least, self.spare >> 10))
         self.spare -= len(text)
         return text
+
+    def hold(self, value: Json, least: int = EXCERPT) -> str:
+        """Keep a value as text that will be recorded later."""
+        text = as_text(value)
+        if len(text) <= least or (kept := self.keep(text, least)) is text:
+            return text
+        short = Shortened(kept)
+        short.key, short.size = hash(text), len(text)
+        return short
 
     def begin(self, ident: Json = None) -> Recorder:
         self.current = self.by_id[ident] = Recorder(self, ident)
@@ -1298,7 +1332,7 @@ MARKER = "__LS_EVENT__"
 DECODER = json.JSONDecoder(strict=False)
 BLANKS = pattern(r"[\s,\ufeff\x00\x1e]*")
 OPENING = pattern(r"[{[]")
-CHUNK = 1 << 16
+CHUNK = 1 << 18
 
 
 @contextmanager
@@ -1544,6 +1578,8 @@ CALL_IDS = phrases("call_id|tool_call_id|toolCallId|toolUseId|tool_use_id|callId
 CALL_LISTS = frozenset(phrases("tool_calls|invalid_tool_calls|function_call|additional_kwargs"))
 TOOL_NAMES = ("name", "tool_name", "toolName", "function_name", "tool.name")
 ARGUMENTS = ("arguments", "input", "args", "tool.args", "action", "parameters")
+FAILED_FLAGS, OUTCOME_FLAGS = ("is_error", "isError"), ("outcome", "status", "part_kind", "type")
+RESULT_FLAGS = frozenset([*FAILED_FLAGS, *OUTCOME_FLAGS, "error"])
 
 
 def content_text(content: Json) -> str:
@@ -1581,11 +1617,18 @@ def call_part(block: Row) -> Part:
 
 
 def result_part(block: Row) -> Part:
-    output = first(block, ("content", "output", "response", "result", "parts"))
-    failed = first(block, ("is_error", "isError"))
+    output, failed = first(block, ("content", "output", "response", "result", "parts")), None
+    if type(output) is not str or not RESULT_FLAGS.isdisjoint(block):
+        output, failed = flagged_output(block, output)
+    return RESULT, output, first(block, TOOL_NAMES), first(block, CALL_IDS), failed
+
+
+def flagged_output(block: Row, output: Json) -> tuple[str, Json]:
+    """A result's text, and whether its block or its wrapper says that it failed."""
+    failed = first(block, FAILED_FLAGS)
     if type(output) is not str:
         output, failed = opened_output(output, failed)
-    outcome = first(block, ("outcome", "status", "part_kind", "type"))
+    outcome = first(block, OUTCOME_FLAGS)
     if error := block.get("error"):
         failed, output = True, dig(error, "message") or error
         outcome = dig(error, "type") or outcome
@@ -1593,8 +1636,7 @@ def result_part(block: Row) -> Part:
         failed = DENIED
     elif outcome in ("error", "failed", "retried", "retry-prompt"):
         failed = True
-    name = first(block, TOOL_NAMES)
-    return RESULT, content_text(output), name, first(block, CALL_IDS), failed
+    return content_text(output), failed
 
 
 def opened_output(output: Json, failed: Json) -> tuple[Json, Json]:
@@ -1680,7 +1722,10 @@ def message_parts(message: Json) -> list[Part]:
     """One message in any dialect, as results, then its words, then calls."""
     if type(message) is not dict or "role" not in message:
         message = unwrapped(message)
-    role = role_of(message)
+    return parts_in_role(message, role_of(message))
+
+
+def parts_in_role(message: Row, role: str | None) -> list[Part]:
     if role is None:
         return [part for part in block_parts(message, SYSTEM) if part[0] != SYSTEM]
     content = message.get("content")
@@ -1713,14 +1758,15 @@ def tool_message_parts(message: Row, parts: list[Part]) -> list[Part]:
 
 def declared_calls(message: Row, known: list[Part]) -> list[Part]:
     """Calls listed beside a message's content, unless the content already holds them."""
-    if known and any(part[0] == CALL for part in known):
-        return []
-    listed, invalid = message.get("tool_calls"), as_list(message.get("invalid_tool_calls"))
+    for part in known:
+        if part[0] is CALL:
+            return []
+    listed, invalid = message.get("tool_calls"), message.get("invalid_tool_calls")
     if not listed and not invalid:
         legacy = message.get("function_call")
         listed = [legacy] if legacy else dig(message, "additional_kwargs", "tool_calls")
-    parts = [call_part(call) for call in as_list(listed)]
-    for call in invalid:
+    parts = list(map(call_part, as_list(listed)))
+    for call in invalid if type(invalid) is list else ():
         parts += [call_part(call), result_part({"error": "invalid JSON arguments"} | call)]
     return parts
 
@@ -1736,6 +1782,7 @@ def joined(parts: list[Part], role: str) -> list[Part]:
     return parts[:start] + said + rest if role == REPLY else rest + said
 
 
+NO_USAGE = (0, 0)
 USAGE_FIELDS = phrases("usage|usage_metadata|usageMetadata|metrics")
 PROMPT_COUNTS = phrases(
     "prompt_tokens|inputTokens|promptTokenCount|prompt_token_count|prompt_eval_count"
@@ -1750,7 +1797,7 @@ def usage_in(holder: Row) -> tuple[int, int]:
     usage = first(holder, USAGE_FIELDS)
     if type(usage) is not dict or not usage:
         if "role" in holder:  # a message keeps its counts in a field of their own
-            return 0, 0
+            return NO_USAGE
         usage = holder
     get = usage.get
     prompt = as_int(get("input_tokens") or first(usage, PROMPT_COUNTS)) or 0
@@ -1783,7 +1830,7 @@ def finish_status(finish: str) -> str:
 
 def response_parts(response: Json) -> tuple[list[Part], str, tuple[int, int]]:
     """A model's whole response in any API's shape: its parts, finish reason and tokens."""
-    finish, usage = "", (0, 0)
+    finish, usage = "", NO_USAGE
     if type(response) is dict:
         choice = dig(first(response, ("choices", "candidates", "generations")), 0)
         choice = as_dict(dig(choice, 0) if type(choice) is list else choice)
@@ -1839,7 +1886,7 @@ def record_parts(rec: Recorder, parts: Iterable[Part], *, repeated: bool = False
 
 
 def record_turn(
-    rec: Recorder, parts: Sequence[Part], finish: str, usage: tuple[int, int] | None = None
+    rec: Recorder, parts: Sequence[Part], finish: str, usage: tuple[int, int] = NO_USAGE
 ) -> None:
     """Record a model's turn, with how it ended and what it cost."""
     start = rec.turn = len(rec.steps)
@@ -1851,13 +1898,13 @@ def record_turn(
     elif rec.steps[-1].kind == REPLY:
         rec.steps[-1].status = finish_status(finish)
     rec.turn = start
-    if usage:
+    if usage != NO_USAGE:
         rec.spend(*usage)
 
 
 def record_message(rec: Recorder, message: Json) -> None:
     message = unwrapped(message)
-    role, parts = role_of(message), message_parts(message)
+    parts = parts_in_role(message, role := role_of(message))
     if parts and role is REPLY:
         record_turn(rec, parts, finish_in(message), usage_in(message))
     elif parts:
@@ -2896,8 +2943,8 @@ def read_messages(log: Log, row: Row) -> None:
 
 def record_listed(rec: Recorder, message: Json) -> None:
     """A bare list from mini-swe-agent gives itself away by the form of its results."""
-    text = dig(message, "content")
-    if type(text) is str and text.startswith("<returncode>") and rec.steps:
+    text = message.get("content") if type(message) is dict else None
+    if type(text) is str and text[:12] == "<returncode>" and rec.steps:
         rec.call("bash", dig(BASH_BLOCK.findall(rec.steps[-1].text), 0))
         rec.answer(None, command_output(text), code=exit_code_in(text))
     else:
@@ -2926,7 +2973,7 @@ class Span:
     news: Sequence[Part] = ()  # and what followed; for a tool, its call and result
     said: Sequence[Part] = ()
     finish: str = ""
-    usage: tuple[int, int] = (0, 0)
+    usage: tuple[int, int] = NO_USAGE
     tools: Json = None
     continues: bool = False  # the history holds a turn of the model's, though `old` may not
     limit: int | None = None  # the most model turns that an agent span allows
@@ -3115,7 +3162,7 @@ def fill_model_span(log: Log, span: Span, fields: Row, events: list[Json], trail
     if whole:
         span.old, span.tools = kept(log, parts_of(history[:old])), declared_in(fields)
         if system := fields.get("gen_ai.system_instructions"):
-            span.news = [text_part(SYSTEM, log.keep(as_text(system))), *span.news]
+            span.news = [text_part(SYSTEM, log.hold(system)), *span.news]
     parts, finish, usage = span_reply(fields, reply)
     if not finish and (reason := first(fields, FINISH_ATTRIBUTES)):
         finish = as_text(reason[0] if type(reason) is list else reason).lower()
@@ -3161,7 +3208,7 @@ def declared_in(fields: Row) -> Json:
 
 def kept(log: Log, parts: Sequence[Part]) -> Sequence[Part]:
     """Parts with their content as text that counts against the budget."""
-    return [(p[0], log.keep(as_text(p[1])), p[2], p[3], p[4]) for p in parts] or ()
+    return [(p[0], log.hold(p[1]), p[2], p[3], p[4]) for p in parts] or ()
 
 
 def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> None:
@@ -3176,7 +3223,11 @@ def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> Non
         if "kwargs" in wrapper:
             arguments = wrapper.get("inputs") or wrapper["kwargs"] or wrapper.get("args")
     failed = bool(span.error) or fields.get("tool.status") == "error" or None
-    if type(output) is not str or "tool_call_id" in output or output[:2] == "[{":
+    if (
+        type(output) is not str
+        or output[:2] == "[{"
+        or ("_" in output and "tool_call_id" in output)
+    ):
         output = decoded(output)
         message = unwrapped(as_dict(dig(output, "output") or output))
         if "tool_call_id" in message:
@@ -3184,8 +3235,8 @@ def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> Non
             failed = failed or flagged
     name = name or span.name.removeprefix("execute_tool ").removeprefix("tool.")
     text = content_text(output) if output or not span.error else span.error
-    call = CALL, log.keep(as_text(arguments)), name, ident, None
-    span.news = call, (RESULT, log.keep(text), name, ident, failed)
+    call = CALL, log.hold(arguments), name, ident, None
+    span.news = call, (RESULT, log.hold(text), name, ident, failed)
 
 
 def has_failed(raw: Row, fields: Row) -> bool:
@@ -3239,7 +3290,7 @@ def add_span(log: Log, raw: Row) -> None:
         fields["kind"] = raw["span_kind"]
     events = as_list(raw.get("events"))
     name = sys.intern(as_text(raw.get("name") or raw.get("operationName")))
-    error = log.keep(error_in(raw, fields, events), 4 * EXCERPT) if has_failed(raw, fields) else ""
+    error = log.hold(error_in(raw, fields, events), 4 * EXCERPT) if has_failed(raw, fields) else ""
     began, kind = as_seconds(start) or 0, span_kind(fields)
     span = Span(ident, parent or None, name, began, as_seconds(end), error, log.line, kind)
     span.session = fields.get("session.id") or fields.get("gen_ai.conversation.id")
@@ -3314,10 +3365,8 @@ def assemble_runs(log: Log) -> Iterator[None]:
     chains = chained(traces)
     if traces and not chains:
         log.fresh(next(iter(traces))).note("No span is a model call or a tool call.")
-    is_clipped = log.spare < 1 << 20
     for ident, spans in chains.items():
         rec = log.fresh(ident)
-        rec.run.clipped = is_clipped
         try:
             record_spans(rec, spans)
         except MISSHAPEN:
@@ -7665,7 +7714,7 @@ class Stream:
         self.text: list[str] = []
         self.calls: dict[object, Row] = {}
         self.whole_calls: list[Part] = []
-        self.finish, self.usage = "", (0, 0)
+        self.finish, self.usage = "", NO_USAGE
 
     def add(self, event: Row) -> None:
         choice = as_dict(dig(event, "choices", 0))

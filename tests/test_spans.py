@@ -220,3 +220,25 @@ def test_langfuse_observations_with_no_trace_around_them():
 
 def test_a_page_of_langsmith_runs():
     assert_the_scripted_run([{"runs": fixture_rows("langsmith")}])
+
+
+def tool_spans(outputs):
+    fields = {"gen_ai.tool.name": "read_page", "gen_ai.tool.call.arguments": "{}"}
+    return [span(n, fields | {"gen_ai.tool.call.result": x}) for n, x in enumerate(outputs, 1)]
+
+
+def examined_past_the_budget(rows):
+    (run,) = lastsignal.read_runs(lastsignal.Log(str(write(rows)), budget=0))
+    return run, lastsignal.examine(run, "log.jsonl")
+
+
+@pytest.mark.parametrize(("middles", "cause"), [("123", None), ("111", "infinite_loop")])
+def test_results_past_the_text_budget_are_compared_whole(middles, cause):
+    pages = ["heading\n" * 200 + middle + "\nfooter" * 200 for middle in middles]
+    run, found = examined_past_the_budget(tool_spans(pages))
+    assert (found.cause, run.clipped, run.steps[1].size) == (cause, True, len(pages[0]))
+
+
+def test_a_result_past_the_text_budget_keeps_its_size():
+    _, found = examined_past_the_budget(tool_spans(["row\n" * 50_000]))
+    assert found.findings[0]["message"] == "`read_page` returned 200,000 characters."

@@ -24,7 +24,9 @@ PIECES = [{"choices": [{"delta": {"content": text}}]} for text in ("Hel", "lo")]
 SSE = [b"data: %s\n\n" % json.dumps(piece).encode() for piece in PIECES] + [b"data: [DONE]\n\n"]
 
 
-@pytest.mark.parametrize("data", [json.dumps(SAID).encode(), gzip.compress(b"".join(SSE)), SSE])
+@pytest.mark.parametrize(
+    "data", [json.dumps(SAID).encode(), gzip.compress(b"".join(SSE), mtime=0), SSE]
+)
 def test_the_agent_gets_its_bytes_and_the_trace_gets_the_reply(data):
     code = CLIENT + "    for line in ask(history): os.write(1, line)\n    ask([], '/other').read()"
     with serving(lambda *_: (200, {}, data)) as url:
