@@ -234,9 +234,11 @@ def decoded(value: Json) -> Json:
 
 def dig(value: Json, *path: str | int) -> Json:
     for key in path:
-        try:
+        if type(value) is dict:
+            value = value.get(key)
+        elif type(value) is list and type(key) is int and -len(value) <= key < len(value):
             value = value[key]
-        except (LookupError, TypeError):
+        else:
             return None
     return value
 
@@ -975,20 +977,22 @@ def is_denial(text: str) -> bool:
 
 ERROR_LINE = pattern(
     r"(?:Error|ERROR|error|Exception|Fatal|fatal|FATAL|Failed|FAILED|Failure)(?::|$| [a-z\d-])"
-    r"|[\w.]{0,60}[a-zA-Z](?:Error|Exception)[:(]|\w{1,12} [Ee]rror[: ][ -]|Traceback \(most"
+    r"|[\w.]{1,61}E(?<=[a-zA-Z]E)(?:rror|xception)[:(]|Traceback \(most"
+    r"|\w{1,30} (?:[Ee]rror[: ][ -]|failed: |(?<=\d )validation error)"
     r"|<(?:tool_use_)?error>|\[(?:error|ERROR)\]|An error occurred|I encountered an error"
     r"|The tool execution failed|(?:HTTP )?[45]\d\d:? (?:Too|Not|Bad|Un|Forb|Int|Serv|Gate|Client)"
-    r"|\d+ validation error|(?:Argument|Input|Type)s? validation|Unknown tool|Invalid [a-zJ]"
+    r"|Arguments? validation|Inputs? validation|Types? validation|Unknown tool|Invalid [a-zJ]"
     r"|[Mm]issing required|Tool \S{1,80} (?:not found|does not exist)|Permission denied"
     r"|Model tried to call|unsupported (?:custom tool )?call|failed to parse|Script failed"
     r"|apply_patch verification|command timed out|Unable to |Could not |Rate limit|Access denied"
-    r"|\w{1,30} failed: |failed in sandbox|<(?:html|!DOCTYPE)(?s:.{0,200})<title>[45]\d\d [A-Z]"
+    r"|failed in sandbox|<(?:html|!DOCTYPE)(?s:.{0,200})<title>[45]\d\d [A-Z]"
 )
 LAST_ERROR = pattern(r"\n(?:error: failed to|fatal:) ")
 TITLE = pattern(r"Error [\w ]{1,24}\n")  # of a page about errors
 READERS_OF_TEXT = frozenset(phrases("read|cat|tail|log|logs|grep|fetch|page|browse|scrape"))
+REFUSAL_HINTS = phrases("no|can't|insufficient|denied|declined|timed|failed")
 REFUSAL = pattern(
-    r"(?i)^(?:no (?!errors?|issues?|problems?|changes?|conflicts?|output|warnings?|content)"
+    r"^(?:no (?!errors?|issues?|problems?|changes?|conflicts?|output|warnings?|content)"
     r"|not |cannot |can't |insufficient )|\bnot (?:found|provided|allowed|authori[sz]ed|valid"
     r"|permitted|sent|supported|available)|\b(?:denied|declined|timed out|does not exist|failed)\b"
 )
@@ -998,15 +1002,19 @@ ENVELOPE_HINTS = phrases(
 ERROR_LIST = pattern(r'[eE]rrors": \[[{"]')
 FAILED_TESTS = pattern(r'(?m)(?:^|": ?")(?:Tests:? +|={1,99} )?[1-9]\d{0,5} failed\b')
 EXIT_LINE = pattern(
-    r"(?m)^(?:Exit [cC]ode:?|(?:Process|Command) exited with code|<returncode>) ?(-?\d{1,4})\b"
+    r"\n(?:Exit [cC]ode:?|(?:Process|Command) exited with code|<returncode>) ?(-?\d{1,4})\b"
 )
 
 
 EMPTY = pattern(r"(?i)(?:0|no) \w|\[\]|$")  # a result that found nothing
 
 
+def is_refusal(text: str) -> bool:
+    return mentions(lower := text.lower(), REFUSAL_HINTS) and REFUSAL.search(lower) is not None
+
+
 def exit_code_in(text: str) -> int | None:
-    match = EXIT_LINE.search(text, 0, 200)
+    match = EXIT_LINE.search("\n" + text[:200])
     if not match and text[-1:] == "]":
         match = re.search(r"with exit code (\d{1,3})\.?\]$", text[-40:])
     return int(match[1]) if match else None
@@ -1029,11 +1037,11 @@ def reads_as_failure(text: str, tool: str) -> bool:
         words = set(name_words(tool))
         is_content = "\n" in text.strip() and not words.isdisjoint(READERS_OF_TEXT)
         return not is_content or (text.startswith(("Error", "<")) and not TITLE.match(text))
-    if nature_of(tool) is SHELL:
+    if (nature := nature_of(tool)) is SHELL:
         return LAST_ERROR.search(text[-300:]) is not None
-    if nature_of(tool) not in WRITES:
+    if nature not in WRITES:
         return False
-    if len(text) < 120 and REFUSAL.search(text):
+    if len(text) < 120 and is_refusal(text):
         return True
     return " not " in text[:300] and fault_of(text[:300]).kind == "stale edit"
 
@@ -1064,7 +1072,7 @@ def envelope_failed(body: Row, tool: str) -> bool:
 def is_bare_detail(body: Row) -> bool:
     """Several web frameworks answer an error with nothing but its `detail`."""
     detail = body.get("detail") if len(body) == 1 else None
-    return bool(dig(detail, 0, "msg")) or (type(detail) is str and bool(REFUSAL.search(detail)))
+    return bool(dig(detail, 0, "msg")) or (type(detail) is str and is_refusal(detail))
 
 
 def write_was_refused(body: Row, status: str, tool: str) -> bool:
@@ -1193,9 +1201,9 @@ class Recorder:
         if ident and (call := waiting.pop(as_text(ident), None)):
             return call
         found = None
-        for count, key in enumerate(reversed(waiting)):
+        for key in waiting if len(waiting) < 2 else islice(reversed(waiting), 65):
             call = waiting[key]
-            if count > 64 or (found is not None and call.index < self.turn):
+            if found is not None and call.index < self.turn:
                 break
             if (call.name == name or not name) and (not ident or type(key) is int):
                 found = key
@@ -5026,8 +5034,8 @@ def model_error(case: Case) -> Iterator[Finding]:
         return
     streak = []
     for step in reversed(case.run.steps[: error.index + 1]):
-        is_refusal = step.kind is MODEL and step.status is FAILED
-        if step.kind is error.kind and (is_refusal or step.key == error.key):
+        was_refused = step.kind is MODEL and step.status is FAILED
+        if step.kind is error.kind and (was_refused or step.key == error.key):
             streak.append(step)
         elif step.kind in ACTS:
             break

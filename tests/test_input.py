@@ -141,7 +141,7 @@ def test_odd_values_give_no_traceback(cli):
 @pytest.mark.parametrize(
     ("limit", "content"),
     [
-        ("MAX_RECORD", b'{"event": "' + b"x" * 200_000 + b'"}\n'),
+        ("MAX_RECORD", b'{"event": "' + b"x" * 900_000 + b'"}\n'),
         ("MAX_RECORD", b"\n[\n" + b'{"event": "retry"},\n' * 9000),
         ("MAX_UNPACKED", gzip.compress(b"\n" * 200_000)),
         ("MAX_STEPS", b'{"event": "retry"}\n' * 1001),
