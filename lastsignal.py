@@ -91,6 +91,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache, lru_cache, partial
 from itertools import chain, islice, pairwise
+from operator import itemgetter
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
@@ -189,9 +190,9 @@ def as_int(value: Json) -> int | None:
 
 def as_seconds(stamp: Json) -> float | None:
     """Epoch seconds from ISO 8601, [seconds, nanoseconds], or a count of s, ms, µs or ns."""
-    if type(stamp) is str and len(stamp) == 19 and stamp.isdecimal():
-        return float(stamp) / 1e9  # as every span has it
     try:
+        if type(stamp) is str and len(stamp) == 19 and ":" not in stamp and "." not in stamp:
+            return int(stamp) / 1e9  # as every span has it
         if type(stamp) is list:
             stamp = stamp[0] + stamp[1] / 1e9
         seconds = iso_seconds(stamp) if type(stamp) is str and ":" in stamp else float(stamp)
@@ -1847,7 +1848,7 @@ def response_parts(response: Json) -> tuple[list[Part], str, tuple[int, int]]:
     messages = reply_messages(response)
     if not messages:
         return [], finish, usage
-    parts = message_parts(messages[0])
+    parts = parts_in_role(messages[0], REPLY)
     if len(messages) > 1:
         parts += parts_of(messages[1:])
         parts = parts and joined(parts, REPLY)
@@ -3024,6 +3025,8 @@ def attribute(value: Json) -> Json:
     """An OTLP value, without the wrapper that names its type."""
     if type(value) is not dict:
         return value
+    if text := value.get("stringValue"):
+        return text
     for kind, inner in value.items():
         if inner is None:
             continue
@@ -3402,10 +3405,9 @@ def has_content(span: Span) -> bool:
 
 def demote_wrappers(spans: list[Span]) -> None:
     """Of nested model spans keep the one with content, and blame only the deepest error."""
-    by_id = {span.id: span for span in spans}
-    parents = {span.parent for span in spans}
-    has_wrappers = any(span.kind is MODEL and span.id in parents for span in spans)
-    for span in [span for span in spans if span.kind is MODEL] if has_wrappers else ():
+    by_id, models = {span.id: span for span in spans}, [s for s in spans if s.kind is MODEL]
+    has_wrappers = not {span.parent for span in spans}.isdisjoint([span.id for span in models])
+    for span in models if has_wrappers else ():
         for outer in ancestors(span, by_id):
             if outer.kind is MODEL and has_content(outer) and not has_content(span):
                 span.kind, span.error, outer.error = AGENT, "", span.error or outer.error
@@ -3423,15 +3425,18 @@ def demote_wrappers(spans: list[Span]) -> None:
 
 def drop_doubles(traces: dict[Json, list[Span]]) -> None:
     """Two instrumentors record one model call twice, at the same time and with the same reply."""
-    latest: dict[Json, tuple[Span, list[Span]]] = {}
-    calls = [(s, spans) for spans in traces.values() for s in spans if s.kind is MODEL and s.said]
-    for span, spans in sorted(calls, key=lambda pair: pair[0].start):
-        key = turn_key(span.said)
-        other, others = latest.get(key, (None, spans))
-        latest[key] = span, spans
-        is_inside = other and (span.end or 0) <= (other.end or 0) > span.start
-        if is_inside and (others is spans or len(spans) == 1 < len(others)):
-            span.kind = OTHER
+    calls = [
+        (s.start, s, own) for own in traces.values() for s in own if s.kind is MODEL and s.said
+    ]
+    running: dict[str, tuple[Span, list[Span]]] = {}  # by reply: calls that a later one overlaps
+    for (_, before, its), (start, span, own) in pairwise(sorted(calls, key=itemgetter(0))):
+        if (before.end or 0) > start:
+            running[turn_key(before.said)] = before, its
+        if running and (found := running.get(turn_key(span.said))):
+            other, others = found
+            is_inside = (span.end or 0) <= (other.end or 0) > start
+            if is_inside and (others is own or len(own) == 1 < len(others)):
+                span.kind = OTHER
 
 
 def turn_key(parts: Sequence[Part]) -> str:
@@ -3472,8 +3477,8 @@ def record_spans(rec: Recorder, spans: list[Span]) -> None:
     if roots and not (models and (models[0].news or models[0].old)):
         rec.log.line, rec.time = roots[0].line, roots[0].start
         record_parts(rec, [part for part in roots[0].news if part[0] == USER])
-    for span in sorted(spans, key=moment_of):
-        rec.log.line, rec.time = span.line, moment_of(span) or None
+    for moment, span in sorted(zip(map(moment_of, spans), spans, strict=True), key=itemgetter(0)):
+        rec.log.line, rec.time = span.line, moment or None
         if span.kind is MODEL:
             record_model_span(rec, span)
         elif span.kind is TOOL or is_plain_tool(rec, span):
@@ -5140,8 +5145,9 @@ def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
                 if ID_FIELD.search(name) and ID_SHAPE.fullmatch(value):
                     yield step, value, name
     for step in case.results[-20:]:
-        counts = step.status is OK or step in case.incident[-1:]
-        if counts and step.call and nature_of(step.name) in WRITES:
+        if nature_of(step.name) not in WRITES or step.call is None:
+            continue
+        if step.status is OK or step in case.incident[-1:]:
             for name, value in islice(arguments_of(step.call), 20):
                 if is_placeholder(case, name, value) or is_borrowed_id(step, name, value):
                     yield step, value.partition(",")[0], name
