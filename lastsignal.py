@@ -3060,9 +3060,9 @@ def indexed(fields: Row, name: str) -> list[Row]:
     if type(listed := fields.get(name)) is list:
         return [{k.removeprefix("message."): v for k, v in item.items()} for item in listed]
     items: dict[int, Row] = defaultdict(dict)
-    for (prefix, number, rest), value in zip(map(split_at_index, fields), fields.values()):  # noqa: B905
-        if prefix == name:
-            items[number][rest] = value
+    for key, value in fields.items():
+        if name in key and (place := split_at_index(key))[0] == name:
+            items[place[1]][place[2]] = value
     return [items[number] for number in sorted(items)]
 
 
@@ -3155,8 +3155,9 @@ def history_in(value: Json, *, whole: bool) -> list[Json]:
     """A model span's input. Unless it is wanted whole, decode only its last turn and onward."""
     if not whole and type(value) is str and len(value) > 1000:
         start = max(value.rfind('{"role": "assistant"'), value.rfind('{"role":"assistant"'))
-        if start > 0 and type(tail := decoded("[" + value[start:])) is list:
-            return tail
+        opening = '{"messages": [' if value[0] == "{" else "["
+        if start > 0 and type(tail := decoded(opening + value[start:])) is not str:
+            return request_messages(tail)
     return request_messages(decoded(value))
 
 
@@ -4208,7 +4209,12 @@ VOLATILE = pattern(
 def steady(result: Step) -> str | int:
     """A result without the timings, request ids and counters that change on their own."""
     is_comparable = result.whole and result.size < 20_000
-    return VOLATILE.sub("", result.text.lower()) if is_comparable else result.key
+    return steadied(result.text) if is_comparable else result.key
+
+
+@lru_cache(maxsize=64)
+def steadied(text: str) -> str:
+    return VOLATILE.sub("", text.lower())
 
 
 def disguises(results: list[Step]) -> Iterator[tuple[Callable[[Step, Step], object], int]]:

@@ -242,3 +242,15 @@ def test_results_past_the_text_budget_are_compared_whole(middles, cause):
 def test_a_result_past_the_text_budget_keeps_its_size():
     _, found = examined_past_the_budget(tool_spans(["row\n" * 50_000]))
     assert found.findings[0]["message"] == "`read_page` returned 200,000 characters."
+
+
+@pytest.mark.parametrize("wrap", [list, lambda messages: {"messages": messages, "model": "m"}])
+@pytest.mark.parametrize("content", ["Error: card expired", [{"role": "assistant", "parts": []}]])
+def test_the_end_of_a_long_history_reads_as_it_does_in_the_whole(wrap, content):
+    history = [
+        {"role": "user", "content": "x" * 2000},
+        HISTORY[1],
+        HISTORY[2] | {"content": content},
+    ]
+    tail = lastsignal.history_in(json.dumps(wrap(history)), whole=False)
+    assert tail[-2:] == history[-2:]
