@@ -163,6 +163,12 @@ def as_text(value: Json) -> str:
     return "" if value is None else "".join(ENCODE(value, 0))
 
 
+def keyword(row: Row, key: str) -> str:
+    """A field that names a kind or a state, in lower case; empty if it holds no text."""
+    value = row.get(key)
+    return value.strip().lower() if type(value) is str else ""
+
+
 def spelled(value: Json) -> str:
     return as_text(value).strip().lower().replace("-", "_").replace(" ", "_")
 
@@ -1575,7 +1581,7 @@ ROLES = {
     for role in roles.split()
 }
 CALL_BLOCKS = frozenset(
-    phrases("tool_use|tool-call|tool_call|toolCall|server_tool_use|mcp_tool_use|function")
+    phrases("tool_use|tool-call|tool_call|toolcall|server_tool_use|mcp_tool_use|function")
     + phrases("builtin-tool-call")
 )
 RESULT_BLOCKS = frozenset(
@@ -1597,7 +1603,7 @@ def content_text(content: Json) -> str:
         return as_text(content)
     texts = []
     for block in content:
-        kind = block.get("type") if type(block) is dict else "value"
+        kind = keyword(block, "type") if type(block) is dict else "value"
         if kind in ("image", "input_image", "image_url", "document"):
             texts.append(f"[{kind} {len(as_text(block)):,}]")
         elif kind in ("text", "input_text", "output_text") or (not kind and len(block) == 1):
@@ -1621,7 +1627,7 @@ def call_part(block: Row) -> Part:
     function = block.get("function") or block.get("custom")
     spec = function if type(function) is dict else block
     name = function if type(function) is str else spec.get("name") or first(spec, TOOL_NAMES)
-    name = name or as_text(block.get("type")).removesuffix("_call")
+    name = name or keyword(block, "type").removesuffix("_call")
     return CALL, first(spec, ARGUMENTS), name, first(block, CALL_IDS), None
 
 
@@ -1641,6 +1647,7 @@ def flagged_output(block: Row, output: Json) -> tuple[str, Json]:
     if error := block.get("error"):
         failed, output = True, dig(error, "message") or error
         outcome = dig(error, "type") or outcome
+    outcome = as_text(outcome).strip().lower()
     if outcome in ("denied", "interrupted", "skipped", "approval", "cancelled"):
         failed = DENIED
     elif outcome in ("error", "failed", "retried", "retry-prompt"):
@@ -1652,10 +1659,10 @@ def opened_output(output: Json, failed: Json) -> tuple[Json, Json]:
     """A result without its wrapper, which may be all that says that it failed."""
     if type(output) is not dict:
         return output, True if dig(output, -1, "outcome", "exit_code") else failed
-    kind = output.get("type")
+    kind = keyword(output, "type")
     if kind and "value" in output:
         return output["value"], kind in ("error-text", "error-json")
-    if kind == "text" or as_text(kind).endswith("result_error"):
+    if kind == "text" or kind.endswith("result_error"):
         return output.get("text", output), failed or kind != "text" or None
     if len(output) == 1 and (key := next(iter(output))) in ("result", "output", "error"):
         return output[key], failed or key == "error" or None
@@ -1664,8 +1671,8 @@ def opened_output(output: Json, failed: Json) -> tuple[Json, Json]:
 
 def invocation_parts(block: Row) -> list[Part]:
     """A chat interface keeps a call and its outcome in one block."""
-    state, ident = block["state"], block["toolCallId"]
-    name = block.get("toolName") or as_text(block.get("type")).removeprefix("tool-")
+    state, ident = keyword(block, "state"), block["toolCallId"]
+    name = block.get("toolName") or as_text(block.get("type")).split("-", 1)[-1]
     call: Part = CALL, first(block, ARGUMENTS), name, ident, None
     if state not in ("result", "output-available", "output-error", "output-denied"):
         return [call]
@@ -1678,7 +1685,7 @@ def block_parts(block: Json, role: str) -> Sequence[Part]:
     """One content block, or one flat item of the Responses API."""
     if type(block) is not dict:
         return [text_part(role, as_text(block))]
-    kind = block.get("type") or block.get("part_kind") or ""
+    kind = keyword(block, "type") or keyword(block, "part_kind")
     if kind == "tool-invocation" or ("state" in block and "toolCallId" in block):
         return invocation_parts(block.get("toolInvocation", block))
     if kind in CALL_BLOCKS or "tool.name" in block:
@@ -2273,14 +2280,14 @@ def record_prompt(rec: Recorder, text: str) -> None:
 
 
 def is_claude_stream(row: Row) -> bool:
-    is_event = row.get("type") in ("system", "assistant", "user", "result")
+    is_event = keyword(row, "type") in ("system", "assistant", "user", "result")
     return is_event and "session_id" in row and ("subtype" in row or "message" in row)
 
 
 @reader("claude-code", lambda row: "parentUuid" in row and "sessionId" in row)
 def read_claude_code(log: Log, row: Row) -> None:
     """Claude Code sessions, in ~/.claude/projects/. `analyze --from claude` finds the newest."""
-    kind, uuid = row.get("type"), row.get("uuid")
+    kind, uuid = keyword(row, "type"), row.get("uuid")
     if kind not in ("user", "assistant", "system"):
         return
     if not log.state:
@@ -2297,13 +2304,13 @@ def read_claude_code(log: Log, row: Row) -> None:
     else:
         rec = log.resume(session)
     rec.time = row.get("timestamp")
-    claude_row(rec, row)
+    claude_row(rec, row, kind)
 
 
 @reader("claude-stream", is_claude_stream)
 def read_claude_stream(log: Log, row: Row) -> None:
     """The output of `claude -p --verbose --output-format stream-json`, or of `json`."""
-    kind, child = row.get("type"), row.get("parent_tool_use_id")
+    kind, child = keyword(row, "type"), row.get("parent_tool_use_id")
     if kind not in ("user", "assistant", "system", "result", "tool_call"):
         return
     session = log.state["session"] = as_text(row.get("session_id")) or log.state.get("session", "")
@@ -2311,7 +2318,7 @@ def read_claude_stream(log: Log, row: Row) -> None:
     rec.time, rec.run.clipped = row.get("timestamp"), True  # the prompt is not echoed
     if child:
         rec.run.parent = session
-    if row.get("subtype") == "init":
+    if keyword(row, "subtype") == "init":
         rec.declare(row.get("tools"))
     elif kind == "result":
         claude_result(rec, row)
@@ -2320,7 +2327,7 @@ def read_claude_stream(log: Log, row: Row) -> None:
     else:
         if kind == "user" and (child := log.by_id.get(f"agent-{claude_answered(row)}")):
             child.end(STOPPED)  # a sub-agent's answer goes to its parent alone
-        claude_row(rec, row)
+        claude_row(rec, row, kind)
 
 
 def cursor_call(rec: Recorder, row: Row) -> None:
@@ -2339,8 +2346,8 @@ def claude_answered(row: Row) -> Json:
 
 
 def claude_result(rec: Recorder, row: Row) -> None:
-    subtype, text = as_text(row.get("subtype")), as_text(row.get("result"))
-    reason = as_text(row.get("terminal_reason"))
+    subtype, text = keyword(row, "subtype"), as_text(row.get("result"))
+    reason = keyword(row, "terminal_reason")
     if not rec.steps:
         rec.note("Only the result was logged, so no tool call could be checked.")
     if reason.startswith(("aborted", "hook_stopped")):
@@ -2353,14 +2360,14 @@ def claude_result(rec: Recorder, row: Row) -> None:
         rec.end(OK, text)
 
 
-def claude_row(rec: Recorder, row: Row) -> None:
-    kind, message = row["type"], row.get("message")
+def claude_row(rec: Recorder, row: Row, kind: str) -> None:
+    message = row.get("message")
     if kind == "system":
-        if row.get("subtype") in ("api_error", "api_retry"):
+        if keyword(row, "subtype") in ("api_error", "api_retry"):
             status = row.get("error_status") or dig(row, "error", "status")
             detail = dig(row, "error", "error") or row.get("error")
             rec.model(f"API Error: {status or ''} {as_text(detail)}", status=FAILED)
-        elif row.get("subtype") == "compact_boundary":
+        elif keyword(row, "subtype") == "compact_boundary":
             rec.add(NOTE, "the context was compacted")
     elif kind == "assistant":
         claude_reply(rec, row, row["message"])
@@ -2388,7 +2395,7 @@ def claude_reply(rec: Recorder, row: Row, message: Row) -> None:
             earlier.kind, earlier.status = NOTE, OK  # an attempt that was abandoned and resent
     ident = message.get("id")
     start = rec.turn if ident and ident == rec.memo else len(rec.steps)
-    record_turn(rec, parts, message.get("stop_reason") or "")
+    record_turn(rec, parts, keyword(message, "stop_reason"))
     rec.turn, rec.memo = start, ident
     rec.spend(*usage_in(message))
 
@@ -2396,14 +2403,14 @@ def claude_reply(rec: Recorder, row: Row, message: Row) -> None:
 def is_codex_rollout(row: Row) -> bool:
     is_oldest = "record_type" in row or {"id", "timestamp", "instructions"} <= row.keys()
     kinds = ("session_meta", "response_item", "event_msg")
-    return is_oldest or ("payload" in row and row.get("type") in kinds)
+    return is_oldest or ("payload" in row and keyword(row, "type") in kinds)
 
 
 @reader("codex-rollout", is_codex_rollout)
 def read_codex_rollout(log: Log, row: Row) -> None:
     """Codex sessions, in ~/.codex/sessions/. `analyze --from codex` finds the newest."""
-    kind, item = row.get("type"), row.get("payload", row)
-    if kind == "session_meta" or (kind is None and "instructions" in row):
+    kind, item = keyword(row, "type"), row.get("payload", row)
+    if kind == "session_meta" or (not kind and "instructions" in row):
         if log.current is None or not (log.current.run.parent or item.get("forked_from_id")):
             rec = log.resume(as_text(item.get("id")))
             parent = dig(item, "source", "subagent", "thread_spawn", "parent_thread_id")
@@ -2433,7 +2440,7 @@ def codex_item(rec: Recorder, item: Row) -> None:
             if kind == CALL and rec.steps and rec.steps[-1].kind in (USER, RESULT):
                 rec.turn = len(rec.steps)
             record_parts(rec, [part])
-            if item.get("phase") == "commentary":
+            if keyword(item, "phase") == "commentary":
                 rec.steps[-1].status = PENDING
 
 
@@ -2462,7 +2469,7 @@ def codex_output(text: str) -> tuple[str, Json, Json]:
 
 
 def codex_event(rec: Recorder, event: Row) -> None:
-    kind = event.get("type")
+    kind = keyword(event, "type")
     if kind == "token_count":
         usage = as_dict(dig(event, "info", "last_token_usage"))
         rec.spend(usage.get("input_tokens"), usage.get("output_tokens"))
@@ -2470,7 +2477,7 @@ def codex_event(rec: Recorder, event: Row) -> None:
         if dig(event, "result", "Ok", "isError") or dig(event, "result", "Err"):
             rec.log.state[f"failed {event.get('call_id')}"] = True
     elif kind == "turn_aborted":
-        reason = event.get("reason")
+        reason = keyword(event, "reason")
         rec.end(FAILED if reason == "budget_limited" else INTERRUPTED, reason)
     elif kind in ("task_complete", "turn_complete"):
         if error := event.get("error"):
@@ -2484,26 +2491,27 @@ def codex_event(rec: Recorder, event: Row) -> None:
 CODEX_CALLS = phrases("command_execution|file_change|mcp_tool_call|web_search|collab_tool_call")
 
 
-@reader("codex-exec", lambda row: row.get("type") in ("thread.started", "item.completed"))
+@reader("codex-exec", lambda row: keyword(row, "type") in ("thread.started", "item.completed"))
 def read_codex_exec(log: Log, row: Row) -> None:
     """The output of `codex exec --json`."""
-    kind, item = row.get("type"), as_dict(row.get("item"))
+    kind, item = keyword(row, "type"), as_dict(row.get("item"))
+    work = keyword(item, "type")
     rec = log.resume(as_text(row.get("thread_id")) if kind == "thread.started" else None)
     rec.run.clipped = True  # the prompt is not echoed
     if kind == "thread.started":
         rec.waiting.clear()
-    elif item.get("type") in CODEX_CALLS:
+    elif work in CODEX_CALLS:
         ident = as_text(item.get("id"))
         if ident not in rec.waiting:
             arguments = first(item, ("command", "changes", "arguments", "query", "prompt"))
-            rec.call(item.get("tool") or item["type"], arguments, ident)
+            rec.call(item.get("tool") or work, arguments, ident)
         if kind == "item.completed":
             output = dig(item, "error", "message") or first(item, ("aggregated_output", "result"))
-            failed = {"failed": True, "declined": DENIED}.get(item.get("status", ""), False)
+            failed = {"failed": True, "declined": DENIED}.get(keyword(item, "status"), False)
             rec.answer(ident, output, failed, item.get("exit_code"))
-    elif kind == "item.completed" and item.get("type") == "agent_message":
+    elif kind == "item.completed" and work == "agent_message":
         rec.model(item.get("text"))
-    elif kind == "item.completed" and item.get("type") == "error":
+    elif kind == "item.completed" and work == "error":
         rec.add(NOTE, item.get("message"))
     elif kind == "error":
         follows_its_cause = rec.steps and rec.steps[-1].kind is END
@@ -2520,7 +2528,7 @@ def read_codex_exec(log: Log, row: Row) -> None:
 def read_gemini(log: Log, row: Row) -> None:
     """Gemini CLI chats, in ~/.gemini/tmp/. `analyze --from gemini` finds the newest."""
     rec = log.resume(as_text(row["sessionId"]) if "projectHash" in row else None)
-    if row.get("kind") == "subagent":  # saved in a folder that is named after the parent
+    if keyword(row, "kind") == "subagent":  # saved in a folder that is named after the parent
         rec.run.parent = os.path.basename(os.path.dirname(os.path.abspath(log.path)))
     listed = row.get("messages") or dig(row, "$set", "messages")
     for message in [row] if "id" in row else as_list(listed):
@@ -2530,7 +2538,7 @@ def read_gemini(log: Log, row: Row) -> None:
 
 def gemini_message(rec: Recorder, message: Row, seen: Row) -> None:
     """The journal writes a message again each time that it grows, so take only what is new."""
-    kind, ident = spelled(message.get("type")), as_text(message.get("id"))
+    kind, ident = keyword(message, "type"), as_text(message.get("id"))
     is_new, calls = ident not in seen, as_list(message.get("toolCalls"))
     parts = message_parts({"role": "user", "content": message.get("content")})
     text = "".join(part[1] for part in parts if part[0] == USER)
@@ -2555,7 +2563,7 @@ def gemini_call(rec: Recorder, call: Row) -> None:
     rec.call(call.get("name"), call.get("args"), call.get("id"))
     response = as_dict(dig(call, "result", 0, "functionResponse", "response"))
     text = as_text(first(response, ("error", "output")))
-    failed = {"error": True, "cancelled": DENIED, "success": False}.get(call.get("status", ""))
+    failed = {"error": True, "cancelled": DENIED, "success": False}.get(keyword(call, "status"))
     if text.startswith("Command was automatically cancelled"):
         failed = True
     if failed is not None or response:
@@ -2576,12 +2584,12 @@ def keep_partial_reply(log: Log) -> Iterator[None]:
 
 @reader(
     "gemini-stream",
-    lambda row: row.get("type") == "init" and "session_id" in row,
+    lambda row: keyword(row, "type") == "init" and "session_id" in row,
     keep_partial_reply,
 )
 def read_gemini_stream(log: Log, row: Row) -> None:
     """The output of `gemini --output-format stream-json`."""
-    kind = row.get("type")
+    kind = keyword(row, "type")
     if kind == "init":
         join_reply(log, PENDING)  # the session before stopped in the middle of it
     rec = log.fresh(row.get("session_id")) if kind == "init" else log.resume()
@@ -2593,10 +2601,12 @@ def read_gemini_stream(log: Log, row: Row) -> None:
     if kind in ("message", "tool_use", "tool_result"):
         record_message(rec, row)
     elif kind == "error":
-        rec.add(ERROR, row.get("message"), status=FAILED if row.get("severity") == "error" else OK)
+        is_error = keyword(row, "severity") == "error"
+        rec.add(ERROR, row.get("message"), status=FAILED if is_error else OK)
     elif kind == "result":
         rec.turn = len(rec.steps)
-        rec.end(FAILED if row.get("status") == "error" else STOPPED, dig(row, "error", "message"))
+        status = FAILED if keyword(row, "status") == "error" else STOPPED
+        rec.end(status, dig(row, "error", "message"))
         rec.spend(*usage_in(as_dict(row.get("stats"))))
 
 
@@ -2623,7 +2633,7 @@ def read_atif(log: Log, row: Row) -> None:
 def atif_run(rec: Recorder, steps: list[Json], row: Row) -> None:
     rec.declare(dig(row, "agent", "tool_definitions"))
     for step in in_time_order([as_dict(step) for step in steps]):
-        rec.time, source = step.get("timestamp"), step.get("source")
+        rec.time, source = step.get("timestamp"), keyword(step, "source")
         text = content_text(step.get("message"))
         if source == "system" or step.get("is_copied_context"):
             rec.task(text if source == "user" else "")
@@ -2683,7 +2693,7 @@ def read_swe_agent(log: Log, row: Row) -> None:
         for message in history:
             record_message(rec, message)
         return
-    prompts = (m for m in history if m.get("role") == "user" and not m.get("is_demo"))
+    prompts = (m for m in history if keyword(m, "role") == "user" and not m.get("is_demo"))
     rec.user(content_text(dig(next(prompts, None), "content")))
     rec.run.clipped = True  # demonstrations and the system prompt are left out
     for step in row["trajectory"]:
@@ -2694,7 +2704,7 @@ def read_swe_agent(log: Log, row: Row) -> None:
     info = as_dict(row.get("info"))
     if status := as_text(info.get("exit_status")):
         rec.turn = len(rec.steps)
-        rec.end(*((OK, "") if status == "submitted" else (FAILED, status)))
+        rec.end(*((OK, "") if spelled(status) == "submitted" else (FAILED, status)))
         stats = as_dict(info.get("model_stats"))
         rec.spend(stats.get("tokens_sent"), stats.get("tokens_received"))
 
@@ -2714,7 +2724,7 @@ def read_mini_swe(log: Log, row: Row) -> None:
     messages, rec = row["messages"], log.fresh(row.get("instance_id"))
     info, detail = as_dict(row.get("info")), ""
     for message in messages:
-        role, extra = message.get("role"), as_dict(message.get("extra"))
+        role, extra = keyword(message, "role"), as_dict(message.get("extra"))
         text = content_text(first(message, ("content", "output")))
         rec.time = extra.get("timestamp") or message.get("timestamp")
         if role == "exit":
@@ -2730,10 +2740,10 @@ def read_mini_swe(log: Log, row: Row) -> None:
         else:
             rec.add(NOTE, text)
     if status := as_text(info.get("exit_status")):
-        detail = info.get("exception_str") or detail
-        for step in rec.steps[rec.turn :] if status == "Submitted" else ():
+        detail, is_done = info.get("exception_str") or detail, spelled(status) == "submitted"
+        for step in rec.steps[rec.turn :] if is_done else ():
             step.name = "submit" if step.name else ""  # that command is how this agent closes
-        rec.end(*((OK, "") if status == "Submitted" else (FAILED, f"{status}: {detail}")))
+        rec.end(*((OK, "") if is_done else (FAILED, f"{status}: {detail}")))
 
 
 def command_output(text: str) -> str:
@@ -2784,17 +2794,17 @@ FIRST_CALL_ID = ("model_response", "choices", 0, "message", "tool_calls", 0, "id
 
 
 def openhands_event(rec: Recorder, event: Row) -> None:
-    action, arguments = event.get("action"), as_dict(event.get("args"))
+    action, arguments = keyword(event, "action"), as_dict(event.get("args"))
     meta = as_dict(event.get("tool_call_metadata"))
     rec.time = event.get("timestamp") or rec.time
     if not action:
-        openhands_observation(rec, event, event.get("observation"), as_dict(event.get("extras")))
+        openhands_observation(rec, event)
     elif action == "message":
-        (rec.user if event.get("source") == "user" else rec.model)(arguments.get("content"))
+        (rec.user if keyword(event, "source") == "user" else rec.model)(arguments.get("content"))
     elif action == "system":
         rec.declare(arguments.get("tools"))
         rec.brief(arguments.get("content"))
-    elif action not in OPENHANDS_CHATTER and event.get("source") == "agent":
+    elif action not in OPENHANDS_CHATTER and keyword(event, "source") == "agent":
         rec.turn = len(rec.steps)
         shown = {
             key: value
@@ -2806,9 +2816,10 @@ def openhands_event(rec: Recorder, event: Row) -> None:
             rec.spend(*usage_in(as_dict(meta.get("model_response"))))
 
 
-def openhands_observation(rec: Recorder, event: Row, kind: Json, extras: Row) -> None:
+def openhands_observation(rec: Recorder, event: Row) -> None:
+    kind, extras = keyword(event, "observation"), as_dict(event.get("extras"))
     if kind == "agent_state_changed":
-        if (state := extras.get("agent_state")) in ("error", "stopped"):
+        if (state := keyword(extras, "agent_state")) in ("error", "stopped"):
             rec.end(FAILED if state == "error" else INTERRUPTED, extras.get("reason"))
     elif call := rec.take(None, f"#{event.get('cause')}"):
         code = as_int(dig(extras, "metadata", "exit_code") or extras.get("exit_code"))
@@ -2820,7 +2831,7 @@ def openhands_observation(rec: Recorder, event: Row, kind: Json, extras: Row) ->
 
 def is_openhands_sdk(row: Row) -> bool:
     event = as_dict(dig(first(row, ("history", "items")), 0)) or row
-    return as_text(event.get("kind")).endswith("Event") and "source" in event
+    return keyword(event, "kind").endswith("event") and "source" in event
 
 
 @reader("openhands-v1", is_openhands_sdk)
@@ -2836,28 +2847,28 @@ def read_openhands_sdk(log: Log, row: Row) -> None:
 
 
 def openhands_sdk_event(rec: Recorder, row: Row) -> None:
-    kind, ident = row.get("kind"), row.get("tool_call_id")
+    kind, ident = keyword(row, "kind").removesuffix("event"), row.get("tool_call_id")
     rec.time = row.get("timestamp")
-    if kind == "SystemPromptEvent":
+    if kind == "systemprompt":
         rec.declare(row.get("tools"))
         rec.brief(dig(row, "system_prompt", "text"))
-    elif kind == "MessageEvent":
+    elif kind == "message":
         record_message(rec, row["llm_message"])
-    elif kind == "ActionEvent":
+    elif kind == "action":
         arguments = row.get("action") or call_part(as_dict(row.get("tool_call")))[1]
         if ident not in rec.waiting:  # an action is logged again once it is approved
             rec.call(row.get("tool_name"), arguments, ident)
-    elif kind == "ObservationEvent":
+    elif kind == "observation":
         seen = as_dict(row.get("observation"))
         text, code = content_text(seen.get("content") or seen), seen.get("exit_code")
         rec.answer(ident, text, seen.get("is_error"), 0 if code == -1 else code)
-    elif kind in ("AgentErrorEvent", "UserRejectObservation"):
-        rec.answer(ident, first(row, ("error", "rejection_reason")), "Error" in kind or DENIED)
-    elif kind == "ConversationErrorEvent":
+    elif kind in ("agenterror", "userrejectobservation"):
+        rec.answer(ident, first(row, ("error", "rejection_reason")), "error" in kind or DENIED)
+    elif kind == "conversationerror":
         rec.end(FAILED, ": ".join(as_text(row[key]) for key in ("code", "detail") if row.get(key)))
-    elif kind in ("PauseEvent", "InterruptEvent"):
+    elif kind in ("pause", "interrupt"):
         rec.end(INTERRUPTED)
-    elif row.get("key") == "execution_status" and row.get("value") == "stuck":
+    elif row.get("key") == "execution_status" and keyword(row, "value") == "stuck":
         rec.end(FAILED, "the agent was stopped as stuck")
 
 
@@ -2865,15 +2876,16 @@ def openhands_sdk_event(rec: Recorder, row: Row) -> None:
 def read_inspect(log: Log, row: Row) -> None:
     """Inspect AI logs, .json or .eval, one run for each sample and epoch."""
     task, samples = as_text(row["eval"].get("task")), as_list(row.get("samples"))
+    status = keyword(row, "status")
     for sample in samples:
         rec = log.fresh(f"{task}-{sample.get('id')}-{sample.get('epoch', 1)}")
         inspect_sample(rec, sample)
-        if row.get("status") in ("cancelled", "error", "started"):
-            rec.note(f"The evaluation as a whole has the status {row['status']}.")
+        if status in ("cancelled", "error", "started"):
+            rec.note(f"The evaluation as a whole has the status {status}.")
     if not samples:
         rec = log.fresh(task)
         rec.note("The log holds no samples, so no step could be checked.")
-        if row.get("status") == "error":
+        if status == "error":
             rec.end(FAILED, dig(row, "error", "message"))
 
 
@@ -2892,12 +2904,12 @@ def inspect_sample(rec: Recorder, sample: Row) -> None:
             rec.declare(event.get("tools"))
     for message in as_list(sample.get("messages")):
         record_message(rec, attach(message) if attached else message)
-    finish = as_text(dig(sample, "output", "choices", 0, "stop_reason"))
+    finish = spelled(dig(sample, "output", "choices", 0, "stop_reason"))
     if finish in FAILED_FINISHES:
         rec.model(f"finish reason: {finish}", status=FAILED)
     elif finish in CUT_FINISHES and rec.steps and rec.steps[-1].kind == REPLY:
         rec.steps[-1].status = CUT
-    error, limit = as_text(dig(sample, "error", "message")), dig(sample, "limit", "type")
+    error, limit = as_text(dig(sample, "error", "message")), spelled(dig(sample, "limit", "type"))
     rec.turn = len(rec.steps)
     if error.startswith("CancelledError") or limit == "operator":
         rec.end(INTERRUPTED, error)
@@ -2922,7 +2934,7 @@ def is_message(row: Json) -> bool:
     message = unwrapped(row)
     if role_of(message):
         return not message.keys().isdisjoint(("content", "parts", "tool_calls"))
-    return "call_id" in message and as_text(message.get("type")).endswith("_call")
+    return "call_id" in message and keyword(message, "type").endswith("_call")
 
 
 def is_chat(row: Row) -> bool:
@@ -3310,7 +3322,7 @@ def add_span(log: Log, raw: Row) -> None:
     trail = trails.get(trace) or trails.setdefault(trace, Trail())
     if kind is MODEL:
         fill_model_span(log, span, fields, events, trail)
-    elif kind is TOOL or (fields.get("kind") == "SPAN" and parent):
+    elif kind is TOOL or (parent and keyword(fields, "kind") == "span"):
         fill_tool_span(log, span, fields, events)
     elif not parent or "smolagents.max_steps" in fields:
         fill_root_span(log, span, fields)
@@ -3548,7 +3560,9 @@ def record_root_span(rec: Recorder, root: Span, models: list[Span]) -> None:
 def is_langfuse(row: Row) -> bool:
     seen = as_dict(dig(row, "observations", 0) or dig(row, "data", 0) or row)
     is_timed = {"traceId", "startTime"} <= seen.keys() or {"trace_id", "start_time"} <= seen.keys()
-    return is_timed and as_text(seen.get("type")).isupper() and "attributes" not in seen
+    is_typed = keyword(seen, "type") in ("span", "generation", "agent", "tool", "chain")
+    is_observation = as_text(seen.get("type")).isupper() or (is_typed and "id" in seen)
+    return is_timed and is_observation and "attributes" not in seen
 
 
 def has_spans(row: Row) -> bool:
@@ -3601,7 +3615,7 @@ def read_langsmith(log: Log, row: Row) -> None:
     if "end_time" not in row or "run_type" not in row:
         halves[ident] = row  # an upload log splits a run into a post and a patch
     fields = {
-        "kind": row.get("run_type"),
+        "kind": keyword(row, "run_type") or None,
         "input.value": row.get("inputs"),
         "output.value": row.get("outputs"),
         "tool.id": dig(row, "extra", "tool_call_id"),
@@ -3630,7 +3644,7 @@ def read_langfuse(log: Log, row: Row) -> None:
         message = first(seen, ("statusMessage", "status_message")) or "error"
         trace = seen.get("traceId") or seen["trace_id"]
         parent = first(seen, ("parentObservationId", "parent_observation_id"))
-        error = seen.get("level") == "ERROR" and message
+        error = keyword(seen, "level") == "error" and message
         add_span(log, mapped_span(trace, seen.get("id"), parent, seen, error, fields))
 
 

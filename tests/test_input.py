@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -32,6 +33,22 @@ def test_each_way_of_saving_gives_the_clean_verdict(save):
     for path in FIXTURES.iterdir():
         Path("saved").write_bytes(SAVES[save](path.read_text("utf-8")))
         assert essence("saved") == essence(path), path.name
+
+
+KEYWORD_FIELDS = "type|subtype|event_type|run_type|role|kind|source|status|exit_status|level"
+
+
+@pytest.mark.parametrize("respell", [str.upper, str.lower, str.title, " {} ".format])
+@pytest.mark.parametrize("path", sorted(FIXTURES.iterdir()), ids=lambda path: path.stem)
+def test_keywords_in_another_letter_case(path, respell):
+    fields = KEYWORD_FIELDS + "|action|observation" * (path.stem == "openhands-v0")
+    text = path.read_text("utf-8")
+    changed, count = re.subn(
+        rf'("(?:{fields})": ?")([\w.-]+)', lambda m: m[1] + respell(m[2]), text
+    )
+    Path("saved").write_text(changed)
+    assert count or path.stem == "spans"
+    assert essence("saved") == essence(path)
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.iterdir()), ids=lambda path: path.stem)
