@@ -116,6 +116,8 @@ TEXT_BUDGET = 16 << 20  # characters of long texts kept whole; after that, excer
 EXCERPT = 240  # characters kept of a text that is past the budget
 WINDOW = 2000  # the last tool results, in which open failures are looked for
 
+IS_POSIX = os.name == "posix"
+
 
 class Problem(Exception):
     """Something that the user can put right. Its message is all that they see."""
@@ -2050,9 +2052,14 @@ NATIVE_STATUSES: dict[Json, str | None] = {
     "denied": DENIED,
     "exited": STOPPED,
 }
+# Each field's names. `read_native` spells them out again, since a call for each would slow it down.
+TYPE_FIELDS = ("event_type", "event", "type")
+OPERATION_FIELDS = ("operation", "tool", "tool_name", "action")
+STATUS_FIELDS = ("status", "state", "outcome")
+TIME_FIELDS = ("timestamp", "time", "ts")
 ATTEMPT_FIELDS = ("attempt", "attempt_number", "try_count")
 OUTCOME_FIELDS = frozenset(
-    phrases("status|state|outcome|error_message|error|err|exception") + ATTEMPT_FIELDS
+    phrases("error_message|error|err|exception") + STATUS_FIELDS + ATTEMPT_FIELDS
 )
 UNDERSTOOD = frozenset(phrases("args|output|exit_code|call_id|prompt_tokens|completion_tokens"))
 
@@ -2070,20 +2077,19 @@ def loose_status(said: Json) -> str | None:
 def respelled(row: Row) -> Row:
     """A native event with its keys and type in the usual case; empty if it is no event."""
     event = {spelled(key): value for key, value in row.items()}
-    event["event_type"] = spelled(
-        event.get("event_type") or event.get("event") or event.get("type")
-    )
+    event["event_type"] = spelled(next(filter(None, map(event.get, TYPE_FIELDS)), None))
     if type(event.get("metadata")) is dict:
         event["metadata"] = {spelled(key): value for key, value in event["metadata"].items()}
     return event if event["event_type"] in NATIVE_KINDS else {}
 
 
-def is_native(row: Row) -> bool:
+def native_in(row: Row) -> Row:
+    """A row respelled, if it can only be a native event: other formats have warnings too."""
     event = respelled(row) if len(row) < 64 else {}
-    return bool(event) and (event["event_type"] != "warning" or "type" not in row)
+    return {} if event.get("event_type") == "warning" and "type" in row else event
 
 
-@reader("native", is_native)
+@reader("native", native_in)
 def read_native(log: Log, row: Row) -> None:
     """Last Signal's own JSON lines. `run` writes them, and any agent can: see `help trace`."""
     get = row.get
@@ -6615,7 +6621,7 @@ def program() -> str:
     """How the user starts Last Signal, for commands that they can copy."""
     name = os.path.basename(sys.argv[0])
     if name == "lastsignal.py":
-        return f"{'python' if os.name == 'nt' else 'python3'} {shell_word(safe(sys.argv[0]))}"
+        return f"{'python3' if IS_POSIX else 'python'} {shell_word(safe(sys.argv[0]))}"
     return "lastsignal"
 
 
@@ -6726,7 +6732,7 @@ class Screen:
         self.stream = stream
         is_terminal = stream.isatty()
         wanted = colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-        self.colour = wanted and is_terminal and (os.name != "nt" or "WT_SESSION" in os.environ)
+        self.colour = wanted and is_terminal and (IS_POSIX or "WT_SESSION" in os.environ)
         self.unicode = (stream.encoding or "").lower().replace("-", "") == "utf8"
         measured = os.get_terminal_size(stream.fileno()).columns if is_terminal else 0
         self.width = max(30, min(as_int(os.environ.get("COLUMNS")) or measured or 100, 160))
@@ -7822,9 +7828,7 @@ def record_reply(rec: Recorder, data: bytes) -> None:
 
 TAGGED = pattern(r"\[(\w{5,20})\](?: |$)")
 TAG_FIELD = pattern(r"(?<![\w.])(\w{1,40})=(\"(?:[^\"\\]|\\.)*\"|'[^']*'|\S*)")
-EVENT_FIELDS = OUTCOME_FIELDS.union(
-    phrases("operation|tool|tool_name|action|timestamp|time|ts|trace_id|session_id")
-)
+EVENT_FIELDS = OUTCOME_FIELDS.union(OPERATION_FIELDS, TIME_FIELDS, ("trace_id", "session_id"))
 
 
 def row_in(line: str) -> Row:
@@ -7884,7 +7888,7 @@ SECRET_VARIABLE = pattern(
     r"(?i)(?:key|token|secret|passw(?:or)?d|passphrase|credential|_pass|_pwd|_pat|_auth)s?"
     r"(?:$|_(?!.{0,99}(?:path|file|dir|name|sock|type|url)$))"
 )
-STRUCTURE = phrases("event_type|event|type|status|state|outcome")
+STRUCTURE = TYPE_FIELDS + STATUS_FIELDS
 KEYWORDS = NATIVE_KINDS.keys() | NATIVE_STATUSES.keys()
 EVENT_TYPES = {kind: name for name, kind in NATIVE_KINDS.items()}
 
@@ -7949,8 +7953,8 @@ class Trace:
     """The stored trace of a run. Each event is redacted, flushed, and then read like any other."""
 
     def __init__(self, path: str | None, warn: Callable[[str], None]) -> None:
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"
-        self.path = path or os.path.join(TRACE_FOLDER, name)
+        self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        self.path = path or os.path.join(TRACE_FOLDER, self.name + ".jsonl")
         self.warn, self.secrets = warn, secret_values(os.environ)
         self.log = Log(self.path)
         self.log.format, self.log.line = "native", 0
@@ -7981,7 +7985,7 @@ class Trace:
     def write(self, event: Row) -> None:
         structure = {k: event[k] for k in STRUCTURE if k in event and spelled(event[k]) in KEYWORDS}
         event = scrubbed(event, self.secrets) | structure  # a password may be the word "failed"
-        if not first(event, ("timestamp", "time", "ts")):
+        if not first(event, TIME_FIELDS):
             now = time.time()
             stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now))
             event = {"timestamp": f"{stamp}.{int(now % 1 * 1000):03}Z"} | event
@@ -8028,7 +8032,22 @@ class Relay:
 
 # ==== Witness =====================================================================================
 
-IS_POSIX = os.name == "posix"
+
+def detach(source: int, work: Callable[[], None]) -> None:
+    """Do work in a process that outlives this one, and holds nothing but `source`, as its stdin."""
+    import warnings
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of threads that have been joined, but are still listed
+        if os.fork():
+            return
+    try:
+        os.setsid()
+        os.dup2(source, 0)
+        os.closerange(1, 1 << 14)
+        work()
+    finally:
+        os._exit(0)
 
 
 class Spool:
@@ -8048,24 +8067,17 @@ class Spool:
         paths = f"const PATHS = {json.dumps(MODEL_PATHS.split())};"
         write_file(os.path.join(self.root, "tap.cjs"), [paths, NODE_TAP])
         if IS_POSIX:
-            self.post_janitor()
+            watched, _ = os.pipe()  # its other end closes as this process ends, even by kill -9
+            detach(watched, self.sweep)
+            os.close(watched)
 
-    def post_janitor(self) -> None:
-        """Leave a process that deletes the raw capture once this one is gone, even by kill -9."""
+    def sweep(self) -> None:
+        """Wait for the supervisor to be gone, and delete the raw capture."""
         import shutil
 
-        watched, held = os.pipe()
-        if os.fork() == 0:
-            try:
-                os.setsid()
-                os.dup2(watched, 0)
-                os.closerange(1, max(held + 1, 256))
-                os.read(0, 1)
-                for _ in range(3):  # the agent may still be writing
-                    shutil.rmtree(self.folder, ignore_errors=True)
-            finally:
-                os._exit(0)
-        os.close(watched)
+        os.read(0, 1)
+        for _ in range(3):  # the agent may still be writing
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
         path = os.pathsep.join(filter(None, [self.root, environ.get("PYTHONPATH")]))
@@ -8120,10 +8132,10 @@ class Witness:
     def hear(self, line: str) -> None:
         row = row_in(line)
         with self.lock, suppress(*MISSHAPEN, Problem):
-            if row and (event := respelled(row)) and not self.reader and is_native(row):
+            if row and not self.reader and (event := native_in(row)):
                 self.poll()
                 if not self.was_tapped(event):
-                    self.trace.write(row if first(row, ("event_type", "event", "type")) else event)
+                    self.trace.write(row if first(row, TYPE_FIELDS) else event)
             elif row:
                 self.relay(row)
             elif "Warning: " in line and len(self.warnings) < 20 and line not in self.warnings:
@@ -8145,7 +8157,7 @@ class Witness:
         staged, kind = self.tapped.log.current, event["event_type"]
         if staged is None or kind not in ("tool_call", "tool_result"):
             return False
-        name = first(event, ("operation", "tool", "tool_name", "action"))
+        name = first(event, OPERATION_FIELDS)
         if not any(call.name == name for call in staged.waiting.values()):
             return False
         if kind == "tool_result" or native_status(event, CALL)[0] in (OK, FAILED):
@@ -8211,6 +8223,10 @@ class Witness:
 TAIL_BYTES = 1 << 15  # of stderr
 MAX_EVENT = 1 << 22  # bytes in one line of output that is still looked at
 LINGER_SECONDS = 1.5  # for output from the agent's helpers, once it has ended
+# What marks a line that may be an event, each after one byte that is far quicker to look for.
+NEEDLES = [(b"{", b"\n{"), (b"{", MARKER.encode()), (b"[", b"\n["), (b"\x1b", b"m[")]
+NEEDLES += [(b"\r", b"\r{"), (b"\r", b"\r[")]
+STDERR_NEEDLES = [*NEEDLES, (b"W", b"Warning: ")]
 
 
 class Pump:
@@ -8253,21 +8269,28 @@ class Pump:
         self.copy(data)
         self.scan(data)
 
-    def bequeath(self) -> bool:
+    def bequeath(self, path: str) -> bool:
         """Leave a copier for what the agent left running, which a closed pipe would kill.
 
-        Whoever reads a pipe would wait for the copier to end, so a pipe is let go; says if it was.
+        Whoever reads a pipe would wait for the copier to end, so instead of a pipe it writes to
+        `path`; says if it does.
         """
         import stat
         import subprocess
 
-        mode = os.fstat(self.sink).st_mode
-        is_pipe, nowhere = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode), subprocess.DEVNULL
-        sink = nowhere if is_pipe else self.sink
+        mode, nowhere = os.fstat(self.sink).st_mode, subprocess.DEVNULL
+        is_pipe = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
         with suppress(OSError):
-            subprocess.Popen(
-                ["cat"], stdin=self.source, stdout=sink, stderr=nowhere, start_new_session=True
-            )
+            if is_pipe:
+                detach(self.source, partial(keep_late_output, path, self.witness.trace.secrets))
+            else:
+                subprocess.Popen(
+                    ["cat"],
+                    stdin=self.source,
+                    stdout=self.sink,
+                    stderr=nowhere,
+                    start_new_session=True,
+                )
         return is_pipe
 
     def copy(self, data: bytes) -> None:
@@ -8293,11 +8316,9 @@ class Pump:
             self.rest = bytearray(data[end:])
 
     def look(self, data: bytes, start: int, end: int) -> None:
-        """Hand over the lines that may be events. One byte is far quicker to find than a word."""
+        """Hand over the lines that may be events."""
         starts = {start} if data[start : start + 1] in (b"{", b"[") and start < end else set()
-        needles = [(b"{", b"\n{"), (b"{", MARKER.encode()), (b"[", b"\n["), (b"\x1b", b"m[")]
-        needles += [(b"\r", b"\r{"), (b"\r", b"\r[")]
-        for hint, needle in needles + [(b"W", b"Warning: ")] * self.is_stderr:
+        for hint, needle in STDERR_NEEDLES if self.is_stderr else NEEDLES:
             at = data.find(needle, start, end) if data.find(hint, start, end) >= 0 else -1
             while at >= 0:
                 starts.add(data.rfind(b"\n", 0, at + 1) + 1)
@@ -8305,6 +8326,17 @@ class Pump:
                 at = data.find(needle, line_end, end) if line_end >= 0 else -1
         for at in sorted(starts):
             self.witness.hear(data[at : data.find(b"\n", at, end)].decode(errors="replace"))
+
+
+def keep_late_output(path: str, secrets: Sequence[str]) -> None:
+    """Add stdin to a private file, redacted in whole lines. The file is made when it is needed."""
+    with opened("-") as stream:
+        while data := stream.read1(STORED_TEXT // 2):
+            data += b"" if data.endswith(b"\n") else stream.readline(STORED_TEXT // 2)
+            with suppress(OSError):  # read on, or the writer dies of a closed pipe
+                make_folder(os.path.dirname(path), private=True)
+                with open(path, "ab", opener=partial(os.open, mode=0o600)) as file:
+                    file.write(scrubbed(data.decode(errors="replace"), secrets).encode())
 
 
 def widen(pipe: int) -> None:
@@ -8319,6 +8351,7 @@ def widen(pipe: int) -> None:
 # ==== Supervisor ==================================================================================
 
 GRACE_SECONDS = 5  # between TERM and KILL
+LATE_FOLDER = os.path.join(".lastsignal", "output")
 
 
 class Supervisor:
@@ -8364,8 +8397,16 @@ class Supervisor:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-            if self.spool:
-                self.spool.remove(keep_hooks=any(pump.is_held for pump in self.pumps))
+            self.leave()
+
+    def leave(self) -> None:
+        """Clean up, but provide for any process that the agent has left running."""
+        held = [pump for pump in self.pumps if pump.is_held]
+        path = os.path.join(LATE_FOLDER, self.trace.name + ".log")
+        if IS_POSIX and sum(pump.bequeath(path) for pump in held):
+            self.warn(f"the agent left a process running; what it prints from now on is in {path}")
+        if self.spool:
+            self.spool.remove(keep_hooks=bool(held))
 
     def start(self) -> subprocess.Popen[bytes]:
         import subprocess
@@ -8420,8 +8461,6 @@ class Supervisor:
             thread.join(None if IS_POSIX else GRACE_SECONDS)
         self.witness.finish()
         self.record_ending(child)
-        if sum(pump.bequeath() for pump in self.pumps if IS_POSIX and pump.is_held):
-            self.warn("the agent left a process running; its later output cannot go to a pipe")
         for pump in self.pumps:
             if pump.error and not isinstance(pump.error, BrokenPipeError):
                 self.warn(f"cannot pass on the agent's output: {pump.error.strerror}")
@@ -8467,13 +8506,17 @@ class Supervisor:
         """End the agent and all that it started, which a launcher would leave spending."""
         import signal
 
-        self.stopped, family = reason, [child.pid, *descendants(child.pid)]
+        self.stopped = reason
+        family = [process for process in processes() if process[0] == child.pid]
         for number in (signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM)):
-            for pid in family[not waiter.is_alive() :]:
+            family = with_descendants(family, processes())
+            child.send_signal(number)
+            others = [pid for pid, _ in family if pid != child.pid]
+            for pid in others:
                 with suppress(OSError):
                     os.kill(pid, number)
             waiter.join(GRACE_SECONDS)
-            if number == signal.SIGTERM and family[1:]:
+            if number == signal.SIGTERM and others:
                 time.sleep(0.3)
 
     def record_ending(self, child: subprocess.Popen[bytes]) -> None:
@@ -8538,23 +8581,33 @@ class Supervisor:
         )
 
 
-def descendants(root: int) -> list[int]:
-    """The agent shares this process's group, so its own processes have to be found by descent."""
+Process = tuple[int, str]  # an id, and the start time that tells it from a later user of that id
+
+
+def processes() -> dict[Process, int]:
+    """Every process, with its parent's id."""
     import subprocess
     from glob import glob
 
-    pairs: list[list[str]] = []
+    rows: list[list[str]] = []
     for path in glob("/proc/[0-9]*/stat"):
         with suppress(OSError, IndexError), open(path, encoding="latin-1") as file:
-            pairs.append([path.split("/")[2], file.read().rpartition(")")[2].split()[1]])
-    if IS_POSIX and not pairs:
+            fields = file.read().rpartition(")")[2].split()
+            rows.append([path.split("/")[2], fields[1], fields[19]])
+    if IS_POSIX and not rows:
         with suppress(OSError, subprocess.SubprocessError):
-            listing = subprocess.check_output(["ps", "-A", "-o", "pid=", "-o", "ppid="], text=True)
-            pairs = [line.split() for line in listing.splitlines()]
-    found = [root]
-    for parent in found:
-        found += [int(pid) for pid, ppid in pairs if int(ppid) == parent]
-    return found[1:]
+            command = ["ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "lstart="]
+            listing = subprocess.check_output(command, text=True)
+            rows = [line.split(None, 2) for line in listing.splitlines()]
+    return {(int(pid), start): int(parent) for pid, parent, start in rows}
+
+
+def with_descendants(known: list[Process], table: Mapping[Process, int]) -> list[Process]:
+    """The agent shares this process's group, so its own processes have to be found by descent."""
+    found = [process for process in known if process in table]
+    for pid, _ in found:
+        found += [child for child, parent in table.items() if parent == pid and child not in found]
+    return found
 
 
 def in_foreground() -> bool:
@@ -8649,8 +8702,8 @@ good are looked for in a run's last {WINDOW:,} tool results.
 `run` stores up to {STORED_TEXT:,} characters of any one text, and looks for events in lines of \
 up to {MAX_EVENT >> 20} MB. The tap does not see aiohttp, WebSocket, gRPC, node:http or \
 in-process models. The agent writes to pipes, so it sees no terminal on stdout or stderr. A \
-process that it leaves running can go on writing to a terminal or a file, but to a pipe for only \
-{LINGER_SECONDS} s.
+process that it leaves running can go on writing to a terminal or a file. A pipe is let go after \
+{LINGER_SECONDS} s, and the rest goes, redacted, to a file in {LATE_FOLDER}.
 
 Claims, promises, giving up, errors given only as text, and the verbs in tool names are read in \
 English. In other languages those checks stay quiet.""",

@@ -5,6 +5,7 @@ It generates its own inputs in a temporary folder. POSIX only.
 """
 
 import argparse
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -53,10 +54,11 @@ def write(lines, name="log.jsonl"):
 
 def generate(lines, name="log.jsonl"):
     """Write in a process of its own: a child's peak memory starts at its parent's."""
-    if not (pid := os.fork()):
-        write(lines, name)
-        os._exit(0)
-    os.waitpid(pid, 0)
+    writer = multiprocessing.get_context("fork").Process(target=write, args=(lines, name))
+    writer.start()
+    writer.join()
+    if writer.exitcode:
+        sys.exit(f"could not write {name}")
     return name
 
 

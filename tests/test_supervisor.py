@@ -1,6 +1,7 @@
 """The agent behaves under `run` as it would alone. Real processes, and a real pty."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pytest
 from supervised import PIPES, RUN, agent, recorded, run, wait_for
+
+import lastsignal
 
 pty = pytest.importorskip("pty")
 WAITS = "print(os.getpid()); time.sleep(30)"
@@ -116,6 +119,25 @@ def test_a_helper_that_outlives_the_agent_still_reaches_a_file():
         command = [*RUN, "--", "sh", "-c", "(sleep 2; echo late) & echo early"]
         run(command, stdout=out, stderr=subprocess.DEVNULL)
     wait_for(lambda: Path("out").read_text() == "early\nlate\n")
+
+
+def test_what_comes_too_late_for_a_pipe_is_kept_in_a_private_file():
+    late = "until [ -e go ]; do sleep 0.05; done; echo late $DEPLOY_TOKEN; printf end"
+    environ = os.environ | {"DEPLOY_TOKEN": "Zq7Xk29vLm4T"}
+    try:
+        done = run([*RUN, "--", "sh", "-c", f"({late}) & echo early"], env=environ)
+    finally:
+        Path("go").touch()
+    path = Path(re.search(r"is in (\S+)", done.stderr.decode())[1])
+    wait_for(lambda: path.exists() and path.read_text() == "late [redacted]\nend")
+    assert (done.stdout, path.stat().st_mode & 0o777) == (b"early\n", 0o600)
+    assert (path.parent / ".gitignore").read_text() == "*\n"
+
+
+def test_a_guard_spares_a_process_that_has_taken_over_an_id():
+    known = [(10, "monday"), (11, "monday"), (12, "monday")]
+    table = {(11, "friday"): 1, (20, "friday"): 11, (12, "monday"): 1, (21, "friday"): 12}
+    assert lastsignal.with_descendants(known, table) == [(12, "monday"), (21, "friday")]
 
 
 def test_a_guard_stops_what_a_launcher_started():
