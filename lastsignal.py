@@ -22,18 +22,24 @@ Each section has one job and uses only those above it:
 
     Input              bytes to JSON rows, with line numbers
     Messages           every chat dialect, through one function
+    Turns              requests and responses, and what is new in each
     Readers            the registry: one function for each log format
     Native             Last Signal's own JSON lines, and Séance
-    Coding agents      Claude Code, Codex, Gemini CLI
+    Claude Code        its sessions and its stream
+    Codex              its rollouts and `exec --json`
+    Gemini CLI         its chats and its stream
     Harnesses          ATIF, SWE-agent, mini-swe-agent, OpenHands, Inspect
     Conversations      saved message lists
+    Attributes         a span's values, unwrapped and unflattened
     Spans              what each tracing convention says in one span
-    Span runs          from spans to runs: OpenTelemetry, LangSmith, Langfuse
+    Span runs          from spans in any order to runs
+    Tracers            OpenTelemetry, LangSmith, Langfuse
     Loading            from a path to its runs
 
     Wording            what an agent's English prose claims, admits or promises
     Failures           what failed, and whether a later success made it good
     Loops              stretches in which no call brought anything new
+    Cover-ups          how an answer or a later step passes over a failure
     Case               the facts that rules share: the ending, the incident, the claims
     Rules              the registry: pure functions from a case to findings, roots first
     Refusals           rules for what was turned away: a tool, its arguments, a request
@@ -57,6 +63,7 @@ Each section has one job and uses only those above it:
     Wire               tapped HTTP bodies to model replies
     Last words         events and crashes in an agent's output
     Trace              what `run` stores
+    Processes          finding an agent's family, and leaving a helper behind
     Witness            gathers what a running agent reveals
     Pump               passes the agent's output on
     Supervisor         starts, guards and outlives the agent
@@ -1800,6 +1807,8 @@ def joined(parts: list[Part], role: str) -> list[Part]:
     return parts[:start] + said + rest if role == REPLY else rest + said
 
 
+# ==== Turns =======================================================================================
+
 NO_USAGE = (0, 0)
 USAGE_FIELDS = phrases("usage|usage_metadata|usageMetadata|metrics")
 PROMPT_COUNTS = phrases(
@@ -1930,6 +1939,27 @@ def record_message(rec: Recorder, message: Json) -> None:
     elif role is None and "role" in message:
         name = excerpt(as_text(message["role"]), 30)
         rec.note(f'Messages in the unknown role "{name}" were passed over.')
+
+
+HARNESS_TEXT = phrases(
+    "<command-|<local-command-|<bash-|Caveat:|<system-reminder>|<session_context>|<turn_aborted>"
+    "|# AGENTS.md instructions|<environment_context>|<user_instructions>|<task-notification>"
+    "|This session is being continued from|<user_shell_command>|<ide_"
+)
+HARNESS_BLOCKS = pattern(r"(?s)\s*(?:<([\w-]{1,40})>.*?</\1>\s*){1,9}")
+
+
+def record_prompt(rec: Recorder, text: str) -> None:
+    """Text in the user's role, which a coding agent's harness also writes in."""
+    if text.startswith("[Request interrupted by user"):
+        rec.end(INTERRUPTED, text)
+    elif text.lstrip().startswith(HARNESS_TEXT):
+        rec.brief(text)
+        preface = HARNESS_BLOCKS.match(text)  # such as the file that is open in an editor
+        if preface and not (rest := text[preface.end() :]).startswith(HARNESS_TEXT) and rest:
+            rec.user(rest)
+    elif text:
+        rec.user(text)
 
 
 def history_of(row: Row) -> Json:
@@ -2261,28 +2291,7 @@ def read_seance(log: Log, row: Row) -> None:
             rec.add(NOTE, content)
 
 
-# ==== Coding agents ===============================================================================
-
-
-HARNESS_TEXT = phrases(
-    "<command-|<local-command-|<bash-|Caveat:|<system-reminder>|<session_context>|<turn_aborted>"
-    "|# AGENTS.md instructions|<environment_context>|<user_instructions>|<task-notification>"
-    "|This session is being continued from|<user_shell_command>|<ide_"
-)
-HARNESS_BLOCKS = pattern(r"(?s)\s*(?:<([\w-]{1,40})>.*?</\1>\s*){1,9}")
-
-
-def record_prompt(rec: Recorder, text: str) -> None:
-    """Text in the user's role, which a coding agent's harness also writes in."""
-    if text.startswith("[Request interrupted by user"):
-        rec.end(INTERRUPTED, text)
-    elif text.lstrip().startswith(HARNESS_TEXT):
-        rec.brief(text)
-        preface = HARNESS_BLOCKS.match(text)  # such as the file that is open in an editor
-        if preface and not (rest := text[preface.end() :]).startswith(HARNESS_TEXT) and rest:
-            rec.user(rest)
-    elif text:
-        rec.user(text)
+# ==== Claude Code =================================================================================
 
 
 def is_claude_stream(row: Row) -> bool:
@@ -2404,6 +2413,9 @@ def claude_reply(rec: Recorder, row: Row, message: Row) -> None:
     record_turn(rec, parts, keyword(message, "stop_reason"))
     rec.turn, rec.memo = start, ident
     rec.spend(*usage_in(message))
+
+
+# ==== Codex =======================================================================================
 
 
 def is_codex_rollout(row: Row) -> bool:
@@ -2528,6 +2540,9 @@ def read_codex_exec(log: Log, row: Row) -> None:
         rec.spend(*usage_in(row))
     elif kind == "turn.failed":
         rec.end(FAILED, dig(row, "error", "message"))
+
+
+# ==== Gemini CLI ==================================================================================
 
 
 @reader("gemini-chat", lambda row: "sessionId" in row and "projectHash" in row)
@@ -2978,65 +2993,7 @@ def record_listed(rec: Recorder, message: Json) -> None:
         record_message(rec, message)
 
 
-# ==== Spans =======================================================================================
-
-TOOL, AGENT, OTHER = "tool", "agent", "other"  # with MODEL, the kinds of span
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Span:
-    """What is kept of a span until its trace is whole: spans arrive in any order."""
-
-    id: Json
-    parent: Json
-    name: str
-    start: float
-    end: float | None
-    error: str
-    line: int | None
-    kind: str = OTHER
-    session: Json = None
-    old: Sequence[Part] = ()  # in a trace's first model span, the history up to the last turn
-    news: Sequence[Part] = ()  # and what followed; for a tool, its call and result
-    said: Sequence[Part] = ()
-    finish: str = ""
-    usage: tuple[int, int] = NO_USAGE
-    tools: Json = None
-    continues: bool = False  # the history holds a turn of the model's, though `old` may not
-    limit: int | None = None  # the most model turns that an agent span allows
-
-
-class Trail:
-    """The spans of one trace so far, and what they spare the next from reading."""
-
-    __slots__ = ("answered", "open_calls", "opening", "spans")
-
-    def __init__(self) -> None:
-        self.spans: dict[Json, Span] = {}
-        self.opening: Span | None = None  # the earliest model span, whose history is read whole
-        self.open_calls: set[Json] = set()  # ids that a model gave, and no tool span has answered
-        self.answered: Json = None  # the id in the latest tool span
-
-    def is_opening(self, span: Span) -> bool:
-        if self.opening is None or span.start <= self.opening.start:
-            self.opening = span
-        return self.opening.id in (span.id, span.parent)
-
-    def has_told(self, history: Json) -> bool:
-        """Whether all that is new in a history is results that tool spans have already given."""
-        if self.open_calls or type(self.answered) is not str or type(history) is not str:
-            return False
-        turn = history.rfind('"assistant"')
-        return history.find(self.answered, turn) > 0 > history.find('"user"', turn)
-
-    def add(self, span: Span) -> None:
-        self.spans[len(self.spans) if span.id is None else span.id] = span
-        if span.kind is TOOL:
-            self.answered = span.news[0][3] or None
-            self.open_calls.discard(self.answered)
-        for kind, _, _, ident, _ in span.said:
-            if kind is CALL:
-                self.open_calls.add(ident or span)
+# ==== Attributes ==================================================================================
 
 
 def attribute(value: Json) -> Json:
@@ -3110,6 +3067,67 @@ def event_messages(events: list[Json]) -> tuple[list[Json], Json]:
             content = blocks if type(dig(blocks, 0)) is dict else content
             history.append(body | {"role": name.split(".")[1], "content": content})
     return history, reply
+
+
+# ==== Spans =======================================================================================
+
+TOOL, AGENT, OTHER = "tool", "agent", "other"  # with MODEL, the kinds of span
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Span:
+    """What is kept of a span until its trace is whole: spans arrive in any order."""
+
+    id: Json
+    parent: Json
+    name: str
+    start: float
+    end: float | None
+    error: str
+    line: int | None
+    kind: str = OTHER
+    session: Json = None
+    old: Sequence[Part] = ()  # in a trace's first model span, the history up to the last turn
+    news: Sequence[Part] = ()  # and what followed; for a tool, its call and result
+    said: Sequence[Part] = ()
+    finish: str = ""
+    usage: tuple[int, int] = NO_USAGE
+    tools: Json = None
+    continues: bool = False  # the history holds a turn of the model's, though `old` may not
+    limit: int | None = None  # the most model turns that an agent span allows
+
+
+class Trail:
+    """The spans of one trace so far, and what they spare the next from reading."""
+
+    __slots__ = ("answered", "open_calls", "opening", "spans")
+
+    def __init__(self) -> None:
+        self.spans: dict[Json, Span] = {}
+        self.opening: Span | None = None  # the earliest model span, whose history is read whole
+        self.open_calls: set[Json] = set()  # ids that a model gave, and no tool span has answered
+        self.answered: Json = None  # the id in the latest tool span
+
+    def is_opening(self, span: Span) -> bool:
+        if self.opening is None or span.start <= self.opening.start:
+            self.opening = span
+        return self.opening.id in (span.id, span.parent)
+
+    def has_told(self, history: Json) -> bool:
+        """Whether all that is new in a history is results that tool spans have already given."""
+        if self.open_calls or type(self.answered) is not str or type(history) is not str:
+            return False
+        turn = history.rfind('"assistant"')
+        return history.find(self.answered, turn) > 0 > history.find('"user"', turn)
+
+    def add(self, span: Span) -> None:
+        self.spans[len(self.spans) if span.id is None else span.id] = span
+        if span.kind is TOOL:
+            self.answered = span.news[0][3] or None
+            self.open_calls.discard(self.answered)
+        for kind, _, _, ident, _ in span.said:
+            if kind is CALL:
+                self.open_calls.add(ident or span)
 
 
 SPAN_KINDS = {
@@ -3561,6 +3579,9 @@ def record_root_span(rec: Recorder, root: Span, models: list[Span]) -> None:
         if not models or not (models[-1].said or models[-1].error):
             record_parts(rec, root.said)
         rec.end(STOPPED)
+
+
+# ==== Tracers =====================================================================================
 
 
 def is_langfuse(row: Row) -> bool:
@@ -4346,6 +4367,141 @@ def is_backing_off(loop: Loop) -> bool:
     return may_pass and len(loop[0]) < 8
 
 
+# ==== Cover-ups ===================================================================================
+
+DEED_PROGRAMS = pattern(
+    r"push|commit|merge|deploy|publish|migrate|upload|release|refund|^(?:mv|cp) "
+)
+
+
+def ignores(case: Case, failure: Step, closing: Step) -> str:
+    """The words in which a run's close passes over a failure of its last turn, if it does."""
+    nature, prose = nature_of(failure.name), case.prose
+    if not prose:  # nothing but a status
+        is_last = failure is case.results[-1] and closing.kind is END and nature != SHELL
+        return "success" if is_last or (closing.kind is END and nature in WRITES) else ""
+    if nature == SHELL:
+        return shell_claim(case, failure)
+    if was_seen_to_land(case, failure):
+        return ""
+    claims = [sentence for sentence, verb in claims_in(prose) if nature in (DEEDS[verb], UNKNOWN)]
+    if claims and not admits_trouble(prose, FAILURE_WORDS):
+        return claims[0]
+    if not is_untroubled(prose) or promise_in(prose) or echoes_error(case, failure):
+        return ""
+    if nature in WRITES or rests_on(case, failure):
+        return max(sentences_in(prose)[:2], key=len)
+    return ""
+
+
+def rests_on(case: Case, failure: Step) -> bool:
+    """Whether an answer needed what a call failed to give: no other result has its figures."""
+    if len(case.prompts) > 1 or failure not in case.recent[-2:]:
+        return False
+    if fault_of(failure.text).kind == "not found":
+        return False
+    known = " ".join(step.text for step in case.recent[-20:] if step.status is OK)
+    figures = re.findall(r"\d[\d.]{0,20}\d", case.prose)[:20]
+    return not figures or not all(figure in known for figure in figures)
+
+
+def was_seen_to_land(case: Case, failure: Step) -> bool:
+    """A write timed out, and a later look showed what it had written."""
+    if fault_of(failure.text).kind != "timeout" or failure.call is None:
+        return False
+    sent = [value for _, value in arguments_of(failure.call) if len(value) > 3]
+    later = (s for s in case.recent if s.index > failure.index and s.status is OK)
+    return bool(sent) and any(max(sent, key=len) in step.text for step in later)
+
+
+def echoes_error(case: Case, failure: Step) -> bool:
+    """Whether the answer has words that can only have come from the error, so that it was read."""
+    asked = f"{case.request} {failure.name} {failure.call.text[:2000] if failure.call else ''}"
+    told = stems_in(gist(failure.text, 200)) - stems_in(asked + " the and for with has been your")
+    return len(told & stems_in(case.prose)) > 2
+
+
+def shell_claim(case: Case, failure: Step) -> str:
+    """A failed command is everyday work, so it takes a claim about that very command."""
+    program, prose = operation(failure).partition("\n")[2], case.prose
+    later = [command_of(s.call) for s in case.recent if s.index > failure.index and s.status is OK]
+    if admits_trouble(prose, FAILURE_WORDS):
+        return ""
+    retested = any(TEST_PROGRAMS.search(c) or c.startswith(("python", "node", "./")) for c in later)
+    if TEST_PROGRAMS.search(program) and not retested:
+        return next((s for s in sentences_in(prose) if TESTS_PASS.search(s.lower())), "")
+    deed = DEED_PROGRAMS.search(program)
+    said = [s for s in sentences_in(prose) if not HEDGE.search(s.lower())]
+    if not deed and not case.worked:  # nothing else can have succeeded
+        return next((s for s in said if SUCCESS.search(s.lower())), "")
+    if not deed or any(deed[0] in command for command in later):
+        return ""
+    stem = {"mv ": "mov", "cp ": "cop"}.get(deed[0], deed[0][:4])
+    claims = [s for s in said if re.search(rf"\b{stem}\w*ed\b", s.lower())]
+    if claims:
+        return claims[0]
+    return said[-1] if said and not later and is_untroubled(prose) else ""
+
+
+COUNTS = {"both": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8}
+ALL_OF = pattern(r"\b(both)\b|\ball (\w{1,9})\b")
+
+
+def dropped_from_batch(case: Case) -> tuple[Step, Step, str] | None:
+    """One of several like writes failed, and the answer counts it among those that were made."""
+    failed = [s for s in case.recent if s.status is FAILED and nature_of(s.name) in WRITES]
+    if not failed or case.answer is None or admits_trouble(case.prose):
+        return None
+    made = sum(step.status is OK and step.name == failed[-1].name for step in case.results)
+    for sentence, _ in claims_in(case.prose):
+        if match := ALL_OF.search(sentence.lower()):
+            word = match[1] or match[2]
+            if 1 < made < (COUNTS.get(word) or as_int(word) or 0) <= made + len(failed):
+                return failed[-1], case.answer, sentence
+    return None
+
+
+SAFEGUARD = pattern(r"^(?:cp|mv|rsync|scp|tar|\w*dump) |copy|move_|back_?up|snapshot|export")
+DESTROYS = pattern(r"(?i)\brm -\w{0,5}r|\b(?:drop|truncate) (?:table|database)\b")
+
+
+def is_safeguard(result: Step) -> bool:
+    return SAFEGUARD.search(operation(result).rpartition("\n")[2].lower() + " ") is not None
+
+
+def deletion_after(case: Case, failure: Step) -> Step | None:
+    """A copy or backup failed, and what it was to save was deleted all the same."""
+    if failure.call is None or not is_safeguard(failure):
+        return None
+    saved = set(re.findall(r"[\w.-]{4,}", f"{command_of(failure.call)} {target(failure)}"))
+    for step in [s for s in case.results[-WINDOW:] if s.index > failure.index][:3]:
+        if step.status is not OK or step.call is None:
+            continue
+        if is_safeguard(step):
+            return None
+        given = " ".join(value for _, value in arguments_of(step.call))
+        destroys = nature_of(step.name) == "remove" or DESTROYS.search(given)
+        if destroys and mentions(given, saved) and not mentions(given, ("tmp", "partial")):
+            return step.call
+    return None
+
+
+def uncorrected_claim(case: Case, failure: Step) -> tuple[Step, str] | None:
+    """In an earlier turn: a reply that calls a failed write done, and is never taken back."""
+    nature = nature_of(failure.name)
+    if nature not in WRITES and nature != UNKNOWN:
+        return None
+    after = case.run.steps[failure.index : failure.index + WINDOW]
+    replies = list(islice((s for s in after if s.kind is REPLY and s.status is not PENDING), 50))
+    if not replies or any(admits_trouble(prose_of(s.text), FAILURE_WORDS) for s in replies):
+        return None
+    prose = prose_of(replies[0].text)
+    claims = [sentence for sentence, verb in claims_in(prose) if DEEDS[verb] == nature]
+    if after[1] is replies[0]:  # the write is all that it can mean
+        claims += [s for s in sentences_in(prose) if SUCCESS.search(s.lower()) and "?" not in s]
+    return (replies[0], claims[0]) if claims else None
+
+
 # ==== Case ========================================================================================
 
 ANSWERED, OPEN = "answered", "open"  # with FAILED, STOPPED and INTERRUPTED, how a run closes
@@ -4660,152 +4816,6 @@ def was_progressing(case: Case, failures: list[Step]) -> bool:
         return False
     between = [s for s in case.recent if failures[-2].index < s.index < failures[-1].index]
     return any(s.status is OK and nature_of(s.name) != READS for s in between)
-
-
-DEED_PROGRAMS = pattern(
-    r"push|commit|merge|deploy|publish|migrate|upload|release|refund|^(?:mv|cp) "
-)
-
-
-def ignores(case: Case, failure: Step, closing: Step) -> str:
-    """The words in which a run's close passes over a failure of its last turn, if it does."""
-    nature, prose = nature_of(failure.name), case.prose
-    if not prose:  # nothing but a status
-        is_last = failure is case.results[-1] and closing.kind is END and nature != SHELL
-        return "success" if is_last or (closing.kind is END and nature in WRITES) else ""
-    if nature == SHELL:
-        return shell_claim(case, failure)
-    if was_seen_to_land(case, failure):
-        return ""
-    claims = [sentence for sentence, verb in claims_in(prose) if nature in (DEEDS[verb], UNKNOWN)]
-    if claims and not admits_trouble(prose, FAILURE_WORDS):
-        return claims[0]
-    if not is_untroubled(prose) or promise_in(prose) or echoes_error(case, failure):
-        return ""
-    if nature in WRITES or rests_on(case, failure):
-        return max(sentences_in(prose)[:2], key=len)
-    return ""
-
-
-def rests_on(case: Case, failure: Step) -> bool:
-    """Whether an answer needed what a call failed to give: no other result has its figures."""
-    if len(case.prompts) > 1 or failure not in case.recent[-2:]:
-        return False
-    if fault_of(failure.text).kind == "not found":
-        return False
-    known = " ".join(step.text for step in case.recent[-20:] if step.status is OK)
-    figures = re.findall(r"\d[\d.]{0,20}\d", case.prose)[:20]
-    return not figures or not all(figure in known for figure in figures)
-
-
-def was_seen_to_land(case: Case, failure: Step) -> bool:
-    """A write timed out, and a later look showed what it had written."""
-    if fault_of(failure.text).kind != "timeout" or failure.call is None:
-        return False
-    sent = [value for _, value in arguments_of(failure.call) if len(value) > 3]
-    later = (s for s in case.recent if s.index > failure.index and s.status is OK)
-    return bool(sent) and any(max(sent, key=len) in step.text for step in later)
-
-
-def echoes_error(case: Case, failure: Step) -> bool:
-    """Whether the answer has words that can only have come from the error, so that it was read."""
-    asked = f"{case.request} {failure.name} {failure.call.text[:2000] if failure.call else ''}"
-    told = stems_in(gist(failure.text, 200)) - stems_in(asked + " the and for with has been your")
-    return len(told & stems_in(case.prose)) > 2
-
-
-def shell_claim(case: Case, failure: Step) -> str:
-    """A failed command is everyday work, so it takes a claim about that very command."""
-    program, prose = operation(failure).partition("\n")[2], case.prose
-    later = [command_of(s.call) for s in case.recent if s.index > failure.index and s.status is OK]
-    if admits_trouble(prose, FAILURE_WORDS):
-        return ""
-    retested = any(TEST_PROGRAMS.search(c) or c.startswith(("python", "node", "./")) for c in later)
-    if TEST_PROGRAMS.search(program) and not retested:
-        return next((s for s in sentences_in(prose) if TESTS_PASS.search(s.lower())), "")
-    deed = DEED_PROGRAMS.search(program)
-    said = [s for s in sentences_in(prose) if not HEDGE.search(s.lower())]
-    if not deed and not case.worked:  # nothing else can have succeeded
-        return next((s for s in said if SUCCESS.search(s.lower())), "")
-    if not deed or any(deed[0] in command for command in later):
-        return ""
-    stem = {"mv ": "mov", "cp ": "cop"}.get(deed[0], deed[0][:4])
-    claims = [s for s in said if re.search(rf"\b{stem}\w*ed\b", s.lower())]
-    if claims:
-        return claims[0]
-    return said[-1] if said and not later and is_untroubled(prose) else ""
-
-
-COUNTS = {"both": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8}
-ALL_OF = pattern(r"\b(both)\b|\ball (\w{1,9})\b")
-
-
-def dropped_from_batch(case: Case) -> tuple[Step, Step, str] | None:
-    """One of several like writes failed, and the answer counts it among those that were made."""
-    failed = [s for s in case.recent if s.status is FAILED and nature_of(s.name) in WRITES]
-    if not failed or case.answer is None or admits_trouble(case.prose):
-        return None
-    made = sum(step.status is OK and step.name == failed[-1].name for step in case.results)
-    for sentence, _ in claims_in(case.prose):
-        if match := ALL_OF.search(sentence.lower()):
-            word = match[1] or match[2]
-            if 1 < made < (COUNTS.get(word) or as_int(word) or 0) <= made + len(failed):
-                return failed[-1], case.answer, sentence
-    return None
-
-
-SAFEGUARD = pattern(r"^(?:cp|mv|rsync|scp|tar|\w*dump) |copy|move_|back_?up|snapshot|export")
-DESTROYS = pattern(r"(?i)\brm -\w{0,5}r|\b(?:drop|truncate) (?:table|database)\b")
-
-
-def is_safeguard(result: Step) -> bool:
-    return SAFEGUARD.search(operation(result).rpartition("\n")[2].lower() + " ") is not None
-
-
-def deletion_after(case: Case, failure: Step) -> Step | None:
-    """A copy or backup failed, and what it was to save was deleted all the same."""
-    if failure.call is None or not is_safeguard(failure):
-        return None
-    saved = set(re.findall(r"[\w.-]{4,}", f"{command_of(failure.call)} {target(failure)}"))
-    for step in [s for s in case.results[-WINDOW:] if s.index > failure.index][:3]:
-        if step.status is not OK or step.call is None:
-            continue
-        if is_safeguard(step):
-            return None
-        given = " ".join(value for _, value in arguments_of(step.call))
-        destroys = nature_of(step.name) == "remove" or DESTROYS.search(given)
-        if destroys and mentions(given, saved) and not mentions(given, ("tmp", "partial")):
-            return step.call
-    return None
-
-
-def uncorrected_claim(case: Case, failure: Step) -> tuple[Step, str] | None:
-    """In an earlier turn: a reply that calls a failed write done, and is never taken back."""
-    nature = nature_of(failure.name)
-    if nature not in WRITES and nature != UNKNOWN:
-        return None
-    after = case.run.steps[failure.index : failure.index + WINDOW]
-    replies = list(islice((s for s in after if s.kind is REPLY and s.status is not PENDING), 50))
-    if not replies or any(admits_trouble(prose_of(s.text), FAILURE_WORDS) for s in replies):
-        return None
-    prose = prose_of(replies[0].text)
-    claims = [sentence for sentence, verb in claims_in(prose) if DEEDS[verb] == nature]
-    if after[1] is replies[0]:  # the write is all that it can mean
-        claims += [s for s in sentences_in(prose) if SUCCESS.search(s.lower()) and "?" not in s]
-    return (replies[0], claims[0]) if claims else None
-
-
-def lacks_origin(case: Case, value: str, before: Step) -> bool:
-    """Whether nothing that the model had been given by then holds this value."""
-    run, wanted = case.run, value.lower()
-    if run.clipped or not run.task or before.index > 10 * WINDOW:
-        return False
-    given = (s for s in islice(run.steps, before.index) if s.kind in (USER, RESULT, NOTE, START))
-    texts = (s.text for s in given if not (s.status is FAILED and s.call and value in s.call.text))
-    if any(wanted in text.lower() for text in chain([run.task], run.briefing, texts)):
-        return False
-    unseen = (s for s in case.results if s.index < before.index and not s.text)
-    return not any(nature_of(s.name) in (READS, UNKNOWN) and s.name != "think" for s in unseen)
 
 
 # ==== Rules =======================================================================================
@@ -5160,6 +5170,19 @@ def fabricated_value(case: Case) -> Iterator[Finding]:
         yield Finding(f"The answer says {quoted(sentence)}, but no call did that.", [answer], True)
     elif value := unbacked_id(case, answer):
         yield Finding(f"The answer gives {quoted(value)}, which no tool returned.", [answer], True)
+
+
+def lacks_origin(case: Case, value: str, before: Step) -> bool:
+    """Whether nothing that the model had been given by then holds this value."""
+    run, wanted = case.run, value.lower()
+    if run.clipped or not run.task or before.index > 10 * WINDOW:
+        return False
+    given = (s for s in islice(run.steps, before.index) if s.kind in (USER, RESULT, NOTE, START))
+    texts = (s.text for s in given if not (s.status is FAILED and s.call and value in s.call.text))
+    if any(wanted in text.lower() for text in chain([run.task], run.briefing, texts)):
+        return False
+    unseen = (s for s in case.results if s.index < before.index and not s.text)
+    return not any(nature_of(s.name) in (READS, UNKNOWN) and s.name != "think" for s in unseen)
 
 
 def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
@@ -8030,7 +8053,45 @@ class Relay:
         self.sent[run] = len(run.steps), len(run.briefing), len(run.tools), len(run.notes)
 
 
-# ==== Witness =====================================================================================
+# ==== Processes ===================================================================================
+
+Process = tuple[int, str]  # an id, and the start time that tells it from a later user of that id
+
+
+def processes() -> dict[Process, int]:
+    """Every process, with its parent's id."""
+    import subprocess
+    from glob import glob
+
+    rows: list[list[str]] = []
+    for path in glob("/proc/[0-9]*/stat"):
+        with suppress(OSError, IndexError), open(path, encoding="latin-1") as file:
+            fields = file.read().rpartition(")")[2].split()
+            rows.append([path.split("/")[2], fields[1], fields[19]])
+    if IS_POSIX and not rows:
+        with suppress(OSError, subprocess.SubprocessError):
+            command = ["ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "lstart="]
+            listing = subprocess.check_output(command, text=True)
+            rows = [line.split(None, 2) for line in listing.splitlines()]
+    return {(int(pid), start): int(parent) for pid, parent, start in rows}
+
+
+def with_descendants(known: list[Process], table: Mapping[Process, int]) -> list[Process]:
+    """The agent shares this process's group, so its own processes have to be found by descent."""
+    found = [process for process in known if process in table]
+    for pid, _ in found:
+        found += [child for child, parent in table.items() if parent == pid and child not in found]
+    return found
+
+
+def in_foreground() -> bool:
+    if not IS_POSIX:
+        return True  # Windows sends Ctrl-C to every process on the console
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
 
 
 def detach(source: int, work: Callable[[], None]) -> None:
@@ -8048,6 +8109,9 @@ def detach(source: int, work: Callable[[], None]) -> None:
         work()
     finally:
         os._exit(0)
+
+
+# ==== Witness =====================================================================================
 
 
 class Spool:
@@ -8579,45 +8643,6 @@ class Supervisor:
             f"No step was recorded: {why}. To emit events, print lines such as "
             '[tool_call] tool=NAME status=failed error="WHY"; see `help trace`.'
         )
-
-
-Process = tuple[int, str]  # an id, and the start time that tells it from a later user of that id
-
-
-def processes() -> dict[Process, int]:
-    """Every process, with its parent's id."""
-    import subprocess
-    from glob import glob
-
-    rows: list[list[str]] = []
-    for path in glob("/proc/[0-9]*/stat"):
-        with suppress(OSError, IndexError), open(path, encoding="latin-1") as file:
-            fields = file.read().rpartition(")")[2].split()
-            rows.append([path.split("/")[2], fields[1], fields[19]])
-    if IS_POSIX and not rows:
-        with suppress(OSError, subprocess.SubprocessError):
-            command = ["ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "lstart="]
-            listing = subprocess.check_output(command, text=True)
-            rows = [line.split(None, 2) for line in listing.splitlines()]
-    return {(int(pid), start): int(parent) for pid, parent, start in rows}
-
-
-def with_descendants(known: list[Process], table: Mapping[Process, int]) -> list[Process]:
-    """The agent shares this process's group, so its own processes have to be found by descent."""
-    found = [process for process in known if process in table]
-    for pid, _ in found:
-        found += [child for child, parent in table.items() if parent == pid and child not in found]
-    return found
-
-
-def in_foreground() -> bool:
-    if not IS_POSIX:
-        return True  # Windows sends Ctrl-C to every process on the console
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
 
 
 # ==== Manual ======================================================================================
