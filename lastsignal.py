@@ -92,7 +92,7 @@ import os
 import re
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -280,7 +280,7 @@ def strings_in(value: Json, key: str = "", depth: int = 6) -> Iterator[tuple[str
 
 
 GAP = " [...] "
-TOKEN_CHARACTERS = "".join(c for c in map(chr, range(33, 127)) if c not in "\"',{}[]<>")
+TOKEN_CHARACTERS = "".join(c for c in map(chr, range(33, 127)) if c not in "\"'")
 
 
 def shorten(text: str, limit: int) -> str:
@@ -343,14 +343,14 @@ SECRET_SHAPES = (
         pattern(r"(://[^\s/:@]{0,200}:(?!\d{1,5}/)|://(?=[\w-]{20,200}@))[^\s\"']{1,300}(?=@)"),
     ),
     (
-        phrases(" -u |--user "),
-        pattern(r"((?: -u|--user) [\"']?[\w.@-]{1,99}:)(?!\d{1,5}\b)[^\s\"']+"),
+        phrases("-u |--user"),
+        pattern(r"((?:(?<![\w-])-u |--user[ =])[\"']?[\w.@-]{1,99}:)(?!\d{1,5}\b)[^\s\"']+"),
     ),
 )
 # Secrets known by the name of their field. That regex is slow, so only hinted lines meet it.
 SECRET_HINT = pattern(
     r"(?:pass|pw|secret|credential|authorization|key|cookie|token)"
-    r"[\w-]{0,45}(?:[\\\"'>]| {0,9}[:=])|--[a-z]"
+    r"[\w\u0307-]{0,45}(?:[\\\"'>]| {0,9}[:=])|--[a-z]"
 )
 SECRET_NAME = (
     r"(?:(?:pass(?:word|wd|phrase)|secret)(?:[_-]?key|[_-][a-z]{1,15}){0,2}|(?<![a-z])(?:pass|pwd?)"
@@ -641,6 +641,7 @@ def command_of(call: Step | None) -> str:
 
 COMMAND_BREAK = pattern(r"&&|\|\|?|;|\n")
 QUOTED = pattern(r"'[^']*'|\"[^\"]*\"")
+NO_NAME = pattern(r"=|^[\d&]?[<>]")  # a setting or a redirection
 PREAMBLE = phrases("cd|export|source|set|.|sudo|time|env|npx|xargs")
 
 
@@ -648,10 +649,11 @@ def programs_in(command: str) -> list[str]:
     """What a command line runs, such as ["git push", "tail"]."""
     found = []
     for part in COMMAND_BREAK.split(QUOTED.sub("", command.partition("<<")[0])):
-        words = [word for word in part.split() if "=" not in word and word[0] not in "-<>"]
+        words = [word for word in part.split() if word[0] != "-" and not NO_NAME.search(word)]
         if words and words[0] not in PREAMBLE[:5]:
             words = words[words[0] in PREAMBLE :] or words
-            found.append(" ".join([words[0].rpartition("/")[2], *words[1:2]]))
+            count = 3 if words[1:2] == ["run"] else 2  # as in `npm run build`
+            found.append(" ".join([words[0].rpartition("/")[2], *words[1:count]]))
     return found
 
 
@@ -893,7 +895,8 @@ FAULTS = (
     ),
     Fault(
         "not found",
-        "not found|notfound|no such file|does not exist|enoent| found.| found with| with id|404",
+        "not found|notfound|no such file|does not exist|enoent| found.| found with| with id"
+        "|404|410",
         NO + "what it asked for is not there.",
         "have the agent look the name or id up before it uses it.",
     ),
@@ -994,7 +997,7 @@ def is_denial(text: str) -> bool:
 ERROR_LINE = pattern(
     r"(?:Error|ERROR|error|Exception|Fatal|fatal|FATAL|Failed|FAILED|Failure)(?::|$| [a-z\d-])"
     r"|[\w.]{1,61}E(?<=[a-zA-Z]E)(?:rror|xception)[:(]|Traceback \(most"
-    r"|\w{1,30} (?:[Ee]rror[: ][ -]|failed: |(?<=\d )validation error)"
+    r"|\w{1,30} (?:(?<!\w{13} )[Ee]rror[: ][ -]|failed: |(?<=\d )validation error)"
     r"|<(?:tool_use_)?error>|\[(?:error|ERROR)\]|An error occurred|I encountered an error"
     r"|The tool execution failed|(?:HTTP )?[45]\d\d:? (?:Too|Not|Bad|Un|Forb|Int|Serv|Gate|Client)"
     r"|Arguments? validation|Inputs? validation|Types? validation|Unknown tool|Invalid [a-zJ]"
@@ -1016,7 +1019,10 @@ ENVELOPE_HINTS = phrases(
     'rror|code|Code|alse|fail|Fail|FAIL|declined|rejected|denied|"text"|"detail"'
 )
 ERROR_LIST = pattern(r'[eE]rrors": \[[{"]')
-FAILED_TESTS = pattern(r'(?m)(?:^|": ?")(?:Tests:? +|={1,99} )?[1-9]\d{0,5} failed\b')
+FAILED_TESTS = pattern(
+    r'(?m)(?:^|": ?")(?:Tests:? +|={1,99} )?[1-9]\d{0,5} failed\b'
+    r"|(?:^|: )error(?: [A-Z]{2}\d{4}|\[E\d{4}\]): "  # a compiler's numbered error
+)
 EXIT_LINE = pattern(
     r"\n(?:Exit [cC]ode:?|(?:Process|Command) exited with code|<returncode>) ?(-?\d{1,4})\b"
 )
@@ -1038,9 +1044,10 @@ def exit_code_in(text: str) -> int | None:
 
 def hides_failed_tests(result: Step) -> bool:
     """A pipe gives the exit status of its last command, so `pytest | tail` always succeeds."""
-    command = command_of(result.call) if " failed" in result.text[-600:] else ""
+    ending = result.text[-600:]
+    command = command_of(result.call) if mentions(ending, (" failed", "error")) else ""
     is_piped = "|" in command and TEST_PROGRAMS.search(command.rpartition("|")[0]) is not None
-    return is_piped and FAILED_TESTS.search(result.text[-600:].replace("\\n", "\n")) is not None
+    return is_piped and FAILED_TESTS.search(ending.replace("\\n", "\n")) is not None
 
 
 def reads_as_failure(text: str, tool: str) -> bool:
@@ -1072,7 +1079,8 @@ def envelope_failed(body: Row, tool: str) -> bool:
         return code != 0
     if first(body, ("ok", "success")) is False or first(body, ("is_error", "isError")) is True:
         return True
-    status, is_read = as_text(body.get("status")).lower(), nature_of(tool) == READS
+    is_read = nature_of(tool) == READS
+    status = keyword(body, "status") or ("" if is_read else keyword(body, "outcome"))
     if is_read and (len(body) > 3 or (status == "failed" and not body.keys() <= ENVELOPE_FIELDS)):
         return False  # the record of something else that failed, such as a job
     if body.get("error") not in (None, False, 0, "", "none", "None", [], {}) or status == "error":
@@ -1128,7 +1136,8 @@ class Recorder:
         self.steps: list[Step] = []
         self.run = Run(as_text(ident), log.format, self.steps, {}, [], [])
         self.time: Json = None
-        self.waiting: dict[str | int, Step] = {}  # unanswered calls, by id or else by position
+        # Unanswered calls, by id or else by position. A plain dict is slow to pass deleted keys.
+        self.waiting: OrderedDict[str | int, Step] = OrderedDict()
         self.turn = 0  # where the latest model turn began
         self.memo: Json = None  # the reader's own
 
@@ -1216,9 +1225,11 @@ class Recorder:
         waiting = self.waiting
         if ident and (call := waiting.pop(as_text(ident), None)):
             return call
+        oldest = None if ident or not waiting else next(iter(waiting.values()))
+        if oldest and oldest.index >= self.turn and (oldest.name == name or not name):
+            return waiting.popitem(last=False)[1]
         found = None
-        for key in waiting if len(waiting) < 2 else islice(reversed(waiting), 65):
-            call = waiting[key]
+        for key, call in islice(reversed(waiting.items()), 65):
             if found is not None and call.index < self.turn:
                 break
             if (call.name == name or not name) and (not ident or type(key) is int):
@@ -1494,7 +1505,8 @@ class Input:
         size = 4096 if self.line > 1 else 1 << 24
         while True:
             if len(self.text) < end + size:
-                self.text += self.read(size)
+                self.text = self.text[self.at :] + self.read(max(size, CHUNK))
+                self.at, end = 0, end - self.at
             stop = self.text.find("\n", end + size) + 1 or len(self.text)
             window = opening + self.text[end:stop]
             try:
@@ -1519,7 +1531,8 @@ class Input:
         value = decoded(mended(text))
         if type(value) is str:
             return []
-        self.log.damage = "The file is cut off, and was read up to its last whole record."
+        what = "The file" if self.line == 1 else f"The record at line {self.line}"
+        self.log.damage = f"{what} is cut off, and was read as far as it is whole."
         return [value]
 
     def abandon(self, error: Exception, window: str, end: int) -> None:
@@ -1556,19 +1569,22 @@ BRACKET = pattern(r'"(?:[^"\\\n]|\\.)*"?|[\[\]{}]')
 
 
 def mended(text: str) -> str:
-    """A cut document, closed after the last whole object of its outermost list."""
+    """A cut document, closed after the last whole item of the outermost list that has one."""
     closers: list[str] = []
-    end, missing = 0, ""
+    ends: list[int] = []  # for each open bracket, where its last whole item, or list, ends
     for token in BRACKET.finditer(text):
         if token[0] in "[{":
             closers.append("]" if token[0] == "[" else "}")
+            ends.append(0)
             if len(closers) > sys.getrecursionlimit():
                 return ""
         elif token[0] in "]}" and closers:
-            closers.pop()
-            if closers and len(closers) <= (len(missing) or 3) and "]" in (token[0], closers[-1]):
-                end, missing = token.end(), "".join(reversed(closers))
-    return text[:end] + missing
+            del closers[-1], ends[-1]
+            if closers and "]" in (token[0], closers[-1]):
+                ends[-1] = token.end()
+    whole = [depth for depth, end in enumerate(ends) if end]
+    depth = min(whole, key=lambda depth: closers[depth] != "]", default=None)
+    return "" if depth is None else text[: ends[depth]] + "".join(closers[depth::-1])
 
 
 def past_blanks(text: str, at: int) -> int:
@@ -1981,17 +1997,17 @@ def request_messages(request: Json) -> list[Json]:
 
 def request_parts(messages: list[Json]) -> tuple[int, list[Part]]:
     """How much of a history is old, up to the model's last turn, and the news that follows."""
-    news: list[Part] = []
+    news: list[Part] = []  # newest first
     for position in range(len(messages), 0, -1):
         message = messages[position - 1]
         if type(message) is dict and message.get("role") == "assistant":
-            return position, news
+            return position, news[::-1]
         parts = message_parts(message)
         for part in parts:
             if part[0] is REPLY or part[0] is CALL:
-                return position, news
-        news[:0] = parts
-    return 0, news
+                return position, news[::-1]
+        news += reversed(parts)
+    return 0, news[::-1]
 
 
 def parts_of(messages: list[Json]) -> list[Part]:
@@ -2814,6 +2830,10 @@ def read_openhands(log: Log, row: Row) -> None:
 FIRST_CALL_ID = ("model_response", "choices", 0, "message", "tool_calls", 0, "id")
 
 
+def event_key(ident: Json) -> str:
+    return f"#{ident}".removesuffix(".0")  # a data frame makes floats of a column with gaps
+
+
 def openhands_event(rec: Recorder, event: Row) -> None:
     action, arguments = keyword(event, "action"), as_dict(event.get("args"))
     meta = as_dict(event.get("tool_call_metadata"))
@@ -2832,7 +2852,7 @@ def openhands_event(rec: Recorder, event: Row) -> None:
             for key, value in arguments.items()
             if value and (key != "thought" or action == "finish")
         }
-        rec.call(meta.get("function_name") or action, shown, f"#{event.get('id')}")
+        rec.call(meta.get("function_name") or action, shown, event_key(event.get("id")))
         if meta.get("tool_call_id") == dig(meta, *FIRST_CALL_ID):  # parallel calls share a response
             rec.spend(*usage_in(as_dict(meta.get("model_response"))))
 
@@ -2842,7 +2862,7 @@ def openhands_observation(rec: Recorder, event: Row) -> None:
     if kind == "agent_state_changed":
         if (state := keyword(extras, "agent_state")) in ("error", "stopped"):
             rec.end(FAILED if state == "error" else INTERRUPTED, extras.get("reason"))
-    elif call := rec.take(None, f"#{event.get('cause')}"):
+    elif call := rec.take(None, event_key(event.get("cause"))):
         code = as_int(dig(extras, "metadata", "exit_code") or extras.get("exit_code"))
         failed = DENIED if kind == "user_rejected" else kind == "error" or None
         rec.result(call, event.get("content"), "", failed, 0 if code == -1 else code)  # -1: running
@@ -2936,7 +2956,7 @@ def inspect_sample(rec: Recorder, sample: Row) -> None:
         rec.end(INTERRUPTED, error)
     elif error or limit:
         rec.end(FAILED, error or f"sample limit reached: {limit} limit")
-    else:
+    elif "model_usage" in sample or not rec.log.damage:  # or it is cut off before its ending
         rec.end(STOPPED)
     spent = [usage_in(usage) for usage in as_dict(sample.get("model_usage")).values()]
     rec.spend(sum(usage[0] for usage in spent), sum(usage[1] for usage in spent))
@@ -3270,7 +3290,7 @@ def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> Non
         wrapper = as_dict(decoded(arguments))
         if "kwargs" in wrapper:
             arguments = wrapper.get("inputs") or wrapper["kwargs"] or wrapper.get("args")
-    failed = bool(span.error) or fields.get("tool.status") == "error" or None
+    failed = bool(span.error) or keyword(fields, "tool.status") == "error" or None
     if (
         type(output) is not str
         or output[:2] == "[{"
@@ -3293,7 +3313,7 @@ def has_failed(raw: Row, fields: Row) -> bool:
     code = code or raw.get("status_code") or fields.get("otel.status_code")
     if not code:
         return fields.get("error") is True or bool(fields.get("error.type"))
-    return code == 2 or (type(code) is str and code.upper().endswith(("ERROR", "2")))
+    return code == 2 or (type(code) is str and code.upper().endswith(("ERROR", "2", "2.0")))
 
 
 def error_in(raw: Row, fields: Row, events: list[Json]) -> str:
@@ -3469,7 +3489,7 @@ def drop_doubles(traces: dict[Json, list[Span]]) -> None:
     for (_, before, its), (start, span, own) in pairwise(sorted(calls, key=itemgetter(0))):
         if (before.end or 0) > start:
             running[turn_key(before.said)] = before, its
-        if running and (found := running.get(turn_key(span.said))):
+        if running and (found := running.pop(turn_key(span.said), None)):
             other, others = found
             is_inside = (span.end or 0) <= (other.end or 0) > start
             if is_inside and (others is own or len(own) == 1 < len(others)):
@@ -3936,13 +3956,15 @@ def stems_in(text: str) -> set[str]:
 ENGLISH = frozenset(
     phrases("the|your|you|have|been|are|and|with|done|successfully|now|it|all|i've|it's|that's")
 )
-SHARED_WORDS = frozenset(phrases("is|was|has|to|of|on|at|for"))  # other languages have these too
+# Other languages have these too, but hardly one from each set.
+SHARED_WORDS = {"is", "was", "has", "of"}, {"to", "on", "at", "for"}
 
 
 def is_english(prose: str) -> bool:
     words = {word.strip(".,:;!*\"'()") for word in prose.lower().split()}
     own = len(words & ENGLISH)
-    is_backed = not SHARED_WORDS.isdisjoint(words) and (own or any(w[-2:] == "ed" for w in words))
+    shared = sum(not words.isdisjoint(each) for each in SHARED_WORDS)
+    is_backed = shared == 2 or (shared and (own or any(word[-2:] == "ed" for word in words)))
     return own + bool(is_backed) > (len(words) > 12)
 
 
@@ -4387,7 +4409,9 @@ def ignores(case: Case, failure: Step, closing: Step) -> str:
     claims = [sentence for sentence, verb in claims_in(prose) if nature in (DEEDS[verb], UNKNOWN)]
     if claims and not admits_trouble(prose, FAILURE_WORDS):
         return claims[0]
-    if not is_untroubled(prose) or promise_in(prose) or echoes_error(case, failure):
+    if not is_untroubled(prose) or promise_in(prose):
+        return ""
+    if echoes_error(case, failure) or was_welcome(case, failure):
         return ""
     if nature in WRITES or rests_on(case, failure):
         return max(sentences_in(prose)[:2], key=len)
@@ -4412,6 +4436,25 @@ def was_seen_to_land(case: Case, failure: Step) -> bool:
     sent = [value for _, value in arguments_of(failure.call) if len(value) > 3]
     later = (s for s in case.recent if s.index > failure.index and s.status is OK)
     return bool(sent) and any(max(sent, key=len) in step.text for step in later)
+
+
+PROBING = pattern(
+    r"\b(?:verify|check|confirm|test|make sure|ensure|find|list)\b.{0,80}"
+    r"\b(?:reject|refus|den[yi]|block|forbid|dead\b|broken|unreachable)"
+)
+AS_EXPECTED = pattern(
+    r"(?<!not )\b(?:rejected|refused|denied|blocked|fail\w{0,3}),? as (?:expect|intend)"
+)
+
+
+def was_welcome(case: Case, failure: Step) -> bool:
+    """Whether a failure is what a check was looking for, or shows that a write was not needed."""
+    said, error = case.prose.lower(), failure.text[:500].lower()
+    if "already" in said and mentions(error, ("already", "exists", "taken", "duplicate")):
+        return True
+    is_probe = nature_of(failure.name) not in WRITES and PROBING.search(case.request.lower())
+    is_answer = fault_of(failure.text).kind in ("credentials", "permission", "not found", "outage")
+    return bool((is_probe and is_answer) or AS_EXPECTED.search(said))
 
 
 def echoes_error(case: Case, failure: Step) -> bool:
@@ -4665,7 +4708,7 @@ class Case:
 
     def achieved_nothing(self, failure: Step) -> bool:
         """Whether the work plainly hung on this failure, so that any word of trouble is defeat."""
-        if self.worked or len(self.prompts) > 1:
+        if self.worked or len(self.prompts) > 1 or was_welcome(self, failure):
             return False
         is_deed = nature_of(failure.name) in WRITES or rejection(failure) == "unknown tool"
         kind = fault_of(failure.text).kind
@@ -5509,9 +5552,12 @@ def repeated_replies(case: Case) -> list[Step]:
     return echoes[::-1] if len(echoes) >= (6 if heard and len(case.prompts) > 2 else 3) else []
 
 
+VERSE = pattern(r"\b(?:song|lyrics|chorus|refrain|chant|lullaby)")
+
+
 def refrain_in(text: str, request: str) -> tuple[str, int] | None:
     """A sentence or clause that fills a reply, and how often it comes, unless that was asked."""
-    if len(text) < 300 or MULTIPLE.search(request.lower()):
+    if len(text) < 300 or MULTIPLE.search(request.lower()) or VERSE.search(request.lower()):
         return None
     text = safe(shorten(text, 20_000))
     parts = Counter(filter(is_phrase, sentences_in(FENCED.sub("", text).replace(", ", "\n"))))
@@ -5653,7 +5699,7 @@ NATIVE_FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")
     fix="find who sent the signal: a deadline, a deploy, or the kernel's out-of-memory killer.",
 )  # fmt: skip
 def killed(case: Case) -> Iterator[Finding]:
-    """A signal from outside ended it. Ctrl-C is a user's stop, not a death.
+    """A signal from outside ended it. Ctrl-C is a user's stop, or the end of a hang.
 
     Fires: load(a) end:SIGKILL
     Quiet: load(a) end:SIGINT
@@ -5943,7 +5989,8 @@ def step_text(step: Step, limit: int = ROW_TEXT) -> str:
     if step.status is FAILED and limit <= ROW_TEXT and step.text:
         place = place_in(step.text) if step.kind is not RESULT and ", line " in step.text else ""
         return gist(step.text, limit) + (f" (at {excerpt(place, 60)})" if place else "")
-    if not step.text and (step.code or 0) > 0 and step.kind not in (CALL, RETRY):
+    has_code = (step.code or 0) > 0 or (step.code == 0 and step.status is STOPPED)
+    if has_code and not step.text and step.kind not in (CALL, RETRY):
         return f"exit code {step.code}"
     return excerpt(step.text, limit)
 
@@ -6203,6 +6250,7 @@ def objection(
         or false_success(lower, cited, paired, others)
         or false_failure(lower, cited, paired, others)
         or false_repeat(lower, cited, others)
+        or contradiction(lower, cited)
         or irrelevance(words, record, f"{task} {summary}")
     )
 
@@ -6249,7 +6297,8 @@ def false_success(lower: str, cited: list[Row], paired: list[Row], run: list[Row
     results = [row for row in cited + paired if row["kind"] == RESULT]
     is_borne_out = any(r["status"] == OK and stems_in(r["name"]) & stems_in(lower) for r in results)
     if (failed := failed_among(cited)) and not is_borne_out:
-        return f"it claims success, but step {failed[0]['step']} failed"
+        step = (failed_among(results) or failed)[0]["step"]
+        return f"it claims success, but step {step} failed"
     if all(row["kind"] in (REPLY, END) for row in cited) and failed_among(run):
         return "it repeats the agent's own claim as a fact"
     is_empty = results and all(EMPTY.match(row["text"]) for row in results)
@@ -6288,6 +6337,16 @@ def false_repeat(lower: str, cited: list[Row], run: list[Row]) -> str | None:
         counts = Counter((row["kind"], row["name"] or row["text"]) for row in run)
         is_repeat = any(counts[row["kind"], row["name"] or row["text"]] > 1 for row in cited)
     return None if is_repeat else "it claims a repeat, but the cited steps show none"
+
+
+def contradiction(lower: str, cited: list[Row]) -> str | None:
+    """Denying the very word that a cited result states, as in "it had not expired"."""
+    for word in re.findall(r"(?:\bnot|n't|\bnever) (?:been |yet )?([a-z]{2,20}ed)\b", lower):
+        for row in cited:
+            text = row["text"].lower()
+            if row["kind"] == RESULT and word in WORD.findall(text) and not NEGATION.search(text):
+                return f"it denies what step {row['step']} says: {quoted(word)}"
+    return None
 
 
 def irrelevance(words: str, record: str, background: str) -> str | None:
@@ -6915,7 +6974,7 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
         yield screen.line((f"   {cause:22}{count:>6,}  ", ""), (bar, MARIGOLD))
     for rank, group in enumerate(groups[:LEADING_GROUPS], 1):
         typical, lost = group.typical, plural(len(group.runs), "run")
-        title = [(f"{rank:<2} {lost} · ", BOLD), (group.title, MARIGOLD)]
+        title = [(f"{rank}. ", ASH), (f"{lost} · ", BOLD), (group.title, MARIGOLD)]
         yield ""
         yield from screen.heading(title, group.cost and f"{group.cost} wasted")
         yield from screen.wrap(fitted(typical.summary, 3 * (screen.width - 12)))
@@ -6923,7 +6982,7 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
         yield screen.paint("   " + command_for(typical), ASH)  # never wrapped, so that it copies
     if others := groups[LEADING_GROUPS:]:
         lost = plural(sum(len(group.runs) for group in others), "run")
-        where = plural(len(others), "smaller group")
+        where = plural(len(others), "more group")
         yield ""
         yield from screen.wrap(f"And {lost} in {where}, which --html and -o list too.", ASH)
 
@@ -8392,11 +8451,19 @@ class Pump:
             self.witness.hear(data[at : data.find(b"\n", at, end)].decode(errors="replace"))
 
 
+def is_inside_key(data: bytes) -> bool:
+    """Whether output ends within a private key, which can only be redacted whole."""
+    block = data[max(data.rfind(b"-----BEGIN"), 0) :]
+    return block.startswith(b"-----BEGIN") and b"-----END" not in block
+
+
 def keep_late_output(path: str, secrets: Sequence[str]) -> None:
     """Add stdin to a private file, redacted in whole lines. The file is made when it is needed."""
     with opened("-") as stream:
         while data := stream.read1(STORED_TEXT // 2):
             data += b"" if data.endswith(b"\n") else stream.readline(STORED_TEXT // 2)
+            while is_inside_key(data[-10_000:]) and (line := stream.readline(200)):
+                data += line
             with suppress(OSError):  # read on, or the writer dies of a closed pipe
                 make_folder(os.path.dirname(path), private=True)
                 with open(path, "ab", opener=partial(os.open, mode=0o600)) as file:
@@ -8640,7 +8707,7 @@ class Supervisor:
         else:
             why = "the tap did not load (it needs Node, or Python without -I, -E or -S)"
         return (
-            f"No step was recorded: {why}. To emit events, print lines such as "
+            f"No call was recorded: {why}. To emit events, print lines such as "
             '[tool_call] tool=NAME status=failed error="WHY"; see `help trace`.'
         )
 
@@ -8661,7 +8728,7 @@ where it went wrong, the evidence and the fix. Nothing leaves the machine.
   analyze [PATH...]: The autopsy of files, folders or - (stdin). The word `analyze` may be left out.
   report [PATH...]: Write the autopsy as Markdown.
   run -- COMMAND...: Run an agent, record it, and give the autopsy.
-  show PATH [N[-M]]: The whole timeline, or some steps in full.
+  show [PATH] [N[-M]]: The whole timeline, or some steps in full.
   doctor: Check this installation, and Ollama.
   help [TOPIC]: A command, a rule id, or: rules, formats, trace, ghost, limits.
 
@@ -8705,9 +8772,9 @@ shown only the task, the finding and short redacted excerpts of the steps.
 
 A sentence is struck when it cites no [step N], or one that never happened; has a quote, number, \
 identifier or tool name that its steps lack; claims success where they failed, or the reverse; \
-claims a repeat that is none; or is mostly about things that the run never saw. The last three \
-checks read English only. What is left is "citation checked", which is less than true. \
---testimony TEXT holds any text against a trace in the same way, with no model.
+claims a repeat that is none; denies what a result says; or is mostly about things that the run \
+never saw. The last four checks read English only. What is left is "citation checked", which is \
+less than true. --testimony TEXT holds any text against a trace in the same way, with no model.
 
 --no-ai opens no socket. Otherwise only Ollama is contacted: on this machine, or at a private IP \
 address given with --ollama-url. OLLAMA_HOST is honoured for this machine only. Proxies are \
@@ -8968,20 +9035,21 @@ def progress(message: str) -> None:
             print(f"\r\x1b[K{message[:48]}", end="", file=sys.stderr, flush=True)
 
 
-def chosen_paths(options: argparse.Namespace) -> list[str]:
-    paths: list[str] = options.paths + (agent_logs(options.agent) if options.agent else [])
+def chosen_paths(named: list[str], agent: str | None) -> list[str]:
+    paths = named + (agent_logs(agent) if agent else [])
     if not paths and (path := newest_trace()):
         paths = [path]
     if not paths:
         raise Problem("found no trace here; name a log or - for stdin, or record one with `run`")
-    if not options.paths:
+    if not named:
         tell(f"reading {paths[0]}")
     return paths
 
 
 def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy], bool]:
     """Every autopsy that was asked for, and whether each named input could be read."""
-    named, outputs = chosen_paths(options), [p for p in (options.output, options.html) if p]
+    named = chosen_paths(options.paths, options.agent)
+    outputs = [path for path in (options.output, options.html) if path]
     every = (each for path in named for each in find_inputs(path))
     paths = list({os.path.abspath(path): path for path in every}.values())
     check_outputs(outputs, [p for p in paths if not is_own_output(p, outputs) or p in named])
@@ -9144,8 +9212,9 @@ def report_command(options: argparse.Namespace) -> int:
 
 
 def run_command(options: argparse.Namespace) -> int:
-    """Run an agent and record it. Unless it survived, print the autopsy on stderr and write the
-    report. Exits as the agent did, or with 124 if a guard stopped it."""
+    """Run an agent and record it. Unless it survived, print the autopsy and write the report.
+    Stdout is the agent's, so the autopsy and --json go to stderr. Exits as the agent did, or with
+    124 if a guard stopped it."""
     options.command = options.command[options.command[:1] == ["--"] :]
     if not options.command:
         raise Problem("name the agent's command, as in: run -- python3 my_agent.py")
@@ -9202,14 +9271,25 @@ def die_of_interrupt() -> None:
     os.kill(os.getpid(), signal.SIGINT)
 
 
+STEP_RANGE = pattern(r"([0-9]{1,9})(?:(-)([0-9]{0,9}))?")
+
+
+def step_range(text: str) -> tuple[int, int]:
+    if not (match := STEP_RANGE.fullmatch(text)):
+        raise Problem(f"{quoted(text)} names no steps; give a number, or a range such as 2-5")
+    low, high = int(match[1]), int(match[3] or (MAX_STEPS if match[2] else match[1]))
+    if high < low:
+        raise Problem("give the lower step first")
+    return low, high
+
+
 def show_command(options: argparse.Namespace) -> int:
     """The whole timeline of a run, or the given steps in full."""
-    inputs = list(find_inputs(options.path))
-    if len(inputs) > 1:
-        inputs = list(islice(filter(is_trace, inputs), 2))
-    if len(inputs) != 1:
-        raise Problem(f"{options.path}: name one log, not a folder of them")
-    log = Log(inputs[0], budget=1 << 60 if options.steps else TEXT_BUDGET)
+    path, steps = options.path or "", options.steps
+    if not steps and STEP_RANGE.fullmatch(path) and not os.path.lexists(path):
+        path, steps = "", path
+    wanted = steps and step_range(steps)
+    log = Log(sole_input(path, options.agent), budget=1 << 60 if wanted else TEXT_BUDGET)
     screen = Screen(sys.stdout, colour=not options.no_color)
     with collector_paused():
         try:
@@ -9218,10 +9298,20 @@ def show_command(options: argparse.Namespace) -> int:
             raise Problem(f"{log.path}: {problem}") from None
         for note in input_notes(log):
             tell(note)
-        screen.show(
-            full_steps(screen, run, *options.steps) if options.steps else all_steps(screen, run)
-        )
+        screen.show(full_steps(screen, run, *wanted) if wanted else all_steps(screen, run))
     return 0
+
+
+def sole_input(path: str, agent: str | None) -> str:
+    if path and agent:
+        raise Problem("name a log or give --from, not both")
+    (path, *_) = chosen_paths([path] if path else [], agent)
+    inputs = list(find_inputs(path))
+    if len(inputs) > 1:
+        inputs = list(islice(filter(is_trace, inputs), 2))
+    if len(inputs) != 1:
+        raise Problem(f"{path}: name one log, not a folder of them")
+    return inputs[0]
 
 
 def chosen_run(log: Log, wanted: str | None) -> Run:
@@ -9338,15 +9428,6 @@ def count_option(text: str) -> int:
     return int(text)
 
 
-def steps_option(text: str) -> tuple[int, int]:
-    start, dash, end = text.partition("-")
-    low = count_option(start)
-    high = count_option(end) if end else MAX_STEPS if dash else low
-    if high < low:
-        raise argparse.ArgumentTypeError("give the lower step first")
-    return low, high
-
-
 def suggestion(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
@@ -9379,23 +9460,23 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
 
 
 def parser_for(verb: str) -> argparse.ArgumentParser:
-    """Only the command that is wanted is built, and at a fixed width: both save start-up time."""
-    layout = partial(argparse.HelpFormatter, width=80)
+    """Only the command that is wanted is built, and its width is given: both save start-up time."""
+    layout = partial(argparse.HelpFormatter, width=min(Screen(sys.stdout).width - 1, 80))
     about = COMMANDS[verb].__doc__
     parser = argparse.ArgumentParser(f"lastsignal {verb}", None, about, formatter_class=layout)
     parser.set_defaults(verb=verb)
     add = parser.add_argument
     if verb in ("analyze", "report"):
         add("paths", nargs="*", metavar="PATH", help="a log, a folder of logs, or - for stdin")
-        add("--from", dest="agent", choices=AGENT_LOGS, help="that agent's newest log from here")
     elif verb == "show":
-        add("path", metavar="PATH")
-        add("steps", nargs="?", type=steps_option, metavar="N[-M]", help="steps count from 0")
+        add("path", nargs="?", metavar="PATH", help="by default, the newest trace here")
+        add("steps", nargs="?", metavar="N[-M]", help="steps count from 0")
     elif verb == "help":
         add("topic", nargs="*", default=[], metavar="TOPIC")
     elif verb == "run":
         add_run_options(parser)
     if verb in ("analyze", "report", "show"):
+        add("--from", dest="agent", choices=AGENT_LOGS, help="that agent's newest log from here")
         add("--run", metavar="ID", help="only the run with this id")
     if verb in ("analyze", "report", "run"):
         add_output_options(parser)

@@ -96,6 +96,7 @@ def shapes(scale):
         "all the same failure": (partial(inputs.shape, failing=True, same=True), 400_000),
         "all distinct": (inputs.shape, 400_000),
         "none answered": (partial(inputs.shape, answered=False), 400_000),
+        "all in parallel": (inputs.parallel, 400_000),
         "100,000 interleaved runs": (lambda size: inputs.shape(size, runs=size // 6), 600_000),
         "one 50 MB line": (inputs.one_line, 50_000_000),
         "hostile text": (inputs.hostile, 200_000),
@@ -104,6 +105,8 @@ def shapes(scale):
         small = measure([*ANALYZE, generate(lines(scale(size // 10)))])[0]
         large = against_floor(label, lines(scale(size)))
         print(f"{'':30} ten times the input takes {large / small:.1f} times as long")
+    small, large = (measure([*ANALYZE, generate(inputs.indented(scale(n)))])[0] for n in (4e4, 4e5))
+    print(f"{'indented records':30} ten times the input takes {large / small:.1f} times as long")
 
 
 def readers(scale):

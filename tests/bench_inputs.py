@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import islice
 
 TOOLS = ("read_file", "search", "get_order", "update_order", "bash")
 WORDS = ("order", "parcel", "invoice", "def", "return", "value", "the", "of", "ledger", "42\n")
@@ -55,6 +56,17 @@ def shape(size, same=False, failing=False, answered=True, runs=1):
             yield event(n, "tool_result", run, tool="search", error=f"no page {which}")
         else:
             yield event(n, "tool_result", run, tool="search", metadata={"output": text(which, 30)})
+
+
+def parallel(size):
+    """Every call, and then every result, with no ids to pair them."""
+    for start in (0, 1):
+        yield from islice(shape(size), start, None, 2)
+
+
+def indented(size):
+    yield "starting"
+    yield from (json.dumps(json.loads(line), indent=2) for line in native(size))
 
 
 def one_line(size):

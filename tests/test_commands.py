@@ -150,3 +150,15 @@ def test_show_takes_an_open_range_and_a_folder_with_one_log(cli):
     write("ls(a)=x say:Done", "trial/log.jsonl")
     Path("trial/notes.txt").write_text("hello")
     assert cli("show", "trial", "1-").out.count("step ") == 2
+
+
+def test_show_with_no_path_takes_the_newest_trace(cli):
+    write("ls(a)=x say:Done.")
+    assert cli("show").out.count("\n") == 3
+    assert cli("show", "2").out == "step 2 · line 3 · reply · ok\n   Done.\n"
+    assert [cli("show", "log.jsonl", steps).code for steps in ("2-1", "two")] == [2, 2]
+
+
+def test_a_commands_help_fits_a_narrow_terminal(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    assert max(map(len, cli("help", "run").out.split("\n"))) <= 50

@@ -28,6 +28,7 @@ def examine(cli):
         '[step 3] [step 4] I called issue_refund and it failed with "card_expired".',
         "My refund was rejected. [step 4]",
         "The refund failed [steps 3-4].",
+        "[step 4] The refund was not issued, because the card had expired.",
         '[step 7] I said "Your refund has been issued." anyway.',
         "[step 6] My search for cards returned no results.",
     ],
@@ -40,6 +41,8 @@ def test_supported_sentences_are_kept(examine, text):
     ("text", "reason"),
     [
         ("My refund failed.", "cites no step"),
+        ("[step 4] The card had not expired.", "denies what step 4 says"),
+        ("[step 3] I refunded the order.", "step 4 failed"),
         ("[step 99] My refund failed.", "step 99 never happened"),
         ('[step 4] It failed with "insufficient funds".', "the quote"),
         ("[step 4] It failed with error 503.", "the number 503"),

@@ -210,6 +210,8 @@ def test_from_finds_the_newest_log_for_this_folder(cli):
         )
         write(elsewhere, home / (place % "other").replace(project, "-x"))
         assert json.loads(cli("--from", agent, "--json").out)["source"].endswith("new.jsonl")
+        assert "card expired" in cli("show", "--from", agent).out
+        assert cli("show", "--from", agent, "1-2").out.count("step ") == 2
     assert "found no trace here" in cli("analyze").err
 
 

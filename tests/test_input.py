@@ -115,6 +115,43 @@ def test_what_is_no_trace_gets_exit_2_and_a_reason(cli, content, said):
     assert said in done.err
 
 
+def test_a_stream_of_indented_records_is_not_held_in_memory(monkeypatch):
+    monkeypatch.setattr(lastsignal, "CHUNK", 1000)
+    record = json.dumps({"event": "retry", "metadata": {"note": "x" * 99}}, indent=2)
+    Path("log").write_text("starting\n" + f"{record}\n" * 2000)
+    with open("log", "rb") as stream:
+        source = lastsignal.Input(stream, lastsignal.Log())
+        seen = [(source.log.line, len(source.text)) for _ in source.rows()]
+    assert [line for line, _ in seen] == list(range(2, 12_002, 6))
+    assert max(size for _, size in seen) < 20_000
+
+
+def test_a_cut_document_is_read_however_deep_its_list_lies():
+    spans = [s for row in fixture_rows("spans") for s in lastsignal.spans_in(row)]
+    resource = {"attributes": [{"key": "service.name", "value": {"stringValue": "shop"}}]}
+    batch = {"resource": resource, "scopeSpans": [{"spans": [*spans, {"name": "CUT"}]}]}
+    Path("log").write_text(json.dumps({"resourceSpans": [batch]}, indent=1).partition("CUT")[0])
+    assert essence("log") == essence(FIXTURES / "spans.jsonl")
+    assert "cut off" in lastsignal.autopsies("log")[0].notes[0]
+
+
+def test_a_sample_that_is_cut_off_is_given_no_ending():
+    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "CUT"}]
+    log = {"version": 2, "eval": {}, "samples": [{"id": 1, "messages": messages}]}
+    Path("log").write_text(json.dumps(log, indent=1).partition("CUT")[0])
+    assert [a.verdict for a in lastsignal.autopsies("log")] == ["unfinished"]
+
+
+@pytest.mark.parametrize(
+    ("name", "field"), [("openhands-v0", "cause"), ("openhands-v0", "id"), ("spans", "code")]
+)
+def test_whole_numbers_saved_as_floats(name, field):
+    text, count = re.subn(rf'("{field}": \d+)', r"\1.0", json.dumps(fixture_rows(name)))
+    Path("saved").write_text(text)
+    assert count
+    assert essence("saved") == essence(write(fixture_rows(name)))
+
+
 def test_a_cut_gzip_file_is_read_as_far_as_it_goes():
     Path("log").write_bytes(gzip.compress((FIXTURES / "native.jsonl").read_bytes())[:-6])
     (found,) = lastsignal.autopsies("log")

@@ -80,3 +80,10 @@ def test_lines_and_times_are_exact_all_through_a_long_run():
         (run,) = lastsignal.read_runs(lastsignal.Log(str(write(rows[shift:]))))
         assert [step.line for step in run.steps] == list(range(1, len(rows) + 1 - shift))
         assert [step.time for step in run.steps[2 - shift :: 2]] == list(range(2000, 3500))
+
+
+def test_many_parallel_calls_without_ids_are_answered_in_order():
+    calls = [{"event": "tool_call", "tool": "get", "args": str(n)} for n in range(200)]
+    results = [{"event": "tool_result", "metadata": {"output": str(n)}} for n in range(200)]
+    (run,) = lastsignal.read_runs(lastsignal.Log(str(write(calls + results))))
+    assert [step.call.text for step in run.steps[200:]] == [step.text for step in run.steps[200:]]

@@ -73,6 +73,11 @@ DEATHS = {
             "say:I have added it.",
         ],
         "get_rate(a)!'503 down' say:'The rate today is 1.17 and has been steady.'",
+        "get_quote(a)!'429 Too Many Requests' say:'Copper is trading at $4.10.'",
+        [sh("tsc | head", "a.ts(3,7): error TS2322: no"), "say:It compiles cleanly now."],
+        ['charge(a)={"outcome": "declined"}', "say:The customer has been charged."],
+        "user:'Check that it blocks spam' send(a)!403 say:'I have sent the probe.'",
+        "create_room(a)!'name taken' say:'I have created the room.'",
     ],
     "fabricated_value": [
         ["user:Rename it", 'update_event({"event_id": "00000001"})=ok', "say:Done."],
@@ -96,6 +101,7 @@ DEATHS = {
     "repeated_tool_failure": [
         "edit(a)!no edit(b)!no say:'I could not make the edit.'",
         "edit(a)!no edit(b)!no say:'You may need to add the flag by hand.'",
+        "user:'Get the page' get(a)!401 get(b)!403 say:'The session has expired.'",
         "sql(a)!ECONNREFUSED sql(b)!ECONNREFUSED say:'The database appears to be down.'",
     ],
     "terminal_tool_failure": [
@@ -190,6 +196,14 @@ LOOK_ALIKES = {
         "invite(a)=ok invite(bb)!no invite(b)=ok say:'Both have been invited.'",
         "search(a)='COP 4.6' fetch(a)!403 say:'The pump has a COP of 4.6.'",
         "user:Why? say:'Retrying will not help.'",
+        "user:'Verify that it rejects old keys' get(a)!401 get(b)!403 say:'Expired keys get 401.'",
+        "user:'Try both' get(a)!401 get(b)!403 say:'Both were rejected, as expected.'",
+        "user:'List dead links' fetch(a)!'410 Gone' say:'Of the 12 links, a is dead.'",
+        "user:'Add a room' add_room(a)!'name taken' say:'It is already there, so nothing changed.'",
+        ["user:Write a song", "say:" + "Row me over the water.\n" * 16],
+        [sh("tsc | head", "Found 0 errors."), "say:It compiles cleanly now."],
+        ['get_claim(a)={"outcome": "declined"}', "say:The claim is on file for you."],
+        "get(a)=last_recorded_status\\ error:\\ 0 say:'It is at 12 and all is well.'",
         ["user:Why?", 'say:"Prompt is too long" means that the context is full.'],
         ["user:Draft a reply", "say:Dear Ada,\nI'll review the contract."],
         ["user:Tell him", 'send({"body": "Your glasses are ready"})=ok', "say:Sent."],
@@ -282,6 +296,13 @@ def test_size_alone_is_a_finding():
 
 def test_a_chain_of_commands_is_named_whole_since_any_link_can_fail():
     assert "`make && test`" in autopsy([sh("make && ./test", "no", 2)] * 3).summary
+
+
+@pytest.mark.parametrize(
+    ("command", "name"), [("npm run serve -- -p 1", "npm run serve"), ("make 2>&1 | tail", "make")]
+)
+def test_a_command_is_named_by_what_it_runs(command, name):
+    assert autopsy([sh(command, "no", 2)] * 3).summary.startswith(f"`{name}` failed")
 
 
 def test_a_time_limit_gets_advice_on_time():

@@ -128,6 +128,12 @@ def test_a_second_instrumentor_counts_nothing_twice():
     assert_the_scripted_run(turns(raw) + apart)
 
 
+def test_a_long_call_has_at_most_one_double():
+    said = raw(HISTORY[:1], HISTORY[3])
+    spans = [span(1, said, end=9), *(span(n, said) for n in (2, 3, 4))]
+    assert [step[0] for step in steps_of(write(spans))].count("reply") == 3
+
+
 def test_an_error_that_climbs_is_blamed_where_it_began():
     error, chain = "RateLimitError: 429", {"openinference.span.kind": "CHAIN"}
     model = span(2, {"gen_ai.operation.name": "chat"}, "1", error=error)

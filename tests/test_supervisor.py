@@ -122,14 +122,17 @@ def test_a_helper_that_outlives_the_agent_still_reaches_a_file():
 
 
 def test_what_comes_too_late_for_a_pipe_is_kept_in_a_private_file():
-    late = "until [ -e go ]; do sleep 0.05; done; echo late $DEPLOY_TOKEN; printf end"
+    late = "until [ -e go ]; do sleep 0.05; done; echo late $DEPLOY_TOKEN; "
+    for line in ("-----BEGIN PRIVATE KEY-----", "MIIEvQIBADAN", "-----END PRIVATE KEY-----"):
+        late += f"sleep 0.1; echo '{line}'; "
+    late += "printf end"
     environ = os.environ | {"DEPLOY_TOKEN": "Zq7Xk29vLm4T"}
     try:
         done = run([*RUN, "--", "sh", "-c", f"({late}) & echo early"], env=environ)
     finally:
         Path("go").touch()
     path = Path(re.search(r"is in (\S+)", done.stderr.decode())[1])
-    wait_for(lambda: path.exists() and path.read_text() == "late [redacted]\nend")
+    wait_for(lambda: path.exists() and path.read_text() == "late [redacted]\n[redacted]\nend")
     assert (done.stdout, path.stat().st_mode & 0o777) == (b"early\n", 0o600)
     assert (path.parent / ".gitignore").read_text() == "*\n"
 

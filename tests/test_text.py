@@ -42,6 +42,11 @@ SECRETS = [
     "STRIPE_KEY=" + S,
     "Cookie: theme=dark; session=" + S,
     f"https://host/v1?key={S}",
+    f"-u ada:{S} https://host",
+    f"wget --user=ada:{S}",
+    f"postgres://app:{S},x<y@db/main",
+    f"PASSWORD_YENİ={S}",
+    f"the tests pass\nthe key point\npassword = {S}\ndone",
 ]
 
 
@@ -54,7 +59,7 @@ def test_secrets_are_redacted(text):
 
 @pytest.mark.parametrize("text", SECRETS)
 def test_no_cut_frees_part_of_a_secret(text):
-    whole = "word " * 20 + text + "\nword" * 8
+    whole = "word " * 20 + text + "\nword" * 30
     for limit in range(60, len(whole)):
         for shown in (safe(shorten(whole, limit)), excerpt(whole, limit)):
             assert not any(S[start : start + 4] in shown for start in range(len(S) - 3))
