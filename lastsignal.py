@@ -3420,26 +3420,31 @@ def spans_in(row: Row) -> Iterator[Row]:
 
 def assemble_runs(log: Log) -> Iterator[None]:
     """Turn the spans into runs: one for each trace, or chain of traces that continue each other."""
-    trails = log.state.pop("traces", {})
+    chains = chained(settled_traces(log))
+    for ident in list(chains):
+        rec, spans = log.fresh(ident), chains.pop(ident)  # so that the steps reuse their memory
+        try:
+            record_spans(rec, spans)
+        except MISSHAPEN:
+            rec.note("A span is malformed, so the steps after it could not be read.")
+        yield
+
+
+def settled_traces(log: Log) -> dict[Json, list[Span]]:
+    """Each trace's spans in order, with all that is known of them and no call counted twice."""
+    trails, events = log.state.pop("traces", {}), log.state.pop("events", None)
     traces = {key: list(trail.spans.values()) for key, trail in trails.items() if trail.spans}
-    events = log.state.pop("events", None)
     for spans in traces.values():
         spans.sort(key=lambda span: (span.start, span.parent is not None))
         for span in spans if events else ():
             if span.kind == MODEL and not span.said and span.id in events:
                 fill_from_log_records(log, span, events.pop(span.id))
         demote_wrappers(spans)
+        blame_deepest(spans)
     drop_doubles(traces)
-    chains = chained(traces)
-    if traces and not chains:
+    if traces and all(span.kind is OTHER for spans in traces.values() for span in spans):
         log.fresh(next(iter(traces))).note("No span is a model call or a tool call.")
-    for ident, spans in chains.items():
-        rec = log.fresh(ident)
-        try:
-            record_spans(rec, spans)
-        except MISSHAPEN:
-            rec.note("A span is malformed, so the steps after it could not be read.")
-        yield
+    return traces
 
 
 def fill_from_log_records(log: Log, span: Span, records: list[Row]) -> None:
@@ -3461,10 +3466,12 @@ def has_content(span: Span) -> bool:
 
 
 def demote_wrappers(spans: list[Span]) -> None:
-    """Of nested model spans keep the one with content, and blame only the deepest error."""
-    by_id, models = {span.id: span for span in spans}, [s for s in spans if s.kind is MODEL]
-    has_wrappers = not {span.parent for span in spans}.isdisjoint([span.id for span in models])
-    for span in models if has_wrappers else ():
+    """Of nested model spans, keep the one with content."""
+    models = [span for span in spans if span.kind is MODEL]
+    if {span.parent for span in spans}.isdisjoint([span.id for span in models]):
+        return
+    by_id = {span.id: span for span in spans}
+    for span in models:
         for outer in ancestors(span, by_id):
             if outer.kind is MODEL and has_content(outer) and not has_content(span):
                 span.kind, span.error, outer.error = AGENT, "", span.error or outer.error
@@ -3473,11 +3480,16 @@ def demote_wrappers(spans: list[Span]) -> None:
             elif outer.kind is not TOOL:
                 continue
             break
-    for span in spans:
-        if span.error and span.kind is not OTHER:
-            for outer in ancestors(span, by_id):
-                if outer.kind == AGENT and outer.parent and span.error[-40:] in outer.error:
-                    outer.error = ""
+
+
+def blame_deepest(spans: list[Span]) -> None:
+    """An error climbs through the spans around it, and counts only where it began."""
+    failed = [span for span in spans if span.error and span.kind is not OTHER]
+    by_id = {span.id: span for span in spans} if failed else {}
+    for span in failed:
+        for outer in ancestors(span, by_id) if span.error else ():
+            if outer.kind == AGENT and outer.parent and span.error[-40:] in outer.error:
+                outer.error = ""
 
 
 def drop_doubles(traces: dict[Json, list[Span]]) -> None:
@@ -3507,7 +3519,7 @@ def chained(traces: dict[Json, list[Span]]) -> dict[Json, list[Span]]:
     owner: dict[str, Json] = {}  # a session, or a model's turn, to the chain that holds it
     for ident, spans in sorted(traces.items(), key=lambda trace: trace[1][0].start):
         models = [span for span in spans if span.kind == MODEL]
-        if not models and not any(span.kind in (TOOL, AGENT) for span in spans):
+        if all(span.kind is OTHER for span in spans):
             continue
         sessions = [f"session {span.session}" for span in spans if span.session][:1]
         opening = models[0] if models else spans[0]
@@ -9538,6 +9550,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
+    if arguments is None:  # the process is ours, so its collector can skip all that was imported
+        gc.freeze()
     try:
         return dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except Problem as problem:
