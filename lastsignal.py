@@ -348,9 +348,10 @@ SECRET_SHAPES = (
     ),
 )
 # Secrets known by the name of their field. That regex is slow, so only hinted lines meet it.
+# U+0307 is the dot that `lower` takes off a Turkish capital I.
+SECRET_WORD = "(?:pass|pw|secret|credential|authorization|key|cookie|token)"
 SECRET_HINT = pattern(
-    r"(?:pass|pw|secret|credential|authorization|key|cookie|token)"
-    r"[\w\u0307-]{0,45}(?:[\\\"'>]| {0,9}[:=])|--[a-z]"
+    SECRET_WORD + r"[\w\u0307-]{0,45}(?:[\\\"'>]| {0,9}[:=])|--[\w\u0307 -]{0,50}" + SECRET_WORD
 )
 SECRET_NAME = (
     r"(?:(?:pass(?:word|wd|phrase)|secret)(?:[_-]?key|[_-][a-z]{1,15}){0,2}|(?<![a-z])(?:pass|pwd?)"
@@ -6866,8 +6867,9 @@ class Screen:
         return lines
 
     def show(self, lines: Iterable[str]) -> None:
-        for line in lines:
-            self.stream.write(line + "\n")
+        rest = iter(lines)
+        while batch := list(islice(rest, 200)):  # the stream may be unbuffered
+            self.stream.write("\n".join(batch) + "\n")
         self.stream.flush()
 
 
