@@ -1762,8 +1762,7 @@ def role_of(message: Row) -> str | None:
 
 def message_parts(message: Json) -> list[Part]:
     """One message in any dialect, as results, then its words, then calls."""
-    if type(message) is not dict or "role" not in message:
-        message = unwrapped(message)
+    message = unwrapped(message)
     return parts_in_role(message, role_of(message))
 
 
@@ -3006,8 +3005,8 @@ def read_messages(log: Log, row: Row) -> None:
 
 def record_listed(rec: Recorder, message: Json) -> None:
     """A bare list from mini-swe-agent gives itself away by the form of its results."""
-    text = message.get("content") if type(message) is dict else None
-    if type(text) is str and text[:12] == "<returncode>" and rec.steps:
+    text = dig(message, "content")
+    if type(text) is str and text.startswith("<returncode>") and rec.steps:
         rec.call("bash", dig(BASH_BLOCK.findall(rec.steps[-1].text), 0))
         rec.answer(None, command_output(text), code=exit_code_in(text))
     else:
@@ -3421,9 +3420,13 @@ def spans_in(row: Row) -> Iterator[Row]:
 
 def assemble_runs(log: Log) -> Iterator[None]:
     """Turn the spans into runs: one for each trace, or chain of traces that continue each other."""
-    chains = chained(settled_traces(log))
+    traces = settled_traces(log)
+    chains = chained(traces)
+    if traces and not chains:
+        log.fresh(next(iter(traces))).note("No span is a model call or a tool call.")
+    del traces  # with each chain popped below, so that the steps reuse the spans' memory
     for ident in list(chains):
-        rec, spans = log.fresh(ident), chains.pop(ident)  # so that the steps reuse their memory
+        rec, spans = log.fresh(ident), chains.pop(ident)
         try:
             record_spans(rec, spans)
         except MISSHAPEN:
@@ -3443,8 +3446,6 @@ def settled_traces(log: Log) -> dict[Json, list[Span]]:
         demote_wrappers(spans)
         blame_deepest(spans)
     drop_doubles(traces)
-    if traces and all(span.kind is OTHER for spans in traces.values() for span in spans):
-        log.fresh(next(iter(traces))).note("No span is a model call or a tool call.")
     return traces
 
 
@@ -8852,7 +8853,11 @@ def manual_page(topic: str) -> str | None:
     for rule in RULES:
         if topic in (rule.id.lower(), rule.cause):
             return rule_page(rule)
-    return {"": OVERVIEW, "rules": rules_page(), "formats": formats_page(), **TOPICS}.get(topic)
+    if topic == "rules":
+        return rules_page()
+    if topic == "formats":
+        return formats_page()
+    return TOPICS.get(topic) if topic else OVERVIEW
 
 
 def manual_screen(screen: Screen, text: str) -> Iterator[str]:

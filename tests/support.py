@@ -67,9 +67,13 @@ def fate(rows):
     return found.cause or found.verdict
 
 
+def run_in(path, **options):
+    (only,) = lastsignal.read_runs(lastsignal.Log(str(path), **options))
+    return only
+
+
 def steps_of(path):
-    (run,) = lastsignal.read_runs(lastsignal.Log(str(path)))
-    return [(step.kind, step.name, step.text, step.status) for step in run.steps]
+    return [(step.kind, step.name, step.text, step.status) for step in run_in(path).steps]
 
 
 def fixture_rows(name):

@@ -1,7 +1,7 @@
 """The native format, and pairing calls with results."""
 
 import pytest
-from support import autopsy, fate, steps_of, write
+from support import autopsy, fate, run_in, steps_of, write
 
 import lastsignal
 
@@ -61,7 +61,7 @@ def test_calls_with_no_arguments_are_no_loop_and_the_autopsy_says_why():
 
 def test_past_the_text_budget_loops_still_show_and_origins_are_not_guessed():
     def examined(script):
-        (run,) = lastsignal.read_runs(lastsignal.Log(str(write(script)), budget=0))
+        run = run_in(write(script), budget=0)
         return lastsignal.examine(run, "log")
 
     page = "word " * 500
@@ -77,7 +77,7 @@ def test_lines_and_times_are_exact_all_through_a_long_run():
         fields = {"tool": "get", "status": "failed", "ts": 2000 + n}
         rows += [{"event": "tool_call", **fields}, {"event": "tool_result", **fields}]
     for shift in (0, 1):
-        (run,) = lastsignal.read_runs(lastsignal.Log(str(write(rows[shift:]))))
+        run = run_in(write(rows[shift:]))
         assert [step.line for step in run.steps] == list(range(1, len(rows) + 1 - shift))
         assert [step.time for step in run.steps[2 - shift :: 2]] == list(range(2000, 3500))
 
@@ -85,5 +85,5 @@ def test_lines_and_times_are_exact_all_through_a_long_run():
 def test_many_parallel_calls_without_ids_are_answered_in_order():
     calls = [{"event": "tool_call", "tool": "get", "args": str(n)} for n in range(200)]
     results = [{"event": "tool_result", "metadata": {"output": str(n)}} for n in range(200)]
-    (run,) = lastsignal.read_runs(lastsignal.Log(str(write(calls + results))))
+    run = run_in(write(calls + results))
     assert [step.call.text for step in run.steps[200:]] == [step.text for step in run.steps[200:]]

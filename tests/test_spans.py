@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import autopsy, fate, fixture_rows, steps_of, write
+from support import autopsy, fate, fixture_rows, run_in, steps_of, write
 
 import lastsignal
 
@@ -234,7 +234,7 @@ def tool_spans(outputs):
 
 
 def examined_past_the_budget(rows):
-    (run,) = lastsignal.read_runs(lastsignal.Log(str(write(rows)), budget=0))
+    run = run_in(write(rows), budget=0)
     return run, lastsignal.examine(run, "log.jsonl")
 
 
