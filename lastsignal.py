@@ -13,7 +13,8 @@ The pipeline:
 Each section has one job and uses only those above it:
 
     Values             lazy regexes, and JSON values of any type coerced to the one wanted
-    Text               excerpts, control characters, redaction
+    Secrets            redaction, by a value's label and by how random it looks
+    Text               excerpts and control characters
     Model              Step, Run, Finding, Autopsy
     Tools              what a tool's name and command say about it
     Faults             kinds of error, and their remedies
@@ -64,9 +65,11 @@ Each section has one job and uses only those above it:
     Last words         events and crashes in an agent's output
     Trace              what `run` stores
     Processes          finding an agent's family, and leaving a helper behind
+    Console            a terminal of the agent's own
     Witness            gathers what a running agent reveals
     Pump               passes the agent's output on
-    Supervisor         starts, guards and outlives the agent
+    Guards             the limits on time, silence and loops
+    Supervisor         starts, stops and outlives the agent
 
     Manual             `help`
     Batch              many inputs, on every core
@@ -96,9 +99,14 @@ from collections import Counter, OrderedDict, defaultdict
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from operator import itemgetter
+
+if sys.version_info < (3, 10):  # noqa: UP036  (for this to be seen, all syntax has to suit 3.8)
+    sys.stderr.write(f"lastsignal: needs Python 3.10 or newer; this is {sys.version.split()[0]}\n")
+    sys.exit(2)
+
 from functools import cache, lru_cache, partial
 from itertools import chain, islice, pairwise
-from operator import itemgetter
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
@@ -276,8 +284,215 @@ def strings_in(value: Json, key: str = "", depth: int = 6) -> Iterator[tuple[str
             yield from strings_in(item, name, depth - 1)
 
 
-# ==== Text ========================================================================================
+# ==== Secrets =====================================================================================
+# A value is judged by its label and by how random it looks. Each regex's first group stays.
 
+REDACTED = "[redacted]"
+NAME_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
+NOT_YET = r"(?!\[redacted)"
+ARGUMENT_GAP = r"(?: |\\{0,3}['\"], ?\\{0,3}['\"])"  # on a command line, or in a list of its words
+# Secrets known by their place. Each row: lower-case hints that spare most texts the regex.
+SECRET_PLACES = (
+    (
+        phrases("private key"),
+        pattern(r"()-----BEGIN[A-Z ]{1,30}PRIVATE KEY(?s:.*?)(?:-----END[A-Z ]{1,50}-----|\Z)"),
+    ),
+    (
+        phrases("sk-|k_live_|k_test_|ghp_|gho_|ghs_|ghu_|ghr_|_pat_|xox|akia|asia|aiza|glpat-"),
+        pattern(
+            WORD_START + r"()(?:(?:sk-|[sr]k_live_|[sr]k_test_|gh[posur]_|github_pat_|xox[a-z]-"
+            r"|AIza|glpat-)[\w-]{12,}|(?:AKIA|ASIA)[A-Z0-9]{16})"
+        ),
+    ),
+    (phrases("eyj"), pattern(r"(?:(?<![\w-])|(?<=\\[nrt]))()eyJ[\w-]{8,}\.[\w.-]{4,}")),
+    (
+        phrases("@"),
+        pattern(
+            r"(://(?!\[redacted)[^\s/:@]{0,200}:(?!\d{1,5}/)|://(?=[\w-]{16,200}@))"
+            + NOT_YET
+            + r"[^\s\"']{1,300}(?=@)"
+        ),
+    ),
+    (
+        phrases("hook"),
+        pattern(
+            r"(://[\w./-]{0,99}hook[\w./@-]{0,200}/)(?=[a-z_-]{0,99}[A-Z\d])[\w-]{16,}(?![\w/-])"
+        ),
+    ),
+    (
+        phrases("-u"),
+        pattern(
+            rf"((?<![\w-])(?:-u|--user)(?:=|{ARGUMENT_GAP})[\"']?[\w.@-]{{1,99}}:)"
+            rf"(?!\d{{1,5}}\b){NOT_YET}[^\s\"']+"
+        ),
+    ),
+    (
+        phrases("mysql|maria|sshpass|login|redis-cli|mongo"),
+        pattern(
+            r"(\b(?:(?:mysql|mariadb)\w{0,9}\b[^\n|;&]{0,200}?[ '\"]-p['\"]?(?![,\s])"
+            rf"|(?:sshpass|login|mongo\w{{0,9}})\b[^\n|;&]{{0,200}}?[ '\"]-p{ARGUMENT_GAP}?['\"]?"
+            rf"|redis-cli\b[^\n|;&]{{0,200}}?[ '\"]-a{ARGUMENT_GAP}['\"]?))"
+            rf"(?![$,]|\d{{2,5}}\b){NOT_YET}[^\s\"']+"
+        ),
+    ),
+    (phrases("cookie: "), pattern(rf"((?i:cookie): )(?=[\w.-]{{1,99}}=){NOT_YET}[^\n\"'\\]+")),
+)
+SECRET_HINT = pattern(r"pass|pw|secret|credential|auth|key|cookie|token|bearer|sig|sess|pat\b")
+# A label, whatever syntax lies between it and its value, and the value.
+LABELLED = pattern(
+    r"(?i)(?<![\w-])(?P<label>[\w-]{0,60}?(?:pass|pw|secret|credential|auth|(?:api |access )?key"
+    r"|cookie|token|bearer|sig|session|pat(?![a-z]))[\w-]{0,40})(?![\w-])"
+    r"(?=(?P<gap>(?:\\{0,9}[\"']?,?(?:\s|\\n){1,40}\\{0,9}[\"']?value|: ?\w{1,12}(?= =))?"
+    r"\\{0,9}[\"']?\]?(?: {0,40}(?::=?|=>?|,(?= ?\\{0,9}b?[\"'])|>(?=[^\s<]{1,300}</))| is\b| )"
+    r" {0,40}(?:[|>]?(?:\n|\\n) {1,40})?(?:\w{1,12}\((?=['\"])|[b\[](?=\\?['\"]))?)"
+    r"(?:\"(?P<double>(?:[^\"\\\n]|\\.)+)|'(?P<single>(?:[^'\\\n]|\\.)+)"
+    r"|\\{1,9}\"(?P<escaped>(?:[^\"\\\n]|\\[^\"\\\n])+)"
+    r"|(?:(?:bearer|basic|token|bot|digest|\w{0,9}key) )?"
+    r"(?P<bare>(?![{\[=])(?:[^\s\"'\\,;&}<]|[;&,](?![\w.-]{1,30}=|[\s\"']))+)))"
+)
+PASSWORD_WORD = pattern(r"(?:pass(?:word|wd|phrase)|secret|credential)s?$|^(?:pass|pwd?)$")
+KEY_WORD = pattern(r"(?:key|token|cookie)s?$|^(?:o?auth|authorization|bearer|pat|sig|signature)$")
+OWNED_KEY = pattern(r"(?:api|access|private|account|signing|master|encryption|auth|license) ?key")
+ABOUT_SECRETS = frozenset(  # a label with such a word names a fact about a secret, or no secret
+    phrases("path|file|dir|name|type|url|length|count|policy|page|next|max|public|idempotency|sock")
+)
+PLAIN_ANSWERS = frozenset(
+    phrases("null|none|nil|true|false|undefined|not|no|is|must|too|the|a|an|empty|unset|missing")
+    + phrases("required|invalid|incorrect|wrong|expired|denied|failed|field|value|str|string")
+)
+EXPLANATION = pattern(r" (?!(?:and|for|was|is|on|to|in|with|from|at)\b)[a-z']{2,}(?![\w:=])")
+LONG_TOKEN = pattern(r"(?<![\w+-])[\w+-]{20,}|(?<![\w-])-[A-Za-z] ?[A-Za-z0-9]{12,19}(?![\w./-])")
+NAMES_AN_ID = pattern(
+    r"(?:(?:\b|_)(?i:id)s?|[a-z]Ids?)\W{1,6}$"
+    r"|(?:\b|_)(?:(?:srv)?toolu|call|req|msg|resp|run|thread|ses|chatcmpl|sha\d{3})[_-]"
+)
+CHARACTER_RUN = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+
+
+def name_words(name: str) -> list[str]:
+    return [word.lower() for word in NAME_WORD.findall(name)]
+
+
+def looks_random(value: str) -> bool:
+    """Words, dates and names come in long runs of one kind of character; a key does not."""
+    for piece in re.findall(r"[A-Za-z0-9]{8,}", value[:200]):
+        short = sum(len(run) < 3 for run in CHARACTER_RUN.findall(piece))
+        if short > 3 and short * 8 > len(piece):
+            return True
+    return False
+
+
+@lru_cache(maxsize=1024)
+def secrecy_of(label: str) -> int:
+    """2 if any value under this label is secret, 1 if a random one is, and 0 if none is."""
+    words = name_words(label)
+    is_password = any(map(PASSWORD_WORD.search, words))
+    if not (is_password or any(map(KEY_WORD.search, words)) or "session" in words[-1:]):
+        return 0
+    if not ABOUT_SECRETS.isdisjoint(words[-1:] if is_password else words):
+        return int(words[-1] == "name")
+    is_setting = label.isupper() and "KEY" in label.split("_")[1:]
+    is_token = "token" in words or words[-1] in ("authorization", "cookie")
+    return 2 if is_password or is_setting or is_token or OWNED_KEY.search(" ".join(words)) else 1
+
+
+def is_secret(label: str, value: str) -> bool:
+    """Whether a value that is plainly assigned to this label is a secret."""
+    secrecy = secrecy_of(label)
+    if not secrecy or not value or value.startswith(REDACTED[:-1]):
+        return False
+    if looks_random(value):
+        return not (value[0] == "/" and label.upper().endswith("PWD"))
+    is_stand_in = re.fullmatch(r"\$[A-Z_{(]\S*|<[\w -]*>|\*+|[/~]\w*/\S*|\d{1,3}", value)
+    return secrecy == 2 and not is_stand_in and value.lower().strip(".)") not in PLAIN_ANSWERS
+
+
+def is_labelled_secret(match: re.Match[str], value: str) -> bool:
+    """In running text, what follows a label may be the rest of a sentence."""
+    label, gap = match["label"], match["gap"]
+    if not is_secret(label, value):
+        return False
+    if match["bare"] and match.string.startswith(
+        "(", match.start("bare") + len(value.split("(")[0])
+    ):
+        return looks_random(value)  # code that fetches one
+    if label[0] == "-" and gap.strip(" '\",\\") == "":
+        return value[0] != "-"
+    is_assigned = mentions(gap, ("=", ":", ">")) and "\n" not in gap.partition("value")[2]
+    if looks_random(value) or "=" in gap or (is_assigned and not match["bare"]):
+        return True
+    is_password = label.lower() != "pass" and any(map(PASSWORD_WORD.search, name_words(label)))
+    if not match["bare"]:
+        return is_password and (label.isupper() or "," in gap) and not secrecy_of(value)
+    if not re.search(r"[A-Za-z].*\d|\d.*[A-Za-z]|^\d{6}|\w[!@#$%^*]", value):  # a plain word
+        is_prose = EXPLANATION.match(match.string, match.end("bare")) or value[-1] == ":"
+        return is_password and is_assigned and not is_prose
+    return is_password or (is_assigned and label.lower() != "pass")
+
+
+def secrets_in(text: str, *, unlabelled: bool) -> Iterator[tuple[int, int]]:
+    """Where each secret starts and ends."""
+    lower = text.lower()
+    for hints, place in SECRET_PLACES:
+        if mentions(lower, hints):
+            yield from ((match.end(1), match.end()) for match in place.finditer(text))
+    for match in labels_in(text, lower):
+        if is_labelled_secret(match, match[group := match.lastgroup or 0]):
+            yield match.span(group)
+    for match in LONG_TOKEN.finditer(text) if unlabelled else ():
+        start = match.start() + (
+            len(match[0]) < 22 and match[0][0] == "-" and match[0].find(" ") + 1
+        )
+        if is_bare_key(match[0]) and not is_an_id(text, match):
+            yield start, match.end()
+
+
+def labels_in(text: str, lower: str) -> Iterator[re.Match[str]]:
+    """LABELLED is slow, so it is tried only where a hint is."""
+    if len(lower) != len(text):  # a letter that becomes two has moved the hints
+        yield from LABELLED.finditer(text)
+        return
+    at = 0
+    while hint := SECRET_HINT.search(lower, at):
+        before = lower[max(0, hint.start() - 60) : hint.start()]
+        start = hint.start() - len(before) + len(before.rstrip(LABEL_CHARACTERS))
+        start -= 4 if lower.endswith("api ", 0, start) else 0
+        if match := LABELLED.match(text, start):
+            yield match
+        at = match.end() if match and match.end() > hint.start() else hint.end()
+
+
+LABEL_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789_-"
+
+
+def is_bare_key(token: str) -> bool:
+    """With no label, it takes a random run of both cases; or a vendor's prefix and a long one."""
+    body = re.sub(r"^(?:-\w ?|[A-Za-z]\w{1,7}[_-])", "", token)
+    prefix = token[: len(token) - len(body)]
+    longest = max(re.split(r"[_+-]", body), key=len)
+    if longest.lower() == longest or longest.upper() == longest:
+        return len(prefix) > 3 and len(longest) >= 32 and prefix[-1] == "_" and looks_random(body)
+    is_object_id = re.fullmatch(r"(?!hf)[a-z]{2,3}_", prefix) and len(body) < 28  # as `pi_3Mt…`
+    return len(longest) >= 12 and not is_object_id and looks_random(longest)
+
+
+def is_an_id(text: str, token: re.Match[str]) -> bool:
+    before = text[max(0, token.start() - 12) : token.start()]
+    return bool(NAMES_AN_ID.search(before) or NAMES_AN_ID.search(token[0][:16]))
+
+
+def redact(text: str, mask: Callable[[str], str] | None = None, *, unlabelled: bool = True) -> str:
+    """Text with each secret replaced, by `mask(secret)` if that is given."""
+    pieces, at = [], 0
+    for start, end in sorted(secrets_in(text, unlabelled=unlabelled), key=lambda s: (s[0], -s[1])):
+        if start >= at:
+            pieces += [text[at:start], mask(text[start:end]) if mask else REDACTED]
+        at = max(at, end)
+    return "".join(pieces) + text[at:]
+
+
+# ==== Text ========================================================================================
 
 GAP = " [...] "
 TOKEN_CHARACTERS = "".join(c for c in map(chr, range(33, 127)) if c not in "\"'")
@@ -287,7 +502,7 @@ def shorten(text: str, limit: int) -> str:
     """The head and last lines of a text, cut so that no part of a secret loses its tell-tale.
 
     The head drops its broken last word. The tail starts on a line of its own, and is left out
-    where it could be the inside of a private key.
+    where it could be the inside of a private key, or a value whose label is on the line before.
     """
     if len(text) <= limit:
         return text
@@ -295,9 +510,15 @@ def shorten(text: str, limit: int) -> str:
     if len(head) < limit // 3:  # one endless word: drop what could be a secret too short to know
         head = redact(text[: limit * 2 // 3])[:-40]
     start = text.find("\n", len(text) - limit // 3)
+    if start >= 0 and text[start + 1 : start + 2] == " " and ends_in_label(text, start):
+        start = text.find("\n", start + 1)
     if start < 0 or ("-" in text and "PRIVATE KEY" in text):
         return head + GAP
     return head + GAP + text[start:]
+
+
+def ends_in_label(text: str, end: int) -> bool:
+    return secrecy_of(text[max(0, end - 30) : end].rstrip(" :|>,").rpartition(" ")[2]) > 0
 
 
 UNPRINTABLE = pattern(
@@ -313,93 +534,16 @@ def printable(text: str) -> str:
     return text if text.replace("\n", "").isprintable() else UNPRINTABLE.sub("", text)
 
 
-REDACTED = "[redacted]"
-WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
-# Secrets known by their shape. Each row: lower-case hints that spare most texts the regex, then a
-# regex whose first group stays.
-SECRET_SHAPES = (
-    (
-        phrases("private key"),
-        pattern(r"()-----BEGIN[A-Z ]{1,30}PRIVATE KEY(?s:.*?)(?:-----END[A-Z ]{1,50}-----|\Z)"),
-    ),
-    (
-        phrases(
-            "sk-|k_live_|k_test_|ghp_|gho_|ghs_|ghu_|ghr_|_pat_|xox|akia|asia|aiza|hf_|gsk_|xai-"
-            "|glpat-|npm_|pypi-|pplx-|lsv2_|tvly-|whsec_|ya29."
-        ),
-        pattern(
-            WORD_START + r"()(?:(?:sk-|[sr]k_live_|[sr]k_test_|gh[posur]_|github_pat_|xox[a-z]-"
-            r"|AIza|gsk_|xai-|glpat-|pypi-Ag|pplx-|lsv2_|tvly-|whsec_|ya29\.)[\w-]{12,}"
-            r"|(?:hf|npm)_[A-Za-z0-9]{20,}|(?:AKIA|ASIA)[A-Z0-9]{16})"
-        ),
-    ),
-    (phrases("eyj"), pattern(r"(?:(?<![\w-])|(?<=\\[nrt]))()eyJ[\w-]{8,}\.[\w.-]{4,}")),
-    (
-        phrases("bearer "),
-        pattern(r"(?i)(bearer {1,9})(?![a-z]{1,15}\b(?![\w.~+/=-]{2}))[\w.~+/=-]{6,}"),
-    ),
-    (
-        phrases("@"),
-        pattern(r"(://[^\s/:@]{0,200}:(?!\d{1,5}/)|://(?=[\w-]{20,200}@))[^\s\"']{1,300}(?=@)"),
-    ),
-    (
-        phrases("-u |--user"),
-        pattern(r"((?:(?<![\w-])-u |--user[ =])[\"']?[\w.@-]{1,99}:)(?!\d{1,5}\b)[^\s\"']+"),
-    ),
-)
-# Secrets known by the name of their field. That regex is slow, so only hinted lines meet it.
-# U+0307 is the dot that `lower` takes off a Turkish capital I.
-SECRET_WORD = "(?:pass|pw|secret|credential|authorization|key|cookie|token)"
-SECRET_HINT = pattern(
-    SECRET_WORD + r"[\w\u0307-]{0,45}(?:[\\\"'>]| {0,9}[:=])|--[\w\u0307 -]{0,50}" + SECRET_WORD
-)
-SECRET_NAME = (
-    r"(?:(?:pass(?:word|wd|phrase)|secret)(?:[_-]?key|[_-][a-z]{1,15}){0,2}|(?<![a-z])(?:pass|pwd?)"
-    r"|(?:api|access|private|account|signing|master)[_ -]?key|(?-i:[A-Z]_KEY)|(?<=[?&])key"
-    r"|credentials?|authorization|cookie|(?<!page)(?<!page_)(?<!next)(?<!next_)token)"
-)
-SECRET_FIELD = pattern(
-    rf"(?i)(?P<flag>--[a-z-]{{0,20}}?)?(?P<name>{SECRET_NAME})"
-    r"(?P<sign>\\{0,3}[\"']? {0,9}(?::|=>?) {0,9}|\\?\", ?\\?\"value\\?\": ?"
-    r"|(?:(?<=key)|(?<=tion))', (?=b?')|>(?=[^\s<]{1,300}</)|(?(flag) |(?!)))"
-    r"(?:(?:bearer|basic|token) |\w{1,12}\((?=['\"])|[b\[](?=\\?['\"]))?"
-    r"(?:\"(?P<double>(?:[^\"\\\n]|\\.)+)|'(?P<single>(?:[^'\\\n]|\\.)+)"
-    r"|\\{1,3}\"(?P<escaped>(?:[^\"\\\n]|\\\\\\\"|\\[^\"\n])+)"
-    r"|(?P<bare>(?<=cookie: )[^\n\"'\\]+|(?![{\[=])(?:[^\s\"'\\,;&}<]|[;&,](?![\w.-]{1,30}="
-    r"|[\s\"']))+))"
-)
-
-
-def redact(text: str) -> str:
-    lower = text.lower()
-    for hints, secret in SECRET_SHAPES:
-        if mentions(lower, hints):
-            text = secret.sub(r"\1" + REDACTED, text)
-    if not SECRET_HINT.search(lower):
-        return text
-    return "".join(
-        SECRET_FIELD.sub(redact_field, line) if SECRET_HINT.search(line.lower()) else line
-        for line in io.StringIO(text, newline="\n")
-    )
-
-
-def redact_field(match: re.Match[str]) -> str:
-    """After `token:` or `pass:` a plain word is prose, but a password can be any word."""
-    name, bare = match["name"].lower(), match["bare"] or ""
-    label = match.string[match.start() : match.start(match.lastgroup or 0)]
-    is_loose = name in ("pass", "token", "cookie", "authorization") or mentions(name, (" ", "cred"))
-    is_word = bare.strip(".)").isalpha() and len(bare) < 16 and label.rstrip().endswith(":")
-    if is_loose and (is_word or (bare.isdigit() and len(bare) < 5)):
-        return match[0]
-    if bare.lower() in ("null", "none", "true", "false") or (name == "pwd" and bare[:1] == "/"):
-        return match[0]
-    return label + REDACTED
-
-
 @lru_cache(maxsize=8)
 def safe(text: str) -> str:
     """The only way in which text from a trace or a model reaches an output."""
     return redact(printable(text))
+
+
+@lru_cache(maxsize=8)
+def safe_name(name: str) -> str:
+    """A path or a run's id. Those look random by design, and the user needs them whole."""
+    return redact(printable(shorten(name, 4000)), unlabelled=False).replace("\n", " ")
 
 
 @lru_cache(maxsize=1024)
@@ -437,9 +581,21 @@ RETRY, NOTE, ERROR, END = "retry", "note", "error", "end"
 OK, FAILED, PENDING, DENIED, CUT = "ok", "failed", "pending", "denied", "cut"
 STOPPED, INTERRUPTED = "stopped", "interrupted"
 
-DEAD, UNFINISHED, SURVIVED = "dead", "unfinished", "survived"
+DEAD, UNFINISHED, UNSEEN, SURVIVED = "dead", "unfinished", "unknown", "survived"
 CRITICAL, HIGH, MEDIUM = "critical", "high", "medium"
 EXPLICIT, INFERRED = "explicit", "inferred"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Details:
+    """What few steps have, and so no step pays for."""
+
+    fault: str = ""  # the kind of error, where the log states it and no words need be read
+    attempt: int | None = None
+    place: str = ""  # in the agent's own code, such as "agent.py:41"
+
+
+NO_DETAILS = Details()
 
 
 @dataclass(slots=True, init=False, eq=False, repr=False)
@@ -458,7 +614,8 @@ class Step:
     key: str | int  # equal for equal texts, even once they are shortened
     size: int  # characters, if the text is long; 0 if it is short
     call: Step | None  # the call that a result answers
-    code: int | None  # an exit code; for a call or a retry, the attempt
+    code: int | None  # an exit code
+    details: Details
     prompt: int  # tokens read by the model turn that made this step
     output: int  # and tokens written
 
@@ -508,6 +665,8 @@ class Run:
     parent: str | None = None
     clipped: bool = False  # some text was shortened or never logged
     complete: bool = False  # the format holds whole runs, so a missing answer means a limit
+    cut: bool = False  # the log is known to stop before the run did
+    unseen: str = ""  # why its words or results were not recorded, if they were not
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -522,6 +681,7 @@ class Finding:
     fix: str = ""
     cycle: int = 0  # if the steps repeat, how many make one round
     wrong: Step | None = None  # where it went wrong, if not at the first of its steps
+    title: str = ""  # if the cause's own name would mislead
 
 
 @dataclass(slots=True)
@@ -546,6 +706,7 @@ class Autopsy:
     diagnosis: list[Row] = field(default_factory=list)
     ghost: str | None = None  # the model that testified
     parent: str | None = None
+    title: str = ""
     tool: str = ""
     error: str = ""
     retry: str = ""
@@ -596,11 +757,6 @@ CLOSING_TOOLS = phrases(
 )
 HAND_OFFS = phrases("transfer_to|handoff|hand_off|escalate|ask_user|ask_human|askuser|ask_follow")
 ALSO_NOUNS = phrases("email|mail|issue|book|post|schedule|archive|refund|transfer|charge|tag")
-NAME_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+")
-
-
-def name_words(name: str) -> list[str]:
-    return [word.lower() for word in NAME_WORD.findall(name)]
 
 
 @lru_cache(maxsize=4096)
@@ -1151,6 +1307,7 @@ class Recorder:
         step.kind, step.status, step.place = kind, status, (log.line, self.time)
         step.name = sys.intern(name) if type(name) is str and len(name) < 99 else tool_name(name)
         step.call = step.code = None
+        step.details = NO_DETAILS
         step.size = step.prompt = step.output = 0
         step.text = step.key = text
         if len(text) > EXCERPT:
@@ -1274,8 +1431,13 @@ class Recorder:
     def answer(self, ident: Json, text: Json, failed: Json = None, code: Json = None) -> Step:
         return self.result(self.take(None, ident), text, "", failed, code)
 
-    def end(self, status: str, text: Json = "", code: Json = None, signal: Json = "") -> None:
-        self.add(END, text, signal, status).code = as_int(code)
+    def end(
+        self, status: str, text: Json = "", code: Json = None, signal: Json = "", *, fault: str = ""
+    ) -> None:
+        step = self.add(END, text, signal, status)
+        step.code = as_int(code)
+        if fault:
+            step.details = Details(fault)
 
 
 def tool_name(value: Json) -> str:
@@ -1317,6 +1479,7 @@ class Log:
         self.skipped: list[int] = []
         self.skips = 0
         self.damage = ""  # how the file as a whole is broken
+        self.cut_line: int | None = None  # of a record that was read only in part
         self.is_idle = True  # no step has come of the latest row
 
     def keep(self, text: str, least: int = EXCERPT) -> str:
@@ -1353,8 +1516,17 @@ class Log:
         return self.begin(as_text(ident))
 
     def close(self) -> None:
-        self.done += [rec.run for rec in self.recorders if rec.steps or rec.run.notes]
+        runs = (rec.run for rec in self.recorders)
+        self.done += [run for run in runs if run.steps or run.notes or run.unseen]
         self.recorders, self.by_id, self.current, self.spare = [], {}, None, self.budget
+
+    def mark_cut(self, line: int | None) -> None:
+        """The input was cut at this line. A run that an earlier line holds whole is spared."""
+        for rec in self.recorders:
+            start, end = (rec.steps[0].line, rec.steps[-1].line) if rec.steps else (None, None)
+            is_whole = start == end != line and end is not None
+            has_ended = rec is not self.current and rec.steps and rec.steps[-1].kind == END
+            rec.run.cut = not (is_whole or has_ended)
 
     def skip(self, line: int | None, count: int = 1) -> None:
         self.skips += count
@@ -1492,7 +1664,7 @@ class Input:
                 break
             values.append(value)
         if at < len(line):
-            self.log.skip(self.line)
+            self.skip_line(line[at:], end)
         if self.log.skips > NAMED_LINES:  # no more will be named, so plain text is only counted
             opening = OPENING.search(self.text, end)
             stop = self.text.rfind("\n", end, opening.start() if opening else None)
@@ -1500,6 +1672,17 @@ class Input:
             end = stop
         self.advance(self.text.rfind("\n", end, past_blanks(self.text, end)) + 1)
         return values
+
+    def skip_line(self, line: str, end: int) -> None:
+        self.log.skip(self.line)
+        is_last = end + 1 == len(self.text) and not self.fill()
+        if is_last and re.match(r'\{\s*(?:"|$)', line) and not self.log.damage:
+            self.log.damage = f"The record at line {self.line} is cut off."
+
+    def fill(self) -> bool:
+        """Add to the buffer, and say whether there was more."""
+        self.text += (more := self.read(CHUNK))
+        return bool(more)
 
     def document(self, opening: str, end: int) -> list[Json]:
         """Read a value that spans lines, looking further ahead each time that it needs more."""
@@ -1534,6 +1717,7 @@ class Input:
             return []
         what = "The file" if self.line == 1 else f"The record at line {self.line}"
         self.log.damage = f"{what} is cut off, and was read as far as it is whole."
+        self.log.cut_line = self.line
         return [value]
 
     def abandon(self, error: Exception, window: str, end: int) -> None:
@@ -1541,7 +1725,7 @@ class Input:
         self.blame(error)
         self.broken_until = self.line + window.count("\n", 0, getattr(error, "pos", None))
         if self.broken_until <= self.line + 2:  # no document: just a line that was cut
-            self.log.skip(self.line)
+            self.skip_line(window, end)
             self.advance(end + 1)
             return
         start, resume = self.line, self.text.find("\n{", end) + 1
@@ -2068,7 +2252,7 @@ def read_verdict(log: Log, row: Row) -> None:
     """The output of `analyze --json`, so that shards analysed elsewhere merge."""
     if as_int(row["schema"]) != Autopsy.schema:
         raise Problem("these verdicts come from a newer Last Signal; upgrade to read them")
-    if row["verdict"] not in (DEAD, UNFINISHED, SURVIVED):
+    if row["verdict"] not in (DEAD, UNFINISHED, UNSEEN, SURVIVED):
         raise ValueError
     log.done.append(row)
 
@@ -2108,6 +2292,9 @@ OUTCOME_FIELDS = frozenset(
     phrases("error_message|error|err|exception") + STATUS_FIELDS + ATTEMPT_FIELDS
 )
 UNDERSTOOD = frozenset(phrases("args|output|exit_code|call_id|prompt_tokens|completion_tokens"))
+
+
+GUARD_FAULTS = {"timeout": "time limit", "stall": "stall", "stop-on-loop": "loop"}
 
 
 def loose_status(said: Json) -> str | None:
@@ -2190,7 +2377,8 @@ def native_call_details(
     rec: Recorder, call: Step, status: Json, error: Json, row: Row, meta: Row
 ) -> None:
     """A call may carry its attempt, the tokens of the turn that made it, and its own outcome."""
-    call.code = as_int(first(row, ATTEMPT_FIELDS))
+    if attempt := as_int(first(row, ATTEMPT_FIELDS)):
+        call.details = Details(attempt=attempt)
     if "prompt_tokens" in meta:
         rec.turn = call.index
         rec.spend(meta["prompt_tokens"], meta.get("completion_tokens"))
@@ -2271,10 +2459,13 @@ def native_other(
         code, signal = as_int(meta.get("exit_code")), meta.get("signal")
         if status in (None, PENDING, OK):
             status = FAILED if code or signal else OK
-        rec.end(status, error or text, code, signal)
+        guard = GUARD_FAULTS.get(as_text(meta.get("guard")), "")
+        if not guard and re.match(r"stalled for [\d.e+]+ s", as_text(error)):
+            guard = "stall"  # how the first release stored it
+        rec.end(status, error or text, code, signal, fault=guard)
     else:
         step = rec.add(kind, error or text, name, FAILED if kind is ERROR else OK)
-        step.code = as_int(first(meta, ("exit_code", *ATTEMPT_FIELDS)))
+        step.code = as_int(meta.get("exit_code"))
 
 
 def is_seance(row: Row) -> bool:
@@ -2291,7 +2482,7 @@ def read_seance(log: Log, row: Row) -> None:
     rec.task(row.get("task"))
     rec.declare(row.get("tools"))
     if not steps:
-        rec.note("The trace has no steps.")
+        rec.run.unseen = "The trace has no steps."
     for step in map(as_dict, steps):
         kind, tool, content = spelled(step.get("type")), step.get("tool"), step.get("content")
         if kind == "tool_call":
@@ -2925,7 +3116,7 @@ def read_inspect(log: Log, row: Row) -> None:
             rec.note(f"The evaluation as a whole has the status {status}.")
     if not samples:
         rec = log.fresh(task)
-        rec.note("The log holds no samples, so no step could be checked.")
+        rec.run.unseen = "The log holds no samples, so no step could be checked."
         if status == "error":
             rec.end(FAILED, dig(row, "error", "message"))
 
@@ -3423,7 +3614,7 @@ def assemble_runs(log: Log) -> Iterator[None]:
     traces = settled_traces(log)
     chains = chained(traces)
     if traces and not chains:
-        log.fresh(next(iter(traces))).note("No span is a model call or a tool call.")
+        log.fresh(next(iter(traces))).run.unseen = "No span is a model call or a tool call."
     del traces  # with each chain popped below, so that the steps reuse the spans' memory
     for ident in list(chains):
         rec, spans = log.fresh(ident), chains.pop(ident)
@@ -3755,7 +3946,9 @@ def read_rows(log: Log, rows: Iterator[Row], found: Callable[[], str]) -> Iterat
         if log.done:
             yield from handed_over(log)
     for each, its_log in [(chosen, log), *strays.logs.items()]:
-        for _ in each.finish(its_log) if each.finish else ():
+        for _ in chain(each.finish(its_log) if each.finish else (), [None]):
+            if log.damage:
+                its_log.mark_cut(log.cut_line)
             yield from handed_over(its_log)
         its_log.close()
         yield from handed_over(its_log)
@@ -3773,7 +3966,8 @@ def choose_reader(
     keys = ", ".join(islice(head[0][2], 6)) if head else ""
     what = f"JSON in no known format (keys: {excerpt(keys, 80)})" if head else "no JSON object"
     said = found()
-    error = Problem if "cut off" in said and log.path.endswith(TRACE_SUFFIXES) else NotATrace
+    is_refused = mentions(said, ("cut off", "empty")) and log.path.endswith(TRACE_SUFFIXES)
+    error = Problem if is_refused or "unpack" in said else NotATrace
     raise error(f"not a trace: found {said or what}. {WHAT_IS_READ}")
 
 
@@ -3890,7 +4084,8 @@ def read_runs(log: Log) -> Iterator[Run | Row]:
     """The runs in `log.path`: a file, `-`, or a folder of events. Raises Problem."""
     try:
         if log.path != "-" and os.path.isdir(log.path):
-            paths = event_files(log.path, os.listdir(log.path))
+            if not (paths := event_files(log.path, os.listdir(log.path))):
+                raise Problem("a link to a folder is not followed; name it to have it read")
             yield from read_rows(log, file_rows(paths, log), lambda: "a folder")
             return
         with opened(log.path) as stream:
@@ -3926,17 +4121,31 @@ def input_notes(log: Log) -> list[str]:
 
 
 def find_inputs(path: str) -> Iterator[str]:
-    """What to read for a path: itself, or everything under it if it is a folder."""
-    if path == "-" or not os.path.isdir(path):
+    """What to read for a path: itself, or everything under it if it is a folder. A folder that
+    cannot be entered is given too, so that reading it names the reason."""
+    try:
+        with os.scandir(path if path != "-" else "") as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+    except OSError:
         yield path
         return
-    for folder, folders, names in os.walk(path):
-        folders[:] = sorted(set(folders) - {".git", "node_modules", "__pycache__", ".venv"})
-        if event_files(folder, names):
-            yield folder
-        else:
-            files = (os.path.join(folder, name) for name in sorted(names) if name[0] != ".")
-            yield from filter(os.path.isfile, files)
+    if event_files(path, [entry.name for entry in entries]):
+        yield path
+        return
+    folders = [e for e in entries if e.is_dir(follow_symlinks=False)]
+    for entry in entries:
+        is_wanted = entry.name[0] != "." and entry.name not in NO_LOGS_INSIDE
+        if is_wanted and (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
+            yield from () if is_device(entry.path) else [entry.path]
+    for entry in folders:
+        yield from () if entry.name in NO_LOGS_INSIDE else find_inputs(entry.path)
+
+
+NO_LOGS_INSIDE = (".git", "node_modules", "__pycache__", ".venv")
+
+
+def is_device(path: str) -> bool:
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
 # ==== Wording =====================================================================================
@@ -5426,7 +5635,7 @@ def retried(case: Case, failures: list[Step]) -> bool:
     same = sum(bool(s.call and last.call and s.call.key == last.call.key) for s in failures)
     if same > 1 and same * 2 >= len(failures):
         return True
-    if last.call and (last.call.code or 0) > 1:
+    if last.call and (last.call.details.attempt or 0) > 1:
         return True
     after = case.run.steps[last.index : last.index + 3]
     before = case.run.steps[max(failures[0].index, last.index - 9) : last.index]
@@ -5692,9 +5901,9 @@ def hang(case: Case) -> Iterator[Finding]:
         return
     waiting = [last] if last and last.status is PENDING and last.kind is not REPLY else []
     what = named(waiting[0]) if waiting and waiting[0].kind is CALL else "The model call"
-    if ending.text.startswith("stalled"):
+    if ending.details.fault == "stall":
         said = excerpt(ending.text.partition("\n")[0], 200)
-        message = f"{what} never returned: {said}" if waiting else f"The agent {said}"
+        message = f"{what} never returned: it {said}." if waiting else f"The agent {said}."
         yield Finding(message, [*waiting, ending], True)
     elif waiting and (seconds := seconds_between(waiting[0], ending) or 0) >= HANG_SECONDS:
         is_asked = ending_signal(ending) in ("SIGINT", "SIGTERM", "SIGHUP")
@@ -5760,9 +5969,12 @@ EXCEPTION = pattern(
     r"|^Exception in thread|^Unhandled exception"
 )
 FRAME = pattern(
-    r'File "([^"\n]{1,300})", line (\d+)|(?m:^ +at (?:[^(\n]{0,200}\()?([^\s()]{1,300}):(\d+):\d+)'
+    r'File "([^"\n]{1,300})", line (\d+)(?:,? in (\S{1,99}))?'
+    r"|(?m:^ +at (?:[^(\n]{0,200}\()?([^\s()]{1,300}):(\d+):\d+)"
 )
-LIBRARIES = phrases("site-packages|dist-packages|/lib/python|\\Lib\\|node_modules|node:|<frozen")
+LIBRARIES = phrases(
+    "site-packages|dist-packages|/lib/python|\\Lib\\|node_modules|node:|<frozen|sitecustomize.py"
+)
 
 
 def crash_in(case: Case) -> Step | None:
@@ -5775,16 +5987,17 @@ def crash_in(case: Case) -> Step | None:
     return None
 
 
-def place_in(stack: str) -> str:
+def place_in(stack: str, *, with_function: bool = False) -> str:
     """The innermost file and line in a stack, preferring the agent's own code to a library's."""
-    frames = [(m[1] or m[3], m[2] or m[4]) for m in FRAME.finditer(safe(shorten(stack, 20_000)))]
+    frames = list(FRAME.finditer(printable(shorten(stack, 20_000))))
     if "most recent call last" in stack:
         frames.reverse()
     if not frames:
         return ""
-    path, line = next((frame for frame in frames if not mentions(frame[0], LIBRARIES)), frames[0])
-    name = re.split(r"[/:\\]", path)[-1]
-    return f"{name}:{line}"
+    frame = next((m for m in frames if not mentions(m[1] or m[4], LIBRARIES)), frames[0])
+    name = re.split(r"[/:\\]", redact(frame[1] or frame[4]))[-1]
+    inside = f"in {frame[3]}() " if with_function and frame[3] and "<" not in frame[3] else ""
+    return f"{inside}{'at ' if with_function else ''}{name}:{frame[2] or frame[5]}"
 
 
 @rule(
@@ -5832,7 +6045,10 @@ def max_steps(case: Case) -> Iterator[Finding]:
         said = gist(error.text)
         fix = "find what used the time; `run --stall S` shows where an agent is stuck."
         is_time = "time" in said.lower() and "iteration" not in said
-        yield Finding(f"A limit ended it: {said}", [error], True, error, fix=fix * is_time)
+        finding = Finding(f"A limit ended it: {said}", [error], True, error)
+        if is_time:
+            finding.fix, finding.title = fix, "time limit"
+        yield finding
     elif last and case.run.complete and not case.answer:
         yield Finding("It ran out of steps: the trace has no final answer.", [last], True)
     elif last and case.outcome == STOPPED and is_left_waiting(case, last):
@@ -5876,11 +6092,6 @@ ROW_TEXT = 200  # characters of each step in a timeline
 BRIEF_DEPTH, FULL_DEPTH = 24, 200  # steps in a timeline: of a card, and of a report
 
 
-@lru_cache(maxsize=1)
-def safe_path(path: str) -> str:
-    return safe(path).replace("\n", " ")
-
-
 def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[int] = ()) -> Autopsy:
     """Apply the rules to a run. A dead run's timeline keeps about `depth` steps."""
     case = Case(run)
@@ -5888,11 +6099,11 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
     found.sort(key=lambda pair: not pair[1].fatal)
     steps = run.steps
     autopsy = Autopsy(
-        source=safe_path(source),
-        run=excerpt(run.id, 120),
+        source=safe_name(source),
+        run=safe_name(run.id)[:120],
         format=run.format,
         task=task_line(run.task),
-        verdict=UNFINISHED if case.outcome in (OPEN, INTERRUPTED) or case.question else SURVIVED,
+        verdict=verdict_of(case),
         cause=None,
         summary="",
         step=None,
@@ -5901,7 +6112,7 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
         tool_errors=len(case.failures),
         notes=[excerpt(note, 500) for note in run.notes] + unchecked(case),
         findings=[finding_view(case, *pair) for pair in found],
-        parent=run.parent and excerpt(run.parent, 120),
+        parent=run.parent and safe_name(run.parent)[:120],
         seconds=elapsed(steps),
         tokens=sum([step.prompt + step.output for step in steps if step.prompt]),
     )
@@ -5911,10 +6122,19 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
         autopsy.strip = strip_of(case, [finding for _, finding in found], autopsy.step)
     else:
         autopsy.summary = describe_life(case)
+        autopsy.notes = [note for note in autopsy.notes if note != autopsy.summary]
         depth = depth if depth == FULL_DEPTH else 0
     if depth or pinned or autopsy.verdict == UNFINISHED:
         autopsy.timeline = timeline_of(case, lead, depth, pinned)
     return autopsy
+
+
+def verdict_of(case: Case) -> str:
+    """The verdict on a run that no rule found dead."""
+    if case.run.unseen or (case.last is None and case.outcome == STOPPED):
+        return UNSEEN
+    is_open = case.outcome in (OPEN, INTERRUPTED) or case.run.cut
+    return UNFINISHED if is_open or case.question else SURVIVED
 
 
 TASK_HEADING = pattern(
@@ -5934,7 +6154,7 @@ def task_line(prompt: str) -> str:
 def pronounce(autopsy: Autopsy, run: Run, rule: Rule, lead: Finding) -> None:
     wrong, finding = lead.wrong or lead.steps[0], autopsy.findings[0]
     autopsy.verdict, autopsy.cause, autopsy.step = DEAD, rule.cause, wrong.index
-    autopsy.summary, autopsy.fix = finding["message"], finding["fix"]
+    autopsy.summary, autopsy.fix, autopsy.title = finding["message"], finding["fix"], lead.title
     autopsy.tool = excerpt(wrong.name, 60) if wrong.kind in (CALL, RESULT) else ""
     culprit = lead.error or next((s for s in lead.steps[:3] if s.status is FAILED), None)
     if culprit:
@@ -5965,6 +6185,11 @@ def unchecked(case: Case) -> list[str]:
 
 
 def describe_life(case: Case) -> str:
+    if verdict_of(case) == UNSEEN:
+        why = case.run.unseen or "".join(case.run.notes[-1:])
+        return excerpt(why, 500) or "The log holds no call or reply that could be judged."
+    if case.run.cut:
+        return "The log is cut off, so how the run ended is not known."
     if case.outcome == INTERRUPTED:
         return "It was stopped by its user before it finished."
     if case.question:
@@ -6000,6 +6225,8 @@ def finding_view(case: Case, rule: Rule, finding: Finding) -> Row:
 
 
 def step_text(step: Step, limit: int = ROW_TEXT) -> str:
+    if step.details.fault == "stall" and limit <= ROW_TEXT:
+        return excerpt(step.text.partition("\n")[0], limit)
     if step.status is FAILED and limit <= ROW_TEXT and step.text:
         place = place_in(step.text) if step.kind is not RESULT and ", line " in step.text else ""
         return gist(step.text, limit) + (f" (at {excerpt(place, 60)})" if place else "")
@@ -6097,7 +6324,7 @@ EVIDENCE_SHAPE = {"step": 0, "line": int, "text": ""}
 SENTENCE_SHAPE = {"text": "", "steps": [0], "struck": False, "reason": str}
 AUTOPSY_SHAPE: Row = {
     **dict.fromkeys(
-        phrases("source|run|format|task|verdict|summary|tool|error|retry|fix|strip"), ""
+        phrases("source|run|format|task|verdict|summary|title|tool|error|retry|fix|strip"), ""
     ),
     **dict.fromkeys(phrases("steps|tool_calls|tool_errors|tokens"), 0),
     **dict.fromkeys(phrases("cause|ghost|parent"), str),
@@ -6127,7 +6354,7 @@ def conformed(value: Json, shape: Json) -> Json:
     if type(shape) is type:
         return None if value is None else conformed(value, shape())
     if type(shape) is str:
-        return safe(shorten(as_text(value), 4000)).replace("\n", " ")
+        return safe_name(as_text(value))
     if type(shape) is float and type(value) is float and 0 <= value < 1e12:
         return value
     return bool(value) if type(shape) is bool else as_int(value) or 0
@@ -6152,7 +6379,7 @@ def link_families(found: Sequence[Autopsy]) -> None:
 
 
 def cause_name(autopsy: Autopsy) -> str:
-    return (autopsy.cause or autopsy.verdict).replace("_", " ")
+    return autopsy.title or (autopsy.cause or autopsy.verdict).replace("_", " ")
 
 
 def epitaph_of(autopsy: Autopsy) -> str:
@@ -6697,7 +6924,7 @@ def describe_waste(wasted: Row) -> str:
 def headline(found: Sequence[Autopsy]) -> tuple[str, str]:
     counts = Counter(autopsy.verdict for autopsy in found)
     rest = f"{counts[SURVIVED]:,} survived"
-    rest += f", {counts[UNFINISHED]:,} unfinished" if counts[UNFINISHED] else ""
+    rest += "".join(f", {counts[each]:,} {each}" for each in (UNFINISHED, UNSEEN) if counts[each])
     return f"{counts[DEAD]:,} of {plural(len(found), 'run')} died", rest
 
 
@@ -7357,7 +7584,7 @@ def strip_html(strip: str) -> str:
 
 
 def living_html(found: Sequence[Autopsy]) -> Iterator[str]:
-    for verdict in (UNFINISHED, SURVIVED):
+    for verdict in (UNFINISHED, UNSEEN, SURVIVED):
         if runs := [autopsy for autopsy in found if autopsy.verdict == verdict]:
             yield f"<section><h2>{plural(len(runs), 'run')} · {verdict}</h2>"
             yield '<details class="more"><summary>List them</summary><ul>'
@@ -7390,49 +7617,96 @@ def write_file(path: str, lines: Iterable[str], *, private: bool = False) -> Non
         sys.stdout.buffer.writelines(line.encode() + b"\n" for line in lines)
         sys.stdout.flush()
         return
-    is_device = is_stream(path)
-    final = path if is_device else os.path.realpath(path)
-    draft = path if is_device else f"{final}.{os.getpid()}.tmp"
+    is_direct = is_stream(path)
+    final = path if is_direct else os.path.realpath(path)
+    draft = path if is_direct else f"{final}.{os.urandom(4).hex()}.tmp"
     try:
         make_folder(os.path.dirname(path), private=private)
         mode = os.stat(final).st_mode & 0o777 if os.path.isfile(final) else 0o666
-        how, opener = "w" if is_device else "x", partial(os.open, mode=0o600 if private else mode)
+        how, opener = "w" if is_direct else "x", partial(os.open, mode=0o600 if private else mode)
         with open(draft, how, encoding="utf-8", newline="\n", opener=opener) as file:
             file.writelines(line + "\n" for line in lines)
-        if not is_device:
+        if not is_direct:
             os.replace(draft, final)
     except OSError as error:
-        raise Problem(f"cannot write {excerpt(path, 200)}: {error.strerror}") from None
+        raise Problem(f"cannot write {safe_name(path)}: {error.strerror}") from None
     finally:
-        if not is_device:
+        if not is_direct:
             with suppress(OSError):
                 os.unlink(draft)
 
 
-def report_mark(found: Sequence[Autopsy]) -> str:
-    """The first line of a report. It tells this run's report from any other's."""
+def digest(data: bytes) -> str:
     from hashlib import sha256
 
+    return sha256(data).hexdigest()[:16]
+
+
+def subject_of(found: Sequence[Autopsy]) -> str:
+    """Tells a report on these runs from a report on any others."""
     facts = [(a.source, a.run, a.task, a.steps, a.seconds, a.summary) for a in found]
-    return f"<!-- Last Signal report {sha256(ascii(facts).encode()).hexdigest()[:16]} -->"
+    return digest(ascii(facts).encode())
 
 
-def report_path(found: Sequence[Autopsy]) -> str:
-    """A path in reports/ that is free, or that holds this very report."""
+def write_sealed(
+    path: str, found: Sequence[Autopsy], lines: Iterable[str], *, private: bool = False
+) -> None:
+    """Write a report or a page, under a first line that will show whether it has been changed."""
+    body = "\n".join(lines)
+    check_replaceable(path)
+    seal = f"<!-- Last Signal {subject_of(found)} {digest(body.encode())} -->"
+    write_file(path, [seal, body], private=private)
+
+
+def sealed_subject(path: str) -> str:
+    """The subject of a file that we wrote and nobody has changed; empty for any other file."""
+    with suppress(OSError), open(path, "rb") as file:
+        seal = re.fullmatch(rb"<!-- Last Signal (\w{16}) (\w{16}) -->\n", file.readline(99))
+        if seal and (body := file.read())[-1:] == b"\n" and digest(body[:-1]) == seal[2].decode():
+            return seal[1].decode()
+    return ""
+
+
+def check_replaceable(path: str) -> None:
+    if path != "-" and os.path.isfile(path) and os.path.getsize(path) and not sealed_subject(path):
+        raise Problem(
+            f"{safe_name(path)} is not a report or page as Last Signal wrote it, so it is not "
+            "replaced; choose another name, or delete it"
+        )
+
+
+def free_name(names: Iterable[str], mode: int = 0o600, subject: str = "") -> str:
+    """Take the first of these paths that is free, so that no parallel run takes it too, or that
+    holds an unchanged report on this subject."""
+    for name in names:
+        try:
+            os.close(os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
+        except FileExistsError:
+            if os.path.islink(name) or not subject or sealed_subject(name) != subject:
+                continue
+        except OSError:
+            pass  # the write will say why
+        return name
+    raise Problem("found no free file name")
+
+
+def numbered(path: str) -> Iterator[str]:
+    stem, extension = os.path.splitext(path)
+    yield path
+    yield from (f"{stem}-{number}{extension}" for number in range(2, 1 << 20))
+
+
+def report_path(found: Sequence[Autopsy], *, private: bool) -> str:
+    """A path in reports/ that was free, or that holds this very report, unchanged."""
     name = found[0].run if len(found) == 1 else f"{len(found)}_runs"
     stem = os.path.join("reports", "postmortem_" + re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:80])
-    path, number = stem + ".md", 1
-    while os.path.lexists(path):
-        with suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
-            if file.readline(200).strip() == report_mark(found) and not os.path.islink(path):
-                break
-        number += 1
-        path = f"{stem}-{number}.md"
-    return path
+    with suppress(OSError):
+        make_folder("reports", private=private)
+    return free_name(numbered(stem + ".md"), 0o600 if private else 0o666, subject_of(found))
 
 
 def check_outputs(reports: Iterable[str | None], inputs: Iterable[str], trace: str = "") -> None:
-    """Refuse to write over an input, under any of its names, or to put a report over any log."""
+    """Before any work is done, refuse an output that would cost the user a file."""
     wanted = [path for path in (*reports, trace) if path]
     if len({os.path.realpath(path) for path in wanted}) < len(wanted):
         raise Problem("two outputs have the same path")
@@ -7440,9 +7714,9 @@ def check_outputs(reports: Iterable[str | None], inputs: Iterable[str], trace: s
         for path in inputs:
             with suppress(OSError):
                 if os.path.samestat(os.stat(output), os.stat(0 if path == "-" else path)):
-                    raise Problem(f"{excerpt(output, 200)} is an input, so it is not overwritten")
-        if output != trace and (output.endswith(TRACE_SUFFIXES) or is_trace(output)):
-            raise Problem(f"{excerpt(output, 200)} looks like a log, so it is not overwritten")
+                    raise Problem(f"{safe_name(output)} is an input, so it is not replaced")
+        if output != trace:
+            check_replaceable(output)
 
 
 # ==== Tap =========================================================================================
@@ -7589,9 +7863,9 @@ def tap_httpx(module: Any) -> None:
                 tap_httpx_response(call, response)
         return response
 
-    if not hasattr(send, "tapped"):  # httpx2 can make both names one module
+    if not hasattr(send, __file__):  # httpx2 can make both names one module
         module.Client.send, module.AsyncClient.send = tapped, tapped_async
-        module.Client.send.tapped = True
+        setattr(tapped, __file__, True)
 
 
 class TapWatch:
@@ -7637,18 +7911,18 @@ def tap_http_client(module: Any) -> None:
     begin, send, respond = connection.putrequest, connection.send, connection.getresponse
 
     def putrequest(self: Any, method: str, url: str, *args: Any, **options: Any) -> Any:
-        self.tap_sent = [] if tap_wants(method, url) else None
+        vars(self)[__file__] = [] if tap_wants(method, url) else None  # `run` may be nested
         return begin(self, method, url, *args, **options)
 
     def tapped_send(self: Any, data: Any) -> Any:
-        sent = getattr(self, "tap_sent", None)
+        sent = vars(self).get(__file__)
         if sent is not None and isinstance(data, bytes):
             is_headers = data.startswith((b"POST ", b"CONNECT "))
             sent.append(data.partition(b"\r\n\r\n")[2] if is_headers else data)
         return send(self, data)
 
     def getresponse(self: Any, *args: Any, **options: Any) -> Any:
-        sent, self.tap_sent = getattr(self, "tap_sent", None), None
+        sent = vars(self).pop(__file__, None)
         call = TapCall(b"".join(sent)) if sent else None
         with TapWatch(call):
             response = respond(self, *args, **options)
@@ -7684,14 +7958,21 @@ class TapLoader:
 class TapFinder:
     """Waits for the HTTP libraries, so that the tap itself imports none."""
 
+    is_asking = False
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        for finder in sys.meta_path if name in TAP_PATCHES else ():
-            if not isinstance(finder, TapFinder) and hasattr(finder, "find_spec"):
-                spec: Any = finder.find_spec(name, path, target)
-                if spec and spec.loader:
-                    spec.loader = TapLoader(spec.loader)
-                    return spec
-        return None
+        if name not in TAP_PATCHES or self.is_asking:
+            return None
+        self.is_asking = True  # another finder may ask all the rest in its turn, as this one does
+        try:
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            specs = (finder.find_spec(name, path, target) for finder in finders)
+            spec: Any = next(filter(None, specs), None)
+        finally:
+            self.is_asking = False
+        if spec and spec.loader:
+            spec.loader = TapLoader(spec.loader)
+        return spec
 
 
 def tap_last_words() -> None:
@@ -7709,19 +7990,47 @@ def tap_last_words() -> None:
             tap_record("crash", text.encode(errors="replace"))
 
 
-def tap_async_stacks(*_: object) -> None:
-    """Where each task is waiting, which a thread's stack does not show."""
+def tap_awaited(task: Any) -> list[Any]:
+    """A task's frames, innermost first, followed into any task that it is waiting for."""
+    frames, step = [], task._coro
+    while getattr(step, "cr_frame", None):
+        frames.append(step.cr_frame)
+        step = step.cr_await
+    held = [task._fut_waiter, *getattr(task._fut_waiter, "_children", ())]
+    if frames and "asyncio" in frames[-1].f_code.co_filename:  # `wait_for`, `wait` or a group
+        for value in frames[-1].f_locals.values():
+            value = getattr(value, "_tasks", value)
+            held += value if isinstance(value, (set, list)) else [value]
+    inner = [
+        each for each in held if hasattr(each, "_coro") and not each.done() and each is not task
+    ]
+    return (tap_awaited(inner[0]) if inner else []) + frames[::-1]
+
+
+def tap_stacks(_: object, frame: Any) -> None:
+    """Where the agent is, likeliest first. A main thread that only waits for others comes after
+    them, and a daemon thread last."""
     with TapQuiet():
-        lines = []
-        for task in sys.modules["asyncio"].all_tasks():
-            frames, step = [], task._coro
-            while getattr(step, "cr_frame", None):
-                code, line = step.cr_frame.f_code, step.cr_frame.f_lineno
-                frames.append(f'  File "{code.co_filename}", line {line} in {code.co_name}\n')
-                step = step.cr_await
-            lines.append(frames[::-1])
-        lines.sort(key=len, reverse=True)
-        text = "".join("Task (most recent call first):\n" + "".join(frames) for frames in lines)
+        import threading
+        import traceback
+
+        def stack(frame: Any) -> list[Any]:
+            return [each for each, _ in traceback.walk_stack(frame)] if frame else []
+
+        main, others = stack(frame), sys._current_frames()
+        threads = sorted(threading.enumerate()[1:], key=lambda thread: thread.daemon)
+        rest = [stack(others.get(thread.ident or 0)) for thread in threads]
+        is_joining = frame.f_code.co_filename.endswith("threading.py")
+        if frame.f_code.co_filename.endswith("selectors.py") and "asyncio" in sys.modules:
+            with TapQuiet():
+                running = [f.f_locals.get("future") for f in main if "until_" in f.f_code.co_name]
+                rest += map(tap_awaited, sys.modules["asyncio"].all_tasks())
+                main = tap_awaited(running[0]) + main
+                is_joining = main[0].f_code.co_name == "to_thread"
+        count = sum(not thread.daemon for thread in threads) or len(threads)
+        rest.insert(count if is_joining else 0, main)
+        line = '  File "{0.f_code.co_filename}", line {0.f_lineno} in {0.f_code.co_name}\n'
+        text = "\n".join("".join(map(line.format, frames)) for frames in rest)
         tap_record("tasks", text.encode(errors="replace"))
 
 
@@ -7739,8 +8048,8 @@ def tap_install(*, stacks: bool) -> None:
         if stacks:
             import signal
 
-            signal.signal(signal.SIGUSR2, tap_async_stacks)
-            faulthandler.register(signal.SIGUSR2, stack_file, chain=True)
+            signal.signal(signal.SIGURG, tap_stacks)  # which a process with no tap ignores
+            faulthandler.register(signal.SIGURG, stack_file, all_threads=False, chain=True)
     tap_chain()
 
 
@@ -7980,47 +8289,94 @@ def root_exception(text: str) -> str:
 
 TRACE_FOLDER = os.path.join(".lastsignal", "traces")
 STORED_TEXT = 200_000  # characters of any one text
-SECRET_KEY = pattern(rf"(?i){SECRET_NAME}$")
-SECRET_VARIABLE = pattern(
-    r"(?i)(?:key|token|secret|passw(?:or)?d|passphrase|credential|_pass|_pwd|_pat|_auth)s?"
-    r"(?:$|_(?!.{0,99}(?:path|file|dir|name|sock|type|url)$))"
-)
-STRUCTURE = TYPE_FIELDS + STATUS_FIELDS
-KEYWORDS = NATIVE_KINDS.keys() | NATIVE_STATUSES.keys()
+NAMING_FIELDS = frozenset(TYPE_FIELDS + STATUS_FIELDS + OPERATION_FIELDS)
+NAMING_FIELDS |= {"trace_id", "session_id", "call_id", "parent", "name"}
 EVENT_TYPES = {kind: name for name, kind in NATIVE_KINDS.items()}
 
 
-def secret_values(environ: Mapping[str, str]) -> list[str]:
-    """The values of secret-named variables, as they are and as a URL or JSON would spell them."""
-    from urllib.parse import quote, quote_plus
+class Scrubber:
+    """Takes the secrets out of what is stored, and changes no verdict.
 
-    values = {
-        value
-        for name, value in environ.items()
-        if len(value) >= 6
-        and SECRET_VARIABLE.search(name)
-        and not (value.isdigit() and len(value) < 8)
-    }
-    spellings = (str, partial(quote, safe=""), quote_plus, lambda value: json.dumps(value)[1:-1])
-    return sorted({spell(value) for value in values for spell in spellings}, key=len, reverse=True)
+    Each secret leaves a tag, so that equal texts stay equal and different ones different. The tag
+    is keyed with a number that is never stored, so a guess at the secret cannot be tested.
+    """
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        from urllib.parse import quote, quote_plus
+
+        self.key = os.urandom(32)
+        values = {v for name, v in environ.items() if len(v) >= 6 and is_secret_variable(name, v)}
+        spellings = (
+            str,
+            partial(quote, safe=""),
+            quote_plus,
+            lambda value: json.dumps(value)[1:-1],
+        )
+        spelt = sorted({spell(value) for value in values for spell in spellings}, key=len)[::-1]
+        # A password that is a word is also part of other words, which it does not give away.
+        each = (rf"(?<![\w-]){v}(?![\w-])" if v.isalpha() else re.escape(v) for v in spelt)
+        self.known = pattern("|".join(each) or "(?!)")
+
+    def tag(self, secret: str) -> str:
+        from hashlib import blake2b
+
+        mac = blake2b(secret.encode(errors="replace"), key=self.key, digest_size=8).digest()
+        return f"[redacted:{''.join(TAG_LETTERS[byte & 15] for byte in mac)}]"
+
+    def text(self, text: str) -> str:
+        """An overlong text is tagged too, since it may differ only in what is left out."""
+        whole = self.known.sub(lambda match: self.tag(match[0]), printable(text))
+        short = shorten(whole, STORED_TEXT)
+        short = short if short is whole else short.replace(GAP, f" {self.tag(text)}{GAP}", 1)
+        return redact(short, self.tag)
+
+    def name(self, name: str) -> str:
+        """A tool's or a field's name may be the same word as a password, and an id looks random."""
+        if name.isalpha() and len(name) < 20:
+            return name
+        name = self.known.sub(lambda match: self.tag(match[0]), printable(name))
+        return redact(shorten(name, STORED_TEXT), self.tag, unlabelled=" " in name)
+
+    def value(self, value: Json, label: str = "", depth: int = 40) -> Json:
+        """Any JSON value. Its label is its key, the flag before it, or the name beside it."""
+        if type(value) in (str, int) and is_secret(label, as_text(value)):
+            return self.tag(as_text(value))
+        if type(value) is str:
+            return self.name(value) if label in NAMING_FIELDS else self.text(value)
+        if type(value) is list:
+            flags = [v if type(v) is str and v[:2] == "--" else label for v in [None, *value]]
+            return [
+                self.value(v, flag, depth - 1)
+                for v, flag in zip(value, flags, strict=False)
+                if depth
+            ]
+        if type(value) is not dict:
+            return value
+        beside = as_text(first(value, ("name", "key")))[:99]
+        return {
+            self.name(key): self.value(item, beside if key == "value" else key, depth - 1)
+            for key, item in value.items()
+            if depth
+        }
 
 
-def scrubbed(value: Json, secrets: Sequence[str], depth: int = 40) -> Json:
-    """A JSON value without its secrets, and without overlong texts."""
-    if type(value) is str:
-        for secret in secrets:
-            value = value.replace(secret, REDACTED)
-        return safe(shorten(value, STORED_TEXT))
-    if type(value) is list:
-        return [scrubbed(item, secrets, depth - 1) for item in value] if depth else []
-    if type(value) is not dict:
-        return value
-    clean = {}
-    for key, item in value.items() if depth else ():
-        is_secret = type(item) in (str, int, list) and SECRET_KEY.search(key)
-        shown = REDACTED if is_secret else scrubbed(item, secrets, depth - 1)
-        clean[scrubbed(key, secrets)] = shown
-    return clean
+TAG_LETTERS = "bcdfghjklmnpqrtv"  # which spell no number, and no word that a rule reads
+
+
+def is_secret_variable(name: str, value: str) -> bool:
+    """A password such as "timeout" hides nothing, and its loss would hide the cause of death."""
+    if value.isalpha() and (value.lower() in NATIVE_STATUSES or fault_of(value).signs):
+        return False
+    is_key = secrecy_of(name) and not name.endswith(("SESSION", "PWD")) and not value.isdigit()
+    return is_secret(name, value) or bool(is_key and name.endswith(("_PAT", "_AUTH")))
+
+
+def check_trace_path(path: str | None) -> None:
+    """An earlier trace is set aside under another name. No other file is touched."""
+    if path and os.path.isfile(path) and os.path.getsize(path):
+        row = first_row(path)
+        if row.get("event_type") != "agent_start" or "command" not in as_dict(row.get("metadata")):
+            raise Problem(f"{safe_name(path)} is not a trace from `run`; choose another name")
 
 
 def native_event(step: Step) -> Row:
@@ -8052,25 +8408,27 @@ class Trace:
     def __init__(self, path: str | None, warn: Callable[[str], None]) -> None:
         self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self.path = path or os.path.join(TRACE_FOLDER, self.name + ".jsonl")
-        self.warn, self.secrets = warn, secret_values(os.environ)
-        self.log = Log(self.path)
-        self.log.format, self.log.line = "native", 0
+        self.warn, self.scrubber = warn, Scrubber(os.environ)
         self.file: io.FileIO | None = None
         try:
             make_folder(os.path.dirname(self.path), private=True)
-            self.set_aside()
-            opener = partial(os.open, mode=0o600)
-            self.file = io.FileIO(self.path, "w" if is_stream(self.path) else "x", opener=opener)
+            if path is None:
+                self.path = free_name(numbered(self.path))
+            elif os.path.isfile(path) and os.path.getsize(path):
+                self.set_aside()
+            self.file = io.FileIO(self.path, "a", opener=partial(os.open, mode=0o600))
+            if os.path.isfile(self.path):
+                os.chmod(self.path, 0o600)
         except OSError as error:
             self.give_up(error)
+        self.log = Log(self.path)
+        self.log.format, self.log.line = "native", 0
 
     def set_aside(self) -> None:
-        if os.path.isfile(self.path):
-            stem, extension = os.path.splitext(self.path)
-            names = (f"{stem}.{number}{extension}" for number in range(1, 1 << 30))
-            kept = next(name for name in names if not os.path.lexists(name))
-            os.rename(self.path, kept)
-            self.warn(f"the earlier trace is now {excerpt(kept, 200)}")
+        stem, extension = os.path.splitext(self.path)
+        kept = free_name(f"{stem}.{number}{extension}" for number in range(1, 1 << 20))
+        os.replace(self.path, kept)
+        self.warn(f"the earlier trace is now {kept}")
 
     def give_up(self, error: OSError) -> None:
         self.file = None
@@ -8080,8 +8438,7 @@ class Trace:
         self.write({"event_type": kind, **fields, "metadata": meta})
 
     def write(self, event: Row) -> None:
-        structure = {k: event[k] for k in STRUCTURE if k in event and spelled(event[k]) in KEYWORDS}
-        event = scrubbed(event, self.secrets) | structure  # a password may be the word "failed"
+        event = self.scrubber.value(event)
         if not first(event, TIME_FIELDS):
             now = time.time()
             stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now))
@@ -8158,6 +8515,34 @@ def with_descendants(known: list[Process], table: Mapping[Process, int]) -> list
     return found
 
 
+def family_of(child: int) -> list[Process]:
+    table = processes()
+    return with_descendants([process for process in table if process[0] == child], table)
+
+
+def bears_mark(pid: int, mark: str) -> bool:
+    """Whether a process has inherited a variable, which finds it even after a double fork."""
+    with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+        return f"\0{mark}=".encode() in b"\0" + file.read()
+    return False
+
+
+READ_CALLS = {"x86_64": (0, 23, 270), "aarch64": (63, 72)}  # Linux's read, then its selects
+
+
+def reads_stdin(pid: int, *, any_thread: bool) -> bool:
+    """Whether a process is blocked on its standard input, as far as Linux tells."""
+    from glob import glob
+
+    read, *selects = READ_CALLS.get(os.uname().machine, (None,)) if IS_POSIX else (None,)
+    for path in glob(f"/proc/{pid}/task/{'*' if any_thread else pid}/syscall"):
+        with suppress(OSError, ValueError), open(path, encoding="ascii") as file:
+            number, argument = (int(word, 0) for word in file.read().split()[:2])
+            if (number == read and argument == 0) or (number in selects and argument == 1):
+                return True
+    return False
+
+
 def in_foreground() -> bool:
     if not IS_POSIX:
         return True  # Windows sends Ctrl-C to every process on the console
@@ -8185,7 +8570,185 @@ def detach(source: int, work: Callable[[], None]) -> None:
         os._exit(0)
 
 
+# ==== Console =====================================================================================
+
+
+class Console:
+    """A terminal of the agent's own, which stands in for the user's as a pipe does for a pipe.
+
+    Where stdin and stdout are the user's terminal, the agent gets a whole session: keys, modes and
+    job control are then this terminal's, and the user's is raw. Otherwise it only writes here.
+    """
+
+    def __init__(self, real: int) -> None:
+        import termios
+
+        self.real = real
+        self.master, self.slave = os.openpty()
+        self.is_session = real == 1 and is_same_terminal(0, 1) and is_controlling(1)
+        self.cooked: list[Any] | None = None  # the user's modes, while they are replaced
+        modes = termios.tcgetattr(real)
+        if not self.is_session:
+            modes[1] &= ~termios.OPOST  # the user's terminal still does that
+        termios.tcsetattr(self.slave, termios.TCSANOW, modes)
+        self.resize()
+
+    def resize(self) -> None:
+        import fcntl
+        import termios
+
+        with suppress(OSError):
+            size = fcntl.ioctl(self.real, termios.TIOCGWINSZ, bytes(8))
+            fcntl.ioctl(self.master, termios.TIOCSWINSZ, size)
+
+    def attend(self) -> None:
+        """Take the keyboard whenever this job is in the foreground."""
+        import termios
+        import tty
+
+        if self.is_session and self.cooked is None and in_foreground():
+            with suppress(termios.error):
+                self.cooked = termios.tcgetattr(0)
+                tty.setraw(0, termios.TCSANOW)
+            self.resize()
+
+    def release(self) -> None:
+        import termios
+
+        cooked, self.cooked = self.cooked, None
+        if cooked and in_foreground():
+            with suppress(termios.error):
+                termios.tcsetattr(0, termios.TCSADRAIN, cooked)
+
+    def pass_keys(self, wake: int) -> None:
+        import select
+
+        with suppress(OSError):
+            while wake not in (
+                ready := select.select([wake, *([0] if self.cooked else [])], [], [], 0.05)[0]
+            ):
+                if ready and self.cooked:
+                    if not (keys := os.read(0, 4096)):
+                        return
+                    write_all(self.master, keys)
+
+    def is_editing(self) -> bool:
+        """Whether the agent takes single keys, as a line editor does while it waits for them."""
+        import termios
+
+        with suppress(termios.error):
+            return self.is_session and not termios.tcgetattr(self.master)[3] & termios.ICANON
+        return False
+
+    def begin_session(self) -> None:
+        """Between fork and exec. The kernel will not stop a session's leader on Ctrl-Z, so this
+        process stays behind to lead it, as a shell would, and the agent is its only job."""
+        import fcntl
+        import signal
+        import termios
+
+        supervisor = os.getppid()
+        os.setsid()
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        if agent := os.fork():
+            os.closerange(1, 1 << 14)
+            lead_session(agent, supervisor)
+        os.setpgid(0, 0)
+        os.tcsetpgrp(0, os.getpid())
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def lead_session(agent: int, supervisor: int) -> None:
+    """Pass signals down to the agent, and its stops and its end up to the supervisor."""
+    import resource
+    import signal
+
+    try:
+        while True:
+            number = signal.sigwait(
+                {*forwarded_signals(), signal.SIGCHLD, signal.SIGCONT, signal.SIGTSTP}
+            )
+            if number != signal.SIGCHLD:
+                (os.killpg if number in (signal.SIGCONT, signal.SIGTSTP) else os.kill)(
+                    agent, number
+                )
+                continue
+            pid, status = os.waitpid(agent, os.WUNTRACED | os.WNOHANG)
+            if pid and os.WIFSTOPPED(status):
+                os.kill(supervisor, signal.SIGTTIN)
+            elif pid:
+                break
+        with suppress(OSError):
+            os.tcsetpgrp(0, os.getpid())  # or what the agent left running gets a SIGHUP
+        if (code := os.waitstatus_to_exitcode(status)) >= 0:
+            os._exit(code)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        os.kill(os.getpid(), -code)
+    finally:
+        os._exit(125)
+
+
+def forwarded_signals() -> list[int]:
+    """Those that end a process by default and come from outside it."""
+    import signal
+
+    names = phrases("INT|TERM|HUP|QUIT|USR1|USR2|ALRM|VTALRM|PROF|PWR")
+    return [getattr(signal, "SIG" + name) for name in names if hasattr(signal, "SIG" + name)]
+
+
+def is_same_terminal(one: int, other: int) -> bool:
+    return os.isatty(one) and os.isatty(other) and os.fstat(one).st_rdev == os.fstat(other).st_rdev
+
+
+def is_controlling(terminal: int) -> bool:
+    with suppress(OSError):
+        return os.tcgetpgrp(terminal) > 0
+    return False
+
+
+def write_all(sink: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(sink, view) :]
+        except BlockingIOError:
+            import select
+
+            select.select([], [sink], [])
+
+
 # ==== Witness =====================================================================================
+
+
+NODE_LOADER = """// Loads Last Signal's tap while `lastsignal run` lasts, and then does nothing.
+for (const tap of (process.env.LASTSIGNAL_TAPS || "").split(require("path").delimiter))
+  try { if (tap) require(tap); } catch {}"""
+
+
+def node_loader() -> str:
+    """Node refuses to start if a file that it is told to load is gone or unreadable, and it may
+    start after `run` has ended, or as another user. So it is told of a public one that stays."""
+    import tempfile
+
+    owner = os.getuid() if IS_POSIX else 0
+    for folder in ("/var/tmp", "/tmp") if IS_POSIX else (tempfile.gettempdir(),):
+        path = os.path.join(folder, f"lastsignal-{owner}.cjs")
+        with suppress(OSError):
+            handle, draft = tempfile.mkstemp(prefix="lastsignal-", dir=folder)
+            try:
+                with open(handle, "w", encoding="ascii") as file:
+                    file.write(NODE_LOADER)
+                os.chmod(draft, 0o644)
+                os.replace(draft, path)  # never through a link, nor over another user's file
+                return path
+            finally:
+                with suppress(OSError):
+                    os.unlink(draft)
+    return ""
 
 
 class Spool:
@@ -8211,17 +8774,19 @@ class Spool:
 
     def sweep(self) -> None:
         """Wait for the supervisor to be gone, and delete the raw capture."""
-        import shutil
-
         os.read(0, 1)
-        for _ in range(3):  # the agent may still be writing
-            shutil.rmtree(self.folder, ignore_errors=True)
+        self.remove()
 
     def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
-        path = os.pathsep.join(filter(None, [self.root, environ.get("PYTHONPATH")]))
-        hook = json.dumps(os.path.join(self.root, "tap.cjs"), ensure_ascii=False)
-        options = f"{environ.get('NODE_OPTIONS', '')} --require {hook}".strip()
-        return {"PYTHONPATH": path, "NODE_OPTIONS": options}
+        added = {
+            "PYTHONPATH": os.pathsep.join(filter(None, [self.root, environ.get("PYTHONPATH")]))
+        }
+        if loader := node_loader():
+            option = "--require " + json.dumps(loader, ensure_ascii=False)
+            added["NODE_OPTIONS"] = f"{environ.get('NODE_OPTIONS', '')} {option}".strip()
+            taps = [environ.get("LASTSIGNAL_TAPS"), os.path.join(self.root, "tap.cjs")]
+            added["LASTSIGNAL_TAPS"] = os.pathsep.join(filter(None, taps))
+        return added
 
     def streamed(self) -> int:
         """How many bytes have come so far of the replies that are still arriving."""
@@ -8244,11 +8809,11 @@ class Spool:
                     _, pid, call, kind = re.split("[-.]", name)
                     yield kind, int(pid), call, data
 
-    def remove(self, *, keep_hooks: bool) -> None:
-        """A Node process that starts later would fail without its hook."""
+    def remove(self) -> None:
         import shutil
 
-        shutil.rmtree(self.folder if keep_hooks else self.root, ignore_errors=True)
+        for _ in range(3):  # the agent may still be writing
+            shutil.rmtree(self.root, ignore_errors=True)
 
 
 class Witness:
@@ -8260,12 +8825,12 @@ class Witness:
         self.trace, self.spool, self.lock = trace, spool, threading.RLock()
         self.tapped, self.printed = Relay(trace), Relay(trace)
         self.reader: Reader | None = None  # for the format that the agent prints, if it has one
-        self.heard = time.monotonic()
         self.parents: dict[int, int] = {}  # of the processes that loaded the tap
         self.crashes: dict[int, str] = {}
         self.warnings: set[str] = set()
         self.asked: set[str] = set()  # model calls that await their reply
-        self.unknown_rows = self.streamed = 0
+        self.unknown_rows = 0
+        self.signs = 0  # of life: events, and what the tap has copied
 
     def hear(self, line: str) -> None:
         row = row_in(line)
@@ -8310,7 +8875,7 @@ class Witness:
             return
         with self.lock:
             for kind, pid, call, data in self.spool.take("ask", "reply", "hello", "crash", *more):
-                self.heard = time.monotonic()
+                self.signs += 1
                 with suppress(*MISSHAPEN, Problem):
                     if kind == "hello":
                         self.parents[pid] = int(data)
@@ -8319,11 +8884,10 @@ class Witness:
                     elif not self.reader:
                         self.exchange(kind, call, data)
 
-    def silence(self) -> float:
-        """Seconds since the last sign of life. A reply that is still arriving is one."""
-        if self.spool and (streamed := self.spool.streamed()) != self.streamed:
-            self.heard, self.streamed = time.monotonic(), streamed
-        return time.monotonic() - self.heard
+    def open_call(self) -> Step | None:
+        """The tool call that the agent has made and that has not come back, if there is one."""
+        rec = self.trace.log.current
+        return next(reversed(rec.waiting.values()), None) if rec and not self.asked else None
 
     def exchange(self, kind: str, call: str, data: bytes) -> None:
         """Other services share these paths, so a model call is known by its request too."""
@@ -8337,9 +8901,9 @@ class Witness:
             record_reply(self.tapped.log.resume(), data)
         self.tapped.flush()
 
-    def stacks(self, pids: Iterable[int]) -> str:
-        found = sorted(self.spool.take("stack", "tasks"), reverse=True) if self.spool else []
-        return "".join(data.decode(errors="replace") for _, pid, _, data in found if pid in pids)
+    def stacks(self, pids: Iterable[int], *kinds: str) -> str:
+        found = sorted(self.spool.take(*kinds), reverse=True) if self.spool else []
+        return "\n".join(d.decode(errors="replace") for _, pid, _, d in found if d and pid in pids)
 
     def agents(self, child: int) -> list[int]:
         """The agent's own processes: the child, or if that is a launcher, what it started last."""
@@ -8349,6 +8913,8 @@ class Witness:
 
     def finish(self) -> None:
         self.poll("part")
+        if self.asked:
+            self.trace.emit("model_call", {}, status="started")
         with self.lock, suppress(*MISSHAPEN, Problem):
             if self.reader and self.reader.finish:
                 for _ in self.reader.finish(self.printed.log):
@@ -8375,7 +8941,9 @@ class Pump:
         self.rest = bytearray()  # an unfinished line
         self.tail = b""
         self.error: OSError | None = None
-        self.ended = False
+        self.ended = self.is_writing = False
+        self.latest = b""  # the end of the latest output
+        self.size = 0
 
     @property
     def is_held(self) -> bool:
@@ -8402,12 +8970,16 @@ class Pump:
         self.scan(b"\n" * bool(self.rest))
 
     def pass_on(self) -> None:
-        data = os.read(self.source, 1 << 20)
-        self.ended = not data
-        self.copy(data)
+        try:
+            data = os.read(self.source, 1 << 20)
+        except OSError:  # how a terminal says that nobody has it open
+            data = b""
+        self.ended, self.is_writing = not data, True
+        write_all(self.sink, data)
+        self.is_writing = False
         self.scan(data)
 
-    def bequeath(self, path: str) -> bool:
+    def leave_copier(self, path: str) -> bool:
         """Leave a copier for what the agent left running, which a closed pipe would kill.
 
         Whoever reads a pipe would wait for the copier to end, so instead of a pipe it writes to
@@ -8420,7 +8992,7 @@ class Pump:
         is_pipe = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
         with suppress(OSError):
             if is_pipe:
-                detach(self.source, partial(keep_late_output, path, self.witness.trace.secrets))
+                detach(self.source, partial(keep_late_output, path, self.witness.trace.scrubber))
             else:
                 subprocess.Popen(
                     ["cat"],
@@ -8431,18 +9003,8 @@ class Pump:
                 )
         return is_pipe
 
-    def copy(self, data: bytes) -> None:
-        view = memoryview(data)
-        while view:
-            try:
-                view = view[os.write(self.sink, view) :]
-            except BlockingIOError:
-                import select
-
-                select.select([], [self.sink], [])
-
     def scan(self, data: bytes) -> None:
-        self.witness.heard = time.monotonic()
+        self.latest, self.size = (self.latest + data[-999:])[-999:], self.size + len(data)
         if self.is_stderr:
             self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
         start, end = data.find(b"\n") + 1, data.rfind(b"\n") + 1
@@ -8472,7 +9034,7 @@ def is_inside_key(data: bytes) -> bool:
     return block.startswith(b"-----BEGIN") and b"-----END" not in block
 
 
-def keep_late_output(path: str, secrets: Sequence[str]) -> None:
+def keep_late_output(path: str, scrubber: Scrubber) -> None:
     """Add stdin to a private file, redacted in whole lines. The file is made when it is needed."""
     with opened("-") as stream:
         while data := stream.read1(STORED_TEXT // 2):
@@ -8482,7 +9044,7 @@ def keep_late_output(path: str, secrets: Sequence[str]) -> None:
             with suppress(OSError):  # read on, or the writer dies of a closed pipe
                 make_folder(os.path.dirname(path), private=True)
                 with open(path, "ab", opener=partial(os.open, mode=0o600)) as file:
-                    file.write(scrubbed(data.decode(errors="replace"), secrets).encode())
+                    file.write(scrubber.text(data.decode(errors="replace")).encode())
 
 
 def widen(pipe: int) -> None:
@@ -8492,6 +9054,125 @@ def widen(pipe: int) -> None:
 
         with suppress(OSError):
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
+# ==== Guards ======================================================================================
+
+HEARTBEAT = pattern(r"(?i)beat|tick|alive|ping|still|wait")
+POLLING_PAUSE = 0.15  # seconds in a round, apart from the model's, that make a loop a wait
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Stop:
+    """Why a guard stops the agent."""
+
+    guard: str
+    reason: str
+
+
+class Guards:
+    """Watches a running agent for what the options forbid."""
+
+    def __init__(self, options: argparse.Namespace, witness: Witness, pumps: list[Pump]) -> None:
+        self.options, self.witness, self.pumps = options, witness, pumps
+        self.console: Console | None = None
+        self.ticked = time.monotonic()
+        self.elapsed = self.silent = 0.0  # seconds, leaving out any for which it was suspended
+        self.pulse: object = None
+        self.sizes = [0, 0]
+        self.lines: dict[str, None] = {}  # those lately printed
+        self.checked = 0  # steps that the loop guard has seen
+
+    def check(self, child: int) -> Stop | None:
+        options, now = self.options, time.monotonic()
+        passed, self.ticked = now - self.ticked, now
+        self.elapsed += passed
+        if options.timeout and self.elapsed > options.timeout:
+            return Stop(
+                "timeout", f"stopped by --timeout at its time limit of {options.timeout:g} s"
+            )
+        if options.stall:
+            self.silent = 0 if self.shows_life() else self.silent + min(passed, 0.25)
+            if self.silent > options.stall / 2 and self.waits_for_user(child):
+                self.silent = 0
+            if self.silent > options.stall:
+                return self.stall(child)
+        is_looping = options.stop_on_loop and self.is_looping()
+        return Stop("stop-on-loop", "stopped by --stop-on-loop") if is_looping else None
+
+    def shows_life(self) -> bool:
+        """An event, a reply that is still arriving, a slow reader, or output with news in it."""
+        witness, before = self.witness, self.pulse
+        self.pulse = (
+            witness.signs,
+            witness.trace.log.line,
+            witness.spool and witness.spool.streamed(),
+        )
+        has_news = [self.has_news(number, pump) for number, pump in enumerate(self.pumps)]
+        return self.pulse != before or any(has_news) or any(p.is_writing for p in self.pumps)
+
+    def has_news(self, number: int, pump: Pump) -> bool:
+        """A heartbeat says the same each time, but for its clock or its count."""
+        count, self.sizes[number] = pump.size - self.sizes[number], pump.size
+        if not count or count > len(pump.latest):
+            return bool(count)
+        text = printable(pump.latest[-count:].decode(errors="replace").replace("\r", "\n"))
+        if "\n" not in text and not self.witness.open_call():
+            return True  # a row of dots, or words as they stream
+        said = (re.sub(r"\d", "", x) if HEARTBEAT.search(x) else x for x in text.split("\n"))
+        lines = dict.fromkeys(map(steadied, said))
+        is_new = not lines.keys() <= self.lines.keys()
+        self.lines = dict.fromkeys([*self.lines, *lines][-50:])
+        return is_new
+
+    def waits_for_user(self, child: int) -> bool:
+        """A tool's own child that waits at a prompt is a hang, so only the agent is asked."""
+        is_idle = not (self.witness.open_call() or self.witness.asked)
+        if is_idle and self.console and self.console.is_editing():
+            return True
+        pids = self.witness.agents(child) or [p for p, _ in family_of(child)[:2]]
+        return any(reads_stdin(pid, any_thread=is_idle) for pid in pids)
+
+    def stall(self, child: int) -> Stop:
+        """Ask the tap where the agent is. The stack that holds the open call is the one."""
+        import signal
+
+        agents, call = self.witness.agents(child), self.witness.open_call()
+        for pid in agents if IS_POSIX else ():
+            with suppress(OSError):
+                os.kill(pid, signal.SIGURG)
+                time.sleep(0.3)
+        stacks = self.witness.stacks(agents, "stack", "tasks").split("\n\n")
+        own = [s for s in stacks if any(not mentions(m[0], LIBRARIES) for m in FRAME.finditer(s))]
+        stack = "".join(([s for s in own if call and f" in {call.name}\n" in s + "\n"] or own)[:1])
+        place = place_in(stack, with_function=True)
+        return Stop("stall", f"stalled for {self.options.stall:g} s {place}".strip() + f"\n{stack}")
+
+    def is_looping(self) -> bool:
+        """The loop rule, with one round more than an autopsy needs: this one cannot be undone."""
+        with self.witness.lock:
+            rec = self.witness.trace.log.current
+            if rec is None or len(rec.steps) == self.checked:
+                return False
+            self.checked = len(rec.steps)
+            loop = Case(rec.run).final_loop
+            if loop is None or is_patient(loop) or is_backing_off(loop):
+                return False
+            is_tapped = bool(self.witness.tapped.sent)
+            return len(loop[0]) > 3 * loop[1] and not is_polling(loop, is_tapped=is_tapped)
+
+
+def is_polling(loop: Loop, *, is_tapped: bool) -> bool:
+    """An agent that waits between reads is polling, whatever the words, for half an hour.
+    Where the model's own time is known, which is from a result to the next call, it is no wait."""
+    results, cycle = loop
+    if any(nature_of(step.name) in WRITES for step in results[:cycle]):
+        return False
+    total, latest = seconds_between(results[0], results[-1]) or 0, results[-3 * cycle - 1 :]
+    waited = seconds_between(latest[0], latest[-1]) or 0
+    if is_tapped:
+        waited = sum(seconds_between(step.call or step, step) or 0 for step in latest[1:])
+    return waited >= 3 * POLLING_PAUSE and (total < 1800 or len(results) < 60 * cycle)
 
 
 # ==== Supervisor ==================================================================================
@@ -8511,13 +9192,22 @@ class Supervisor:
                 self.spool = Spool(stacks=bool(options.stall and IS_POSIX))
             except (OSError, Problem) as error:
                 warn(f"model calls will not be recorded: {excerpt(str(error))}")
-        self.trace = Trace(options.trace_out, warn)
+        self.session: Console | None = None
+        self.trace = Trace(options.trace_out, self.warn_on_a_line)
         self.witness = Witness(self.trace, self.spool)
         self.child: subprocess.Popen[bytes] | None = None
         self.pumps: list[Pump] = []
-        self.stopped = ""  # why a guard stopped the agent
-        self.checked = 0  # steps that the loop guard has seen
+        self.consoles: list[Console] = []
+        self.guards = Guards(options, self.witness, self.pumps)
+        self.mark = f"LASTSIGNAL_RUN_{os.urandom(6).hex()}"
+        self.stopped: Stop | None = None
         self.early_signals: list[int] = []
+
+    def warn_on_a_line(self, message: str) -> None:
+        """A raw terminal would not return its carriage."""
+        if self.session:
+            self.session.release()
+        self.warn(message)
 
     def run(self) -> int:
         """Run the agent to its end. Gives its exit status, or minus the signal that ended it."""
@@ -8525,20 +9215,22 @@ class Supervisor:
         import signal
 
         command = self.options.command
-        line = shlex.join(scrubbed(command, self.trace.secrets))
-        self.trace.emit("agent_start", {"command": line})
-        before = {}
-        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):
-            number = getattr(signal, name, None)
-            if number and signal.getsignal(number) != signal.SIG_IGN:  # or `nohup` is undone
-                before[number] = signal.signal(number, self.forward)
+        self.trace.emit("agent_start", {"command": shlex.join(self.trace.scrubber.value(command))})
+        handlers: dict[int, Any] = dict.fromkeys(forwarded_signals(), self.forward)
+        if IS_POSIX:
+            handlers |= {signal.SIGWINCH: self.resize, signal.SIGCONT: self.resume}
+        before = {
+            number: signal.signal(number, handler)
+            for number, handler in handlers.items()
+            if signal.getsignal(number) != signal.SIG_IGN  # or `nohup` is undone
+        }
         try:
             return self.watch(self.start())
         except OSError as error:
             code = 127 if isinstance(error, FileNotFoundError) else 126
             said = f"cannot start {quoted(command[0])}: {error.strerror}"
             self.trace.emit("agent_end", {"exit_code": code}, error=said)
-            self.warn(said)
+            self.warn_on_a_line(said)
             return code
         finally:
             for number, handler in before.items():
@@ -8547,37 +9239,74 @@ class Supervisor:
 
     def leave(self) -> None:
         """Clean up, but provide for any process that the agent has left running."""
+        import signal
+
+        if self.session:
+            self.session.release()
+            signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+            signal.signal(signal.SIGTTIN, signal.SIG_DFL)
         held = [pump for pump in self.pumps if pump.is_held]
         path = os.path.join(LATE_FOLDER, self.trace.name + ".log")
-        if IS_POSIX and sum(pump.bequeath(path) for pump in held):
+        if IS_POSIX and sum(pump.leave_copier(path) for pump in held):
             self.warn(f"the agent left a process running; what it prints from now on is in {path}")
         if self.spool:
-            self.spool.remove(keep_hooks=bool(held))
+            self.spool.remove()
 
     def start(self) -> subprocess.Popen[bytes]:
-        import subprocess
+        import errno
+        import shutil
 
-        environ = {"PYTHONUNBUFFERED": "1", **os.environ}
-        environ |= self.spool.environment(environ) if self.spool else {}
-        is_shared = IS_POSIX and os.path.sameopenfile(1, 2)  # one pipe keeps the order of `2>&1`
-        pipes = [os.pipe() for _ in range(1 if is_shared else 2)]
+        # One channel keeps the order of `2>&1`.
+        is_shared = IS_POSIX and (os.path.sameopenfile(1, 2) or is_same_terminal(1, 2))
+        channels = [self.channel(sink) for sink in ((1,) if is_shared else (1, 2))]
+        ends, command = [end for _, end in channels], self.options.command
         try:
-            self.child = subprocess.Popen(
-                self.options.command,
-                stdout=pipes[0][1],
-                stderr=pipes[-1][1],
-                env=environ,
-                close_fds=False,
-            )
+            self.child = self.spawn(command, ends)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            script = shutil.which(command[0]) or command[0]  # with no shebang, a shell runs it
+            self.child = self.spawn(["/bin/sh", script, *command[1:]], ends)
         finally:
-            for _, end in pipes:
+            for end in ends:
                 os.close(end)
-        for sink, (source, _) in enumerate(pipes, 1):
-            widen(source)
-            self.pumps.append(Pump(source, sink, self.witness, is_stderr=sink == len(pipes)))
+        for sink, (source, _) in enumerate(channels, 1):
+            self.pumps.append(Pump(source, sink, self.witness, is_stderr=sink == len(channels)))
         for number in self.early_signals:
             self.child.send_signal(number)
         return self.child
+
+    def channel(self, sink: int) -> tuple[int, int]:
+        """The two ends of what stands in for an output: a terminal for a terminal, else a pipe."""
+        if IS_POSIX and os.isatty(sink):
+            with suppress(OSError):
+                self.consoles.append(console := Console(sink))
+                if console.is_session:
+                    self.session = self.guards.console = console
+                    console.attend()
+                return console.master, console.slave
+        source, end = os.pipe()
+        widen(source)
+        return source, end
+
+    def spawn(self, command: list[str], ends: list[int]) -> subprocess.Popen[bytes]:
+        import signal
+        import subprocess
+
+        environ = {"PYTHONUNBUFFERED": "1", **os.environ, self.mark: "1"}
+        environ |= self.spool.environment(environ) if self.spool else {}
+        if self.session:
+            signal.signal(signal.SIGTSTP, self.forward)
+            signal.signal(signal.SIGTTIN, self.suspend)
+        return subprocess.Popen(
+            command,
+            stdin=ends[0] if self.session else None,
+            stdout=ends[0],
+            stderr=ends[-1],
+            env=environ,
+            close_fds=False,
+            preexec_fn=self.session.begin_session if self.session else None,
+        )
 
     def forward(self, number: int, _: object) -> None:
         """Pass a signal on, unless the terminal has already sent it to the agent too."""
@@ -8586,78 +9315,74 @@ class Supervisor:
         from_keyboard = number in (signal.SIGINT, getattr(signal, "SIGQUIT", None))
         if self.child is None:
             self.early_signals.append(number)
-        elif not (from_keyboard and in_foreground()):
+        elif self.session or not (from_keyboard and in_foreground()):
+            self.child.send_signal(number)
+
+    def resize(self, number: int, _: object) -> None:
+        for console in self.consoles:
+            console.resize()
+        if self.consoles and self.child and not self.session:
+            self.child.send_signal(number)  # its first one came before the new size did
+
+    def suspend(self, *_: object) -> None:
+        """The agent has stopped, so the whole job does, and the user's shell gets the terminal."""
+        import signal
+
+        if self.session:
+            self.session.release()
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        os.killpg(0, signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, self.forward)
+        self.resume(signal.SIGCONT, None)
+
+    def resume(self, number: int, _: object) -> None:
+        self.guards.ticked = time.monotonic()
+        if self.session and self.child:
+            self.session.attend()
             self.child.send_signal(number)
 
     def watch(self, child: subprocess.Popen[bytes]) -> int:
         import threading
 
         wake, waker = os.pipe()
-        threads = [threading.Thread(target=p.run, args=[wake], daemon=True) for p in self.pumps]
-        waiter, started = threading.Thread(target=child.wait, daemon=True), time.monotonic()
+        works = [pump.run for pump in self.pumps] + [
+            c.pass_keys for c in self.consoles if c.is_session
+        ]
+        threads = [threading.Thread(target=work, args=[wake], daemon=True) for work in works]
+        waiter = threading.Thread(target=child.wait, daemon=True)
         for thread in (*threads, waiter):
             thread.start()
         while waiter.is_alive():
             waiter.join(0.05)
             self.witness.poll()
-            if waiter.is_alive() and (reason := self.guard(child, time.monotonic() - started)):
-                self.stop(child, waiter, reason)
+            if self.session:
+                self.session.attend()
+            if waiter.is_alive() and (stop := self.guards.check(child.pid)):
+                self.stopped = stop
+                self.stop(child, waiter)
         os.write(waker, b"x")
-        for thread in threads:
+        for thread in threads[: len(self.pumps)]:
             thread.join(None if IS_POSIX else GRACE_SECONDS)
         self.witness.finish()
         self.record_ending(child)
         for pump in self.pumps:
             if pump.error and not isinstance(pump.error, BrokenPipeError):
-                self.warn(f"cannot pass on the agent's output: {pump.error.strerror}")
+                self.warn_on_a_line(f"cannot pass on the agent's output: {pump.error.strerror}")
                 return child.returncode or 1
         return 124 if self.stopped else child.returncode
 
-    def guard(self, child: subprocess.Popen[bytes], seconds: float) -> str:
-        options = self.options
-        if options.timeout and seconds > options.timeout:
-            return f"stopped by --timeout at its time limit of {options.timeout:g} s"
-        if options.stall and self.witness.silence() > options.stall:
-            stack = self.stack_of(child)
-            place = f" at {where}" if (where := place_in(stack)) else ""
-            return f"stalled for {options.stall:g} s{place}\n{stack}"
-        return "stopped by --stop-on-loop" if options.stop_on_loop and self.is_looping() else ""
-
-    def stack_of(self, child: subprocess.Popen[bytes]) -> str:
-        """Ask the tap where the agent is. The signal would kill a process that has no tap."""
-        import signal
-
-        agents = self.witness.agents(child.pid)
-        stacked = os.listdir(self.spool.folder) if self.spool and IS_POSIX else []
-        for pid in agents:
-            if any(f"-{pid}-" in name and name.endswith("stack") for name in stacked):
-                with suppress(OSError):
-                    os.kill(pid, signal.SIGUSR2)
-                    time.sleep(0.3)
-        return self.witness.stacks(agents)
-
-    def is_looping(self) -> bool:
-        """The loop rule, with one round more than an autopsy needs: this one cannot be undone."""
-        with self.witness.lock:
-            rec = self.trace.log.current
-            if rec is None or len(rec.steps) == self.checked:
-                return False
-            self.checked = len(rec.steps)
-            loop = Case(rec.run).final_loop
-        if loop is None or is_patient(loop) or is_backing_off(loop):
-            return False
-        return len(loop[0]) > 3 * loop[1]
-
-    def stop(self, child: subprocess.Popen[bytes], waiter: threading.Thread, reason: str) -> None:
+    def stop(self, child: subprocess.Popen[bytes], waiter: threading.Thread) -> None:
         """End the agent and all that it started, which a launcher would leave spending."""
         import signal
 
-        self.stopped = reason
-        family = [process for process in processes() if process[0] == child.pid]
+        family = family_of(child.pid)
         for number in (signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM)):
-            family = with_descendants(family, processes())
-            child.send_signal(number)
+            table = processes()
+            marked = [p for p in table if p not in family and bears_mark(p[0], self.mark)]
+            family = with_descendants(family + marked, table)
             others = [pid for pid, _ in family if pid != child.pid]
+            if not (self.session and others):  # its leader would pass the signal on a second time
+                child.send_signal(number)
             for pid in others:
                 with suppress(OSError):
                     os.kill(pid, number)
@@ -8685,7 +9410,8 @@ class Supervisor:
         code, tail = child.returncode, self.pumps[-1].tail
         meta: Row = {"exit_code": code}
         if self.stopped:
-            return {"status": "failed", "error_message": self.stopped, "metadata": {}}
+            meta = {"guard": self.stopped.guard}
+            return {"status": "failed", "error_message": self.stopped.reason, "metadata": meta}
         if code and any(isinstance(pump.error, BrokenPipeError) for pump in self.pumps):
             return {"status": "interrupted", "error": "its output was closed", "metadata": meta}
         if not code:
@@ -8693,7 +9419,7 @@ class Supervisor:
         if code < 0:
             meta["signal"] = next((s.name for s in signal.Signals if s == -code), -code)
         whole_lines = tail.partition(b"\n")[2] if len(tail) == TAIL_BYTES else tail
-        stderr = scrubbed(whole_lines.decode(errors="replace"), self.trace.secrets)
+        stderr = self.trace.scrubber.text(whole_lines.decode(errors="replace"))
         crash = self.crash_of(child, stderr)
         if not crash and (words := last_words(stderr)):
             self.trace.emit("warning", {"text": words}, operation="stderr")
@@ -8705,9 +9431,11 @@ class Supervisor:
         agents = self.witness.agents(child.pid)
         if told := "".join(self.witness.crashes.get(pid, "") for pid in agents):
             return root_exception(told)
-        if stack := self.witness.stacks(agents):
+        if stack := self.witness.stacks(agents, "stack"):
             return stack
-        if child.pid in agents:
+        if child.pid in agents or (
+            self.session and child.pid in map(self.witness.parents.get, agents)
+        ):
             return ""
         if child.returncode > 1:  # Go and Rust have statuses of their own for a panic
             panic = PANIC.search(stderr) if child.returncode in (2, 101) else None
@@ -8716,15 +9444,12 @@ class Supervisor:
 
     def why_nothing(self) -> str:
         if self.spool is None:
-            why = "the tap was off"
+            why = "the tap was off. Leave out --no-tap"
         elif self.witness.parents:
-            why = "the tap saw no model call over httpx, http.client or fetch"
+            why = "the tap saw no model call. Use an HTTP client that `help limits` lists"
         else:
-            why = "the tap did not load (it needs Node, or Python without -I, -E or -S)"
-        return (
-            f"No call was recorded: {why}. To emit events, print lines such as "
-            '[tool_call] tool=NAME status=failed error="WHY"; see `help trace`.'
-        )
+            why = "the tap did not load. Use Node, or Python without -I, -E or -S"
+        return f"No call was recorded: {why}, or print events as in `help trace`."
 
 
 # ==== Manual ======================================================================================
@@ -8748,7 +9473,8 @@ where it went wrong, the evidence and the fix. Nothing leaves the machine.
   help [TOPIC]: A command, a rule id, or: rules, formats, trace, ghost, limits.
 
 A run is `dead` when the evidence names a cause, `unfinished` when its log just stops or it waits \
-for its user, and `survived` when it reached its end with no fatal sign, which does not say that \
+for its user, `unknown` when nothing that could be judged was recorded, and `survived` when it \
+reached its end with no fatal sign, which does not say that \
 its answer is right.
 
 analyze and report exit 0 if every run survived, 1 if not, and 2 if an input or output could not \
@@ -8773,7 +9499,7 @@ may carry its own outcome.
 agent_start after an agent_end begins another.
   metadata: Anything. Understood: task or goal, parent, tools (names or definitions), args, \
 call_id, output (a result, reply or final answer), output_chars, text (a message or warning), \
-note, exit_code, signal, finish_reason, prompt_tokens, completion_tokens.
+note, exit_code, signal, guard, finish_reason, prompt_tokens, completion_tokens.
 
 Under `run`, an agent emits an event by printing such a line on either stream, bare or after \
 {MARKER}, or in this form, where other keys go to metadata:
@@ -8808,8 +9534,10 @@ good are looked for in a run's last {WINDOW:,} tool results.
 
 `run` stores up to {STORED_TEXT:,} characters of any one text, and looks for events in lines of \
 up to {MAX_EVENT >> 20} MB. The tap does not see aiohttp, WebSocket, gRPC, node:http or \
-in-process models. The agent writes to pipes, so it sees no terminal on stdout or stderr. A \
-process that it leaves running can go on writing to a terminal or a file. A pipe is let go after \
+in-process models. Node loads it through /var/tmp/lastsignal-UID.cjs, three lines that stay there \
+because Node will not start without them. On a terminal, keys typed ahead go to the agent. A \
+process that the agent leaves running can go on writing to a terminal or a file. A pipe is let \
+go after \
 {LINGER_SECONDS} s, and the rest goes, redacted, to a file in {LATE_FOLDER}.
 
 Claims, promises, giving up, errors given only as text, and the verbs in tool names are read in \
@@ -8886,6 +9614,7 @@ class Outcome:
     found: list[Autopsy]
     problem: str = ""
     is_trace: bool = True
+    damage: str = ""
 
 
 def autopsies(path: str | os.PathLike[str]) -> list[Autopsy]:
@@ -8923,10 +9652,10 @@ def examine_input(
         with collector_paused():
             outcome.found.extend(examine_log(log, depth, testimony, only))
         if not outcome.found and only is None:
-            raise NotATrace(f"it looks like a {log.format} log, but holds no step that can be read")
+            raise Problem(f"it looks like a {log.format} log, but holds no step that can be read")
     except Problem as problem:
         outcome.problem, outcome.is_trace = str(problem), not isinstance(problem, NotATrace)
-    notes = input_notes(log)
+    notes, outcome.damage = input_notes(log), log.damage
     for autopsy in outcome.found:
         autopsy.notes[:0] = notes
     return outcome
@@ -8948,7 +9677,7 @@ def examine_log(log: Log, depth: int, testimony: str, only: str | None) -> Itera
 
 
 def is_wanted(ident: str, only: str | None) -> bool:
-    return only is None or only in (ident, excerpt(ident, 120))
+    return only is None or only in (ident, safe_name(ident)[:120])
 
 
 def examine_run(run: Run, path: str, depth: int, testimony: str) -> Autopsy:
@@ -9044,7 +9773,7 @@ def tell(message: str) -> None:
     """A note on stderr."""
     progress("")
     with suppress(OSError):
-        print(safe(f"lastsignal: {message}").replace("\n", " "), file=sys.stderr, flush=True)
+        print(safe_name(f"lastsignal: {message}"), file=sys.stderr, flush=True)
 
 
 def progress(message: str) -> None:
@@ -9071,7 +9800,7 @@ def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy
     outputs = [path for path in (options.output, options.html) if path]
     every = (each for path in named for each in find_inputs(path))
     paths = list({os.path.abspath(path): path for path in every}.values())
-    check_outputs(outputs, [p for p in paths if not is_own_output(p, outputs) or p in named])
+    check_outputs(outputs, named)
     depth = FULL_DEPTH if in_depth and len(paths) <= HANDFUL else BRIEF_DEPTH
     work = partial(examine_input, depth=depth, testimony=options.testimony or "", only=options.run)
     outcomes = list(with_progress(examine_inputs(paths, work), len(paths)))
@@ -9093,14 +9822,20 @@ def with_progress(outcomes: Iterable[Outcome], total: int) -> Iterator[Outcome]:
 
 
 def tell_problems(outcomes: list[Outcome], named: set[str]) -> bool:
-    """Name what could not be read, and count the rest. Says if every named input was read."""
-    unread = [outcome for outcome in outcomes if outcome.problem]
-    told = [outcome for outcome in unread if outcome.is_trace or outcome.path in named]
-    for outcome in told:
-        tell(f"{outcome.path}: {outcome.problem}")
-    if len(unread) > len(told):
-        tell(f"passed over {plural(len(unread) - len(told), 'file')} with no trace")
-    return not any(outcome.path in named for outcome in unread)
+    """Name each log that could not be read whole, and count what is no log. Says if all were.
+
+    A cut log that was named, and that does not pass anyway, has its autopsy to say so."""
+    passed_over, all_read = 0, True
+    for outcome in outcomes:
+        is_named, is_told = outcome.path in named, any(a.verdict != SURVIVED for a in outcome.found)
+        if outcome.problem and not (outcome.is_trace or is_named):
+            passed_over += 1
+        elif outcome.problem or (outcome.damage and not (is_named and is_told)):
+            tell(f"{outcome.path}: {outcome.problem or outcome.damage}")
+            all_read = False
+    if passed_over:
+        tell(f"passed over {plural(passed_over, 'file')} with no trace")
+    return all_read
 
 
 def without_repeats(outcomes: list[Outcome]) -> list[Autopsy]:
@@ -9110,17 +9845,6 @@ def without_repeats(outcomes: list[Outcome]) -> list[Autopsy]:
     if any(a.source != o.path and a.source in paths for o in outcomes for a in o.found[:1]):
         return list({(a.source, a.run, a.steps, a.seconds, a.task): a for a in found}.values())
     return found
-
-
-def is_own_output(path: str, outputs: list[str]) -> bool:
-    """Whether a file in an input folder is only an earlier report or page, being renewed."""
-    if not path.endswith((".md", ".html")):
-        return False
-    if os.path.realpath(path) not in map(os.path.realpath, outputs):
-        return False
-    with suppress(OSError), open(path, "rb") as file:
-        return file.read(30).startswith((b"<!-- Last Signal", b"<!doctype html>"))
-    return False
 
 
 def leading_deaths(found: Sequence[Autopsy], limit: int) -> list[Autopsy]:
@@ -9173,9 +9897,9 @@ def present(
     def save(is_due: Callable[[str], bool]) -> None:
         for path in filter(is_due, reports):
             runs = reports[path]
-            write_file(path, chain([report_mark(runs)], markdown(runs)), private=private)
+            write_sealed(path, runs, markdown(runs), private=private)
         if options.html and is_due(options.html):
-            write_file(options.html, page(found))
+            write_sealed(options.html, found, page(found))
 
     try:
         if screen:
@@ -9190,15 +9914,13 @@ def present(
             screen.show(chain(title * (len(found) > 1), testimony_screen(screen, autopsy)))
 
 
-def planned_reports(found: Sequence[Autopsy], output: str | None) -> dict[str, Sequence[Autopsy]]:
-    if output or len(found) > HANDFUL:
-        return {output or report_path(found): found}
-    plan: dict[str, Sequence[Autopsy]] = {}
-    for autopsy in found:
-        if (path := report_path([autopsy])) in plan:  # runs that share an id share a report
-            return {report_path(found): found}
-        plan[path] = [autopsy]
-    return plan
+def planned_reports(
+    found: Sequence[Autopsy], output: str | None, *, private: bool = False
+) -> dict[str, Sequence[Autopsy]]:
+    """A report for each of a handful of runs, unless they share an id; else one for all."""
+    if output or len(found) > HANDFUL or len({autopsy.run for autopsy in found}) < len(found):
+        return {output or report_path(found, private=private): found}
+    return {report_path([autopsy], private=private): [autopsy] for autopsy in found}
 
 
 # ==== Commands ====================================================================================
@@ -9240,12 +9962,14 @@ def run_command(options: argparse.Namespace) -> int:
     if "-" in (options.trace_out, options.output, options.html):
         raise Problem("stdout is the agent's; name a file instead of -")
     check_outputs([options.output, options.html], options.command, options.trace_out or "")
+    check_trace_path(options.trace_out)
     supervisor = Supervisor(options, tell)
     code = supervisor.run()
     found = supervised_autopsies(supervisor.trace, options) if supervisor.child else []
     survived = all(autopsy.verdict == SURVIVED for autopsy in found)
     try:
-        report_run(found, options, survived=survived)
+        if found:
+            report_run(found, options)
     except (Problem, OSError) as problem:
         tell(str(problem))
     if code == -2 and IS_POSIX:
@@ -9262,24 +9986,31 @@ def supervised_autopsies(trace: Trace, options: argparse.Namespace) -> list[Auto
     return found
 
 
-def report_run(found: list[Autopsy], options: argparse.Namespace, *, survived: bool) -> None:
-    if not found:
-        return
+def report_run(found: list[Autopsy], options: argparse.Namespace) -> None:
+    """An autopsy and a report for a run that died or did not finish; for others, one line."""
     screen = Screen(sys.stderr, colour=not options.no_color)
-    reports = planned_reports(found, options.output) if options.output or not survived else {}
-    if not survived and not options.json:
+    is_quiet = all(autopsy.verdict in (SURVIVED, UNSEEN) for autopsy in found)
+    is_private, reports = not options.output, {}
+    if options.output or not is_quiet:
+        reports = planned_reports(found, options.output, private=is_private)
+    if not is_quiet and not options.json:
         screen.show([""])
-    shown = None if survived or options.json else screen
-    present(found, options, shown, reports, private=not options.output)
+    present(
+        found, options, None if is_quiet or options.json else screen, reports, private=is_private
+    )
     if options.json:
         screen.show(autopsy.to_json() for autopsy in found)
         return
-    for note in found[0].notes if survived else ():
-        tell(note)
     places = "".join(f"; wrote {path}" for path in filter(None, [*reports, options.html]))
+    unseen = [autopsy for autopsy in found if autopsy.verdict == UNSEEN]
+    if is_quiet and unseen:
+        tell(f"unknown: {unseen[0].summary}{places}")
+        return
+    for note in found[0].notes if is_quiet else ():
+        tell(note)
     trace = found[0].source
     stored = f"the trace is {trace}" if os.path.isfile(trace) else "no trace was stored"
-    tell("survived; " * survived + stored + places)
+    tell(f"{'survived; ' if is_quiet else ''}{stored}{places}")
 
 
 def die_of_interrupt() -> None:

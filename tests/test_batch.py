@@ -41,7 +41,7 @@ def test_one_unreadable_file_is_named_and_stops_nothing(cli):
     Path("logs/broken.gz").write_bytes(b"\x1f\x8bjunk")
     Path("logs/notes.txt").write_text("hello")
     done = cli("logs", "--json")
-    assert (done.code, done.out.count("\n")) == (1, 15)
+    assert (done.code, done.out.count("\n")) == (2, 15)
     assert "logs/broken.gz: not a trace: found a file that is cut off or damaged" in done.err
     assert "passed over 1 file" in done.err
 

@@ -78,7 +78,7 @@ def test_a_planted_secret_reaches_no_output_prompt_or_stored_trace(name):
         secret = dice.choice(["sk-ant-", "password=", "Bearer "]) + SECRET
         planted = ["w " * dice.randrange(130) + secret + " w\n" * dice.randrange(400)] * 9
         text = mutated(SAMPLES[name], dice, planted)
-        stored = [lastsignal.scrubbed(json.loads(line), []) for line in text.splitlines()]
+        stored = [lastsignal.Scrubber({}).value(json.loads(line)) for line in text.splitlines()]
         shown = everything_shown(text)[1].decode() + json.dumps(stored)
         assert SECRET[:4].lower() not in shown.lower()
         assert SECRET[-4:].lower() not in shown.lower()

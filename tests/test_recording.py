@@ -4,12 +4,15 @@ import json
 import os
 import shutil
 import stat
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from supervised import RUN, agent, recorded, run
+from supervised import PIPES, RUN, agent, recorded, run
 from support import FIXTURES, PRODUCT, ROOT, steps_of
+
+import lastsignal
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
@@ -141,10 +144,49 @@ def test_each_run_that_one_process_prints_gets_its_ending():
     assert [(row["run"], row["verdict"]) for row in found] == [("a", "survived"), ("b", "survived")]
 
 
-def test_an_existing_trace_is_kept():
-    Path("trace.jsonl").write_text("precious")
+def test_an_earlier_trace_is_set_aside():
+    run(agent(""))
+    before = Path("trace.jsonl").read_text()
     assert b"trace.1.jsonl" in run(agent("")).stderr
-    assert Path("trace.1.jsonl").read_text() == "precious"
+    assert Path("trace.1.jsonl").read_text() == before
+
+
+def test_a_file_that_is_no_trace_is_refused_as_one_and_the_agent_never_starts():
+    Path("trace.jsonl").write_text("precious")
+    done = run(agent("print('started')"))
+    assert (done.returncode, done.stdout, Path("trace.jsonl").read_text()) == (2, b"", "precious")
+
+
+def test_parallel_runs_with_one_id_each_leave_a_report():
+    command = agent("print('[tool_call] trace_id=same tool=a error=no'); sys.exit(1)")
+    command = [word for word in command if word not in ("-t", "trace.jsonl")]
+    children = [subprocess.Popen(command, **PIPES) for _ in range(8)]
+    assert [child.communicate() and child.returncode for child in children] == [1] * 8
+    assert len([path for path in Path("reports").glob("*.md") if path.stat().st_size]) == 8
+
+
+@pytest.mark.parametrize(("second", "cause"), [("tok_b_22", None), ("tok_a_11", "duplicate")])
+def test_stored_secrets_stay_different_or_equal(second, cause):
+    code = f"""
+        import json
+        for card in ("tok_a_11", "{second}"):
+            meta = {{"args": {{"card_token": card}}, "output": "ok"}}
+            print(json.dumps(dict(event="tool_call", tool="charge", status="ok", metadata=meta)))
+        print("[agent_end] status=ok output=Charged.")
+    """
+    run(agent(code))
+    assert recorded().cause == (cause and "duplicate_side_effect")
+    assert "tok_" not in Path("trace.jsonl").read_text()
+
+
+def test_a_secrets_tag_differs_from_run_to_run_so_that_no_guess_can_be_tested():
+    assert len({lastsignal.Scrubber({}).text("password=hunter22") for _ in range(9)}) == 9
+
+
+def test_a_password_that_is_a_word_renames_no_tool_and_hides_no_cause():
+    code = "print('[tool_call] tool=postgres_query error=\"timeout for postgres\"'); sys.exit(1)"
+    run(agent(code), env=os.environ | {"POSTGRES_PASSWORD": "postgres", "A_SECRET": "timeout"})
+    assert (recorded().tool, recorded().error[:22]) == ("postgres_query", "timeout for [redacted:")
 
 
 def test_a_trace_that_cannot_be_written_costs_one_warning():

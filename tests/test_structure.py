@@ -47,6 +47,10 @@ def test_the_tap_stands_alone_and_parses_as_old_python():
     assert ast.parse(SECTIONS["Tap"], feature_version=(3, 7)).body
 
 
+def test_an_old_python_can_get_as_far_as_the_message_that_it_is_too_old():
+    assert ast.parse(SOURCE, feature_version=(3, 8)).body
+
+
 def test_every_import_is_from_the_standard_library():
     modules = set()
     for node in ast.walk(ast.parse(SOURCE)):

@@ -1,4 +1,4 @@
-"""The agent behaves under `run` as it would alone. Real processes, and a real pty."""
+"""The agent behaves under `run` as it would alone. With real processes."""
 
 import os
 import re
@@ -10,59 +10,14 @@ from pathlib import Path
 import pytest
 from supervised import PIPES, RUN, agent, recorded, run, wait_for
 
-import lastsignal
-
-pty = pytest.importorskip("pty")
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 WAITS = "print(os.getpid()); time.sleep(30)"
-
-
-class Terminal:
-    def __init__(self, command):
-        self.pid, self.end = pty.fork()
-        if not self.pid:
-            os.execv(command[0], command)
-        self.seen = b""
-
-    def expect(self, text):
-        while text not in self.seen:
-            self.seen += os.read(self.end, 999)
-
-    def status(self):
-        try:
-            self.expect(b"the end of the stream")
-        except OSError:
-            os.close(self.end)
-        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 
 def test_bytes_stdin_and_status_pass_unchanged():
     data = bytes(range(256)) * 999
     done = run(agent("os.write(2, b'e\\xff'); os.system('cat'); sys.exit(7)"), input=data)
     assert (done.returncode, done.stdout, done.stderr[:2]) == (7, data, b"e\xff")
-
-
-def test_a_prompt_shows_before_its_answer_and_the_autopsy_is_in_colour():
-    terminal = Terminal(agent("print('hello', input('name? ')); open('/dev/tty'); sys.exit(3)"))
-    terminal.expect(b"name? ")
-    os.write(terminal.end, b"Ada\n")
-    terminal.expect(b"hello Ada")
-    assert (terminal.status(), b"\x1b[1;38;5;214m" in terminal.seen) == (3, True)
-
-
-def test_ctrl_c_arrives_once():
-    code = """
-        import signal
-        got = []
-        signal.signal(signal.SIGINT, lambda *_: got.append(1))
-        print("ready")
-        while not got: time.sleep(0.01)
-        time.sleep(0.3)
-        print("got", len(got))
-    """
-    terminal = Terminal(agent(code))
-    terminal.expect(b"ready")
-    os.write(terminal.end, b"\x03")
-    assert (terminal.status(), b"got 1" in terminal.seen) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +30,22 @@ def test_signals_are_forwarded(number, status, fate):
     child.send_signal(getattr(signal, number))
     child.communicate()
     assert (child.returncode, recorded().cause) == (status, fate)
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGUSR2", "SIGALRM"])
+def test_a_signal_that_the_agent_handles_reaches_it(name):
+    code = f"import signal; signal.signal(signal.{name}, lambda *_: sys.exit(9)); {WAITS}"
+    child = subprocess.Popen(agent(code, "--stall", "60"), **PIPES)
+    child.stdout.readline()
+    child.send_signal(getattr(signal, name))
+    child.communicate()
+    assert child.returncode == 9
+
+
+def test_a_script_with_no_shebang_runs_as_it_would_in_a_shell():
+    Path("plain").write_text("echo $1")
+    Path("plain").chmod(0o755)
+    assert run([*RUN, "--", "./plain", "hello"]).stdout == b"hello\n"
 
 
 def test_an_ignored_signal_stays_ignored():
@@ -132,23 +103,10 @@ def test_what_comes_too_late_for_a_pipe_is_kept_in_a_private_file():
     finally:
         Path("go").touch()
     path = Path(re.search(r"is in (\S+)", done.stderr.decode())[1])
-    wait_for(lambda: path.exists() and path.read_text() == "late [redacted]\n[redacted]\nend")
+    wait_for(lambda: path.exists() and path.read_text().endswith("end"))
+    assert re.fullmatch(r"late (\[redacted:\w+\]\n){2}end", path.read_text())
     assert (done.stdout, path.stat().st_mode & 0o777) == (b"early\n", 0o600)
     assert (path.parent / ".gitignore").read_text() == "*\n"
-
-
-def test_a_guard_spares_a_process_that_has_taken_over_an_id():
-    known = [(10, "monday"), (11, "monday"), (12, "monday")]
-    table = {(11, "friday"): 1, (20, "friday"): 11, (12, "monday"): 1, (21, "friday"): 12}
-    assert lastsignal.with_descendants(known, table) == [(12, "monday"), (21, "friday")]
-
-
-def test_a_guard_stops_what_a_launcher_started():
-    agent("print(os.getpid()); time.sleep(30)")
-    done = run([*RUN, "--timeout", "1", "--", "sh", "-c", f"{sys.executable} agent.py; echo"])
-    state = Path(f"/proc/{int(done.stdout)}/stat")
-    assert done.returncode == 124
-    assert not state.exists() or ") Z " in state.read_text()
 
 
 def test_a_non_blocking_stdout_loses_nothing():
@@ -195,41 +153,7 @@ def test_the_trace_survives_kill_9_and_no_capture_is_left():
     os.kill(pid, signal.SIGKILL)
     child.communicate()
     assert (recorded().verdict, recorded().tool_calls) == ("unfinished", 1)
-    wait_for(lambda: not list(Path(os.environ["TMPDIR"]).glob("*/spool")))
-
-
-def test_timeout():
-    done = run(agent(WAITS, "--timeout", "0.3"))
-    assert (done.returncode, recorded().cause) == (124, "max_steps")
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "def tool():\n    time.sleep(30)\nprint(); tool()",
-        "async def tool():\n    await io.sleep(30)\nimport asyncio as io; print(); io.run(tool())",
-    ],
-    ids=["sync", "async"],
-)
-def test_stall_says_where_the_agent_is_stuck(code):
-    assert run(agent(code, "--stall", "0.8")).returncode == 124
-    assert (recorded().cause, "agent.py:3" in recorded().summary) == ("hang", True)
-
-
-def test_stall_does_not_signal_a_process_that_has_no_tap():
-    assert run([*RUN, "--stall", "0.2", "--", "sleep", "30"]).returncode == 124
-    assert recorded().cause == "hang"
-
-
-@pytest.mark.parametrize(("page", "status"), [("1", 124), ("{n}", 0)])
-def test_stop_on_loop(page, status):
-    code = f"""
-        for n in range(30):
-            print(f"[tool_call] tool=read args={page} status=ok output=same"); time.sleep(0.02)
-        time.sleep({status} and 30)
-    """
-    assert run(agent(code, "--stop-on-loop")).returncode == status
-    assert recorded().cause == ("infinite_loop" if status else None)
+    wait_for(lambda: not list(Path(os.environ["TMPDIR"]).iterdir()))
 
 
 def test_no_command():

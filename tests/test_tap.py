@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -86,7 +87,7 @@ def test_another_service_on_a_models_path_is_not_recorded():
     code = CLIENT + "    urllib.request.urlopen(sys.argv[1] + '/survey/responses', b'{}').read()"
     with serving(lambda *_: (200, {}, {"error": "closed"})) as url:
         run([*agent(code), url])
-    assert (recorded().verdict, recorded().steps) == ("survived", 2)
+    assert (recorded().verdict, recorded().steps) == ("unknown", 2)
 
 
 def test_a_reply_that_is_still_streaming_is_no_stall():
@@ -119,8 +120,37 @@ def test_it_never_raises_into_the_agent():
     [(["--no-tap"], [], "was off"), ([], ["-I"], "did not load"), ([], [], "saw no model call")],
 )
 def test_when_nothing_is_recorded_it_says_why(flags, python, why):
-    run([*RUN, *flags, "--", sys.executable, *python, "-c", "pass"])
-    assert why in recorded().notes[0]
+    done = run([*RUN, "--strict", *flags, "--", sys.executable, *python, "-c", "pass"])
+    assert (done.returncode, done.stderr.count(b"\n"), os.listdir()) == (1, 1, ["trace.jsonl"])
+    assert (recorded().verdict, why in done.stderr.decode()) == ("unknown", True)
+
+
+def test_both_of_two_nested_runs_record_the_call():
+    inner = agent(CLIENT + "    ask(history).read()")
+    inner[inner.index("trace.jsonl")] = "inner.jsonl"
+    with serving(lambda *_: (200, {}, SAID)) as url:
+        assert run([*RUN, "--", *inner, url]).returncode == 0
+    for path in ("inner.jsonl", "trace.jsonl"):
+        assert [step[2] for step in steps_of(path)[1:-1]] == ["Count", "Hello"]
+
+
+def test_a_model_that_never_answers_is_named():
+    released = threading.Event()
+    with serving(lambda *_: (released.wait(30), (200, {}, SAID))[1]) as url:
+        run([*agent(CLIENT + "    ask(history)", "--stall", "2"), url])
+        released.set()
+    assert recorded().summary.startswith("The model call never returned")
+    assert "in ask() at agent.py" in recorded().summary
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
+@pytest.mark.parametrize("user", [None, 65534])
+def test_node_starts_after_the_run_has_ended_and_as_another_user(user):
+    if user and (os.geteuid() or shutil.which("node").startswith("/root")):
+        pytest.skip("needs root, and a Node that anyone may run")
+    environ = json.loads(run(agent("import json; print(json.dumps({**os.environ}))")).stdout)
+    done = run(["node", "-p", "6 * 7"], env=environ, user=user, cwd="/")
+    assert (done.stdout, os.listdir(os.environ["TMPDIR"])) == (b"42\n", [])
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="needs Node")

@@ -8,6 +8,7 @@ import pytest
 from scripted_model import ANSWER, answer
 from servers import serving
 from supervised import RUN, recorded, run
+from support import PRODUCT
 
 AGENTS = sorted((Path(__file__).parent / "agents").glob("with_*"))
 FATES = {
@@ -57,3 +58,8 @@ urllib.request.urlopen(sys.argv[1] + "/healthy/v1/chat/completions", body).read(
     with serving(answer) as url:
         run([*RUN, "--", os.environ["LASTSIGNAL_OLD_PYTHON"], "-c", agent, url])
     assert (recorded().tool_calls, recorded().cause) == (1, "crash")
+
+
+def test_an_older_python_is_told_which_version_is_needed():
+    done = run([os.environ["LASTSIGNAL_OLD_PYTHON"], PRODUCT[1], "--no-ai"])
+    assert (done.returncode, done.stderr[:36]) == (2, b"lastsignal: needs Python 3.10 or new")
