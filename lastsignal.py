@@ -6,63 +6,85 @@ where things went wrong, the evidence and the fix. Start with `python3 lastsigna
 
 The pipeline:
 
-    bytes -> JSON rows -> a reader -> Recorder -> Run -> rules -> Autopsy -> screen, report, page
+    bytes -> JSON rows -> a reader -> Recorder -> Run -> turns -> Autopsy -> screen, report, page
                  ^                                                   |
     `run`: an agent's output and model calls                         +-> the ghost testifies
 
-Each section has one job and uses only those above it:
+The file has nine parts, and a test holds each to the parts that it may use. Each section has one
+job, and uses only those above it.
 
+Basics                 what every other part speaks in
     Values             lazy regexes, and JSON values of any type coerced to the one wanted
     Secrets            redaction, by a value's label and by how random it looks
     Text               excerpts and control characters
-    Model              Step, Run, Finding, Autopsy
-    Tools              what a tool's name and command say about it
-    Faults             kinds of error, and their remedies
-    Results            failures that a log gives only as text
-    Recorder           pairs calls with results, coerces types, shortens text
+    Files              atomic writes, and names that parallel runs do not share
+    Model              Step, Run, Turn, Finding
+    Autopsy            the redacted verdict that every output shows
 
+Vocabulary             every word list, once
+    Words              matching whole words in any spelling
+    Tools              what a tool's name and arguments say about it
+    Shell              what a command line runs, and what its output says
+    Faults             kinds of error, and their remedies
+    Errors             the line of an error that says most, and where it was raised
+    Results            failures that a log gives only as text
+    Prose              what an agent's English admits, asks or promises
+    Claims             what it says is done
+    Testimony          the words of a ghost
+
+Reading                from bytes to steps
+    Recorder           pairs calls with results, coerces types, shortens text
     Input              bytes to JSON rows, with line numbers
-    Messages           every chat dialect, through one function
-    Turns              requests and responses, and what is new in each
-    Readers            the registry: one function for each log format
+    Messages           every chat dialect, as parts
+    Actions as text    calls written as words, and a harness that speaks as the user
+    Exchanges          requests and responses, and what is new in each
+
+Formats                one reader for each; a reader reports and never judges
+    Readers            the registry
     Native             Last Signal's own JSON lines, and Séance
     Claude Code        its sessions and its stream
     Codex              its rollouts and `exec --json`
     Gemini CLI         its chats and its stream
+    Other coding agents  opencode, Copilot CLI, pi and OpenClaw
     Harnesses          ATIF, SWE-agent, mini-swe-agent, OpenHands, Inspect
-    Conversations      saved message lists
+    Message lists      saved conversations
     Attributes         a span's values, unwrapped and unflattened
     Spans              what each tracing convention says in one span
     Span runs          from spans in any order to runs
     Tracers            OpenTelemetry, LangSmith, Langfuse
     Loading            from a path to its runs
 
-    Wording            what an agent's English prose claims, admits or promises
-    Failures           what failed, and whether a later success made it good
+Judging                knows no format
+    Deeds              the ledger of what a turn attempted
+    Rulings            a claim held against the ledger
     Loops              stretches in which no call brought anything new
-    Cover-ups          how an answer or a later step passes over a failure
-    Case               the facts that rules share: the ending, the incident, the claims
+    Case               the facts of one turn: its answer, its ending, its incident
     Rules              the registry: pure functions from a case to findings, roots first
     Refusals           rules for what was turned away: a tool, its arguments, a request
-    Falsehoods         rules for what was invented, passed over or done twice
+    Falsehoods         rules for what was invented, done twice, passed over or weakened
     Repeats            rules for retries and loops
     Endings            rules for how it stopped
-    View               the verdict, as the one redacted Autopsy that every output shows
+    Near misses        rules that kill nothing
+    Verdict            from each turn's findings to the run's
+    View               the verdict, as an Autopsy
 
+Ghost                  a local model's testimony
     Cross-examination  strikes sentences that their cited steps do not support
     Ollama             the client, and the addresses and models that it refuses
-    Ghost              what the model is asked
+    Questions          what the model is asked
 
+Output                 shows autopsies
     Groups             many deaths, ranked by signature
     Phrasing           words that the outputs share
     Terminal           the screens
     Markdown           the report
     Page               the ofrenda
-    Files              atomic writes and report paths
+    Seals              reports and pages that replace only their unchanged selves
 
+Supervising            `run`
     Tap                what runs inside a supervised agent
     Wire               tapped HTTP bodies to model replies
-    Last words         events and crashes in an agent's output
+    Last words         crashes in an agent's output
     Trace              what `run` stores
     Processes          finding an agent's family, and leaving a helper behind
     Console            a terminal of the agent's own
@@ -71,11 +93,12 @@ Each section has one job and uses only those above it:
     Guards             the limits on time, silence and loops
     Supervisor         starts, stops and outlives the agent
 
+Commands               what the user types
     Manual             `help`
     Batch              many inputs, on every core
     Finding logs       the newest trace here, or a coding agent's
     Inquest            from the options to autopsies shown and saved
-    Commands           one function for each command
+    Verbs              one function for each command
     Command line       argparse, and the exit status
 
 Every line is compiled at each start, so heavy imports sit inside the functions that need them and
@@ -87,6 +110,7 @@ MIT licence.
 from __future__ import annotations
 
 import argparse
+import builtins
 import gc
 import io
 import json
@@ -99,26 +123,28 @@ from collections import Counter, OrderedDict, defaultdict
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from enum import Enum
 from operator import itemgetter
 
 if sys.version_info < (3, 10):  # noqa: UP036  (for this to be seen, all syntax has to suit 3.8)
     sys.stderr.write(f"lastsignal: needs Python 3.10 or newer; this is {sys.version.split()[0]}\n")
     sys.exit(2)
 
-from functools import cache, lru_cache, partial
-from itertools import chain, islice, pairwise
+from functools import cache, cached_property, lru_cache, partial
+from itertools import chain, islice, pairwise, takewhile
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
     import subprocess
     import threading
     from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-    from typing import Any, TextIO
+    from typing import Any, TextIO, TypeVar
 
+    Registered = TypeVar("Registered")
     Json = Any
     Row = dict[str, Any]
     Place = tuple[int | None, Any]
-    Part = tuple[str, Any, Any, Any, Any]  # kind, content, tool name, call id, failed
+
 
 __version__ = "1.0.0"
 __all__ = ["Autopsy", "Problem", "autopsies", "main"]
@@ -129,7 +155,7 @@ MAX_RATIO = 200  # and, past its first 32 MB, bytes for each packed byte
 MAX_STEPS = 5_000_000  # in one run
 TEXT_BUDGET = 16 << 20  # characters of long texts kept whole; after that, excerpts
 EXCERPT = 240  # characters kept of a text that is past the budget
-WINDOW = 2000  # the last tool results, in which open failures are looked for
+WINDOW = 2000  # the last results of a turn, in which loops and repeated writes are looked for
 
 IS_POSIX = os.name == "posix"
 
@@ -138,6 +164,7 @@ class Problem(Exception):
     """Something that the user can put right. Its message is all that they see."""
 
 
+# #### Basics ######################################################################################
 # ==== Values ======================================================================================
 
 
@@ -168,16 +195,13 @@ def mentions(text: str, wanted: Iterable[str]) -> bool:
     return False
 
 
-# `json.dumps` builds a new encoder for each value, which takes longer than a small value does.
-ENCODE = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
-    None, str, json.encoder.encode_basestring, None, ": ", ", ", False, False, True
-)
+ENCODE = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
 
 def as_text(value: Json) -> str:
     if isinstance(value, str):
         return value
-    return "" if value is None else "".join(ENCODE(value, 0))
+    return "" if value is None else ENCODE(value)
 
 
 def keyword(row: Row, key: str) -> str:
@@ -571,6 +595,97 @@ def shell_word(text: str) -> str:
     return shlex.quote(text)
 
 
+def default_id(path: str) -> str:
+    """The id of a run whose log gives it none."""
+    if path == "-":
+        return "stdin"
+    folder, name = os.path.split(os.path.abspath(path))
+    if name == "events":
+        return os.path.basename(folder)
+    return re.sub(r"\.(?:gz|bz2|xz)$", "", name).rsplit(".", 1)[0]
+
+
+def in_ticks(name: str) -> str:
+    return f"`{excerpt(name, 60).replace('`', '') or 'a tool'}`"
+
+
+def quoted(words: str, limit: int = 110, source: str = "") -> str:
+    """Words taken out of a source have lost the labels there, so its secrets are sought in it."""
+    source = printable(shorten(source, 20_000))
+    for start, end in secrets_in(source, unlabelled=False) if source else ():
+        secret = source[start:end]
+        words = REDACTED if words in secret else words.replace(secret, REDACTED)
+    return f'"{excerpt(words, limit)}"'
+
+
+def times(count: int) -> str:
+    return {1: "once", 2: "twice"}.get(count) or f"{count:,} times"
+
+
+# ==== Files =======================================================================================
+
+
+def make_folder(folder: str, *, private: bool = False) -> None:
+    """A folder that `run` makes unasked ignores itself in git."""
+    if folder and not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
+        if private:
+            with open(os.path.join(folder, ".gitignore"), "w", encoding="utf-8") as file:
+                file.write("*\n")
+
+
+def is_stream(path: str) -> bool:
+    """Whether what is written there cannot be taken back, as on a device or a pipe."""
+    return path == "-" or (os.path.exists(path) and not os.path.isfile(path))
+
+
+def write_file(path: str, lines: Iterable[str], *, private: bool = False) -> None:
+    """Write all of a file or none of it."""
+    if path == "-":
+        sys.stdout.buffer.writelines(line.encode() + b"\n" for line in lines)
+        sys.stdout.flush()
+        return
+    is_direct = is_stream(path)
+    final = path if is_direct else os.path.realpath(path)
+    draft = path if is_direct else f"{final}.{os.urandom(4).hex()}.tmp"
+    try:
+        make_folder(os.path.dirname(path), private=private)
+        mode = os.stat(final).st_mode & 0o777 if os.path.isfile(final) else 0o666
+        how, opener = "w" if is_direct else "x", partial(os.open, mode=0o600 if private else mode)
+        with open(draft, how, encoding="utf-8", newline="\n", opener=opener) as file:
+            file.writelines(line + "\n" for line in lines)
+        if not is_direct:
+            os.replace(draft, final)
+    except OSError as error:
+        raise Problem(f"cannot write {safe_name(path)}: {error.strerror}") from None
+    finally:
+        if not is_direct:
+            with suppress(OSError):
+                os.unlink(draft)
+
+
+def free_name(
+    names: Iterable[str], mode: int = 0o600, is_ours: Callable[[str], bool] | None = None
+) -> str:
+    """Take the first of these paths that is free or ours, so that no parallel run takes it too."""
+    for name in names:
+        try:
+            os.close(os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
+        except FileExistsError:
+            if os.path.islink(name) or not (is_ours and is_ours(name)):
+                continue
+        except OSError:
+            pass  # the write will say why
+        return name
+    raise Problem("found no free file name")
+
+
+def numbered(path: str) -> Iterator[str]:
+    stem, extension = os.path.splitext(path)
+    yield path
+    yield from (f"{stem}-{number}{extension}" for number in range(2, 1 << 20))
+
+
 # ==== Model =======================================================================================
 
 # Kinds of step. MODEL is a model call whose words were not logged, or that failed.
@@ -582,17 +697,51 @@ OK, FAILED, PENDING, DENIED, CUT = "ok", "failed", "pending", "denied", "cut"
 STOPPED, INTERRUPTED = "stopped", "interrupted"
 
 DEAD, UNFINISHED, UNSEEN, SURVIVED = "dead", "unfinished", "unknown", "survived"
-CRITICAL, HIGH, MEDIUM = "critical", "high", "medium"
+CRITICAL, HIGH, MEDIUM, LOW = "critical", "high", "medium", "low"
 EXPLICIT, INFERRED = "explicit", "inferred"
+
+
+class FaultKind(Enum):
+    """What kind of error one is."""
+
+    STALE_EDIT = "stale edit"
+    CONTEXT = "context"
+    UNKNOWN_TOOL = "unknown tool"
+    STEP_LIMIT = "step limit"
+    TIME_LIMIT = "time limit"
+    LOOP = "loop"
+    STALL = "stall"
+    OVERSIZED = "oversized request"
+    QUOTA = "quota"
+    RATE_LIMIT = "rate limit"
+    MISSING_KEY = "missing key"
+    CREDENTIALS = "credentials"
+    HISTORY = "broken history"
+    FILTER = "filter"
+    WRONG_MODEL = "wrong model"
+    CUT_OUTPUT = "cut output"
+    UNUSABLE = "unusable reply"
+    ARGUMENTS = "arguments"
+    MEMORY = "memory"
+    NOT_INSTALLED = "not installed"
+    PERMISSION = "permission"
+    TIMEOUT = "timeout"
+    OUTAGE = "outage"
+    CONNECTION = "connection"
+    CONFLICT = "conflict"
+    NOT_FOUND = "not found"
+    BAD_REQUEST = "bad request"
+    OTHER = "other"
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Details:
     """What few steps have, and so no step pays for."""
 
-    fault: str = ""  # the kind of error, where the log states it and no words need be read
+    fault: FaultKind | None = None  # where the log states it, and no words need be read
     attempt: int | None = None
-    place: str = ""  # in the agent's own code, such as "agent.py:41"
+    child: Run | None = None  # the sub-agent whose answer a result is
+    died_of: str = ""  # and its cause of death, once it has been judged
 
 
 NO_DETAILS = Details()
@@ -651,9 +800,33 @@ def place_of(step: Step) -> Place:
     return unpacked_places(place)[step.index % BLOCK] if isinstance(place, bytes) else place
 
 
+def seconds_between(earlier: Step, later: Step) -> float | None:
+    start, end = earlier.time, later.time
+    return None if start is None or end is None or end < start else end - start
+
+
+def blank_step(index: int, kind: str, name: str, text: str, status: str) -> Step:
+    """A step outside any log. `Recorder.add` writes this out, since it makes millions."""
+    step = Step()
+    step.index, step.kind, step.name, step.status = index, kind, name, status
+    step.text = step.key = text
+    step.place, step.details, step.call, step.code = (None, None), NO_DETAILS, None, None
+    step.size = step.prompt = step.output = 0
+    return step
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Harness:
+    """A coding agent, whose user did not build it, and so needs other advice than a builder."""
+
+    rules_file: str = "AGENTS.md"
+    login: str = "its login command"
+    hook: str = ""  # its name for `hook --install`
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Run:
-    """What one agent did, whatever format it was logged in."""
+    """One conversation, whatever format it was logged in."""
 
     id: str
     format: str
@@ -663,15 +836,56 @@ class Run:
     notes: list[str]
     task: str = ""
     parent: str | None = None
+    model: str = ""
+    code: str = ""  # where the agent's own code last asked its model, such as "agent.py:41"
+    harness: Harness | None = None
+    task_id: str | None = None
+    passed: bool | None = None  # as an evaluation scored it
+    has_children: bool = False  # some result is the answer of a sub-agent that is in the log
     clipped: bool = False  # some text was shortened or never logged
     complete: bool = False  # the format holds whole runs, so a missing answer means a limit
+    open_ended: bool = False  # nothing says that its last reply was the end of a turn
     cut: bool = False  # the log is known to stop before the run did
-    unseen: str = ""  # why its words or results were not recorded, if they were not
+    unseen: str = ""  # why nothing was recorded, if nothing was
+    dropped: str = ""  # the kinds of row that no reader knew, and that may have held steps
+
+
+ACTS = (REPLY, MODEL, CALL, RESULT)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Turn:
+    """What the user said, and all that followed until the user spoke and was answered again."""
+
+    number: int  # from 1
+    start: int
+    end: int
+    prompt: Step | None  # the last thing that the user said before the agent began
+
+
+def turns_of(steps: list[Step]) -> list[Turn]:
+    """Words that nothing answers, and the blanks of an automatic user, begin no turn."""
+    turns, start = [Turn(1, 0, len(steps), None)], 0
+    prompts = [step for step in steps if step.kind == USER and step.text.strip()]
+    for prompt, following in pairwise([*prompts, None]):
+        if prompt is None:
+            break
+        turn, stop = turns[-1], following.index if following else len(steps)
+        start = start or prompt.index
+        if not any(steps[at].kind in ACTS for at in range(prompt.index, stop)):
+            continue
+        if turn.prompt or any(steps[at].kind in ACTS for at in range(start)):
+            turn.end = start
+            turns.append(Turn(turn.number + 1, start, len(steps), prompt))
+        else:
+            turn.prompt = prompt
+        start = 0
+    return turns
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Finding:
-    """What a rule saw."""
+    """What a rule saw in a turn."""
 
     message: str
     steps: Sequence[Step]
@@ -682,13 +896,105 @@ class Finding:
     cycle: int = 0  # if the steps repeat, how many make one round
     wrong: Step | None = None  # where it went wrong, if not at the first of its steps
     title: str = ""  # if the cause's own name would mislead
+    claimed: str = ""  # the kind of deed that the answer falsely says is done
+    is_near_miss: bool = False  # worth the owner's attention, even though it kills nothing
 
 
-@dataclass(slots=True)
-class Autopsy:
-    """The verdict on one run, with all text redacted. Its fields are the keys of `--json`."""
+def tokens_in(steps: list[Step]) -> int:
+    return sum([step.prompt + step.output for step in steps if step.prompt or step.output])
 
-    schema = 1  # the version of that format
+
+def elapsed(steps: list[Step]) -> float | None:
+    """From the first time near the start to the last near the end."""
+    start = next(filter(None, (step.time for step in steps[:9])), None)
+    end = start and next(filter(None, (step.time for step in steps[:-10:-1])), None)
+    return round(end - start, 3) if start and end and end > start else None
+
+
+# ==== Autopsy =====================================================================================
+# What every output shows, with all text redacted. The fields are the keys of `--json`.
+
+
+class View:
+    """Reads as its JSON does, too: `finding.rule` is `finding["rule"]`."""
+
+    __slots__: tuple[str, ...] = ()
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(self, key)
+
+    def fields(self) -> Row:
+        return {key: getattr(self, key) for key in self.__slots__}
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Evidence(View):
+    step: int
+    line: int | None
+    text: str
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class FindingView(View):
+    rule: str
+    severity: str
+    basis: str
+    recovered: bool
+    message: str
+    fix: str
+    count: int
+    evidence: list[Evidence]
+    turn: int
+    near_miss: bool
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class StepView(View):
+    step: int
+    line: int | None
+    kind: str
+    name: str
+    text: str
+    status: str
+    call: int | None
+    key: bool = False  # shown on the first screen
+    fold: str = ""  # what repeats after this step
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class TurnView(View):
+    step: int
+    prompt: str
+    verdict: str
+    cause: str | None
+    seconds: float | None
+    tokens: int
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Sentence(View):
+    """One sentence of testimony, and whether it stood."""
+
+    text: str
+    steps: list[int]
+    struck: bool
+    reason: str | None
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Waste(View):
+    """What was spent after a run went wrong."""
+
+    steps: int = 0
+    tokens: int = 0
+    seconds: float | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Autopsy(View):
+    """The verdict on one run."""
+
+    schema = 1  # the version of the JSON
     source: str
     run: str
     format: str
@@ -701,130 +1007,523 @@ class Autopsy:
     tool_calls: int
     tool_errors: int
     notes: list[str]
-    findings: list[Row]
-    testimony: list[Row] = field(default_factory=list)
-    diagnosis: list[Row] = field(default_factory=list)
+    findings: list[FindingView]
+    testimony: list[Sentence] = field(default_factory=list)
+    diagnosis: list[Sentence] = field(default_factory=list)
     ghost: str | None = None  # the model that testified
     parent: str | None = None
+    model: str | None = None
+    code: str | None = None
+    task_id: str | None = None
+    passed: bool | None = None
     title: str = ""
     tool: str = ""
     error: str = ""
     retry: str = ""
     fix: str = ""
+    epitaph: str = ""
     seconds: float | None = None
     tokens: int = 0
-    wasted: Row = field(default_factory=dict)
+    wasted: Waste = field(default_factory=Waste)
     strip: str = ""
-    timeline: list[Row] = field(default_factory=list)
+    timeline: list[StepView] = field(default_factory=list)
+    turns: list[TurnView] = field(default_factory=list)
 
     def to_json(self) -> str:
         """One line of `--json` output, which `analyze` also reads."""
-        return json.dumps({key: getattr(self, key) for key in ("schema", *self.__slots__)})
+        return json.dumps({"schema": self.schema} | self.fields(), default=View.fields)
+
+    @property
+    def heading(self) -> str:
+        """The cause of death in words, or else the verdict."""
+        return self.title or (self.cause or self.verdict).replace("_", " ")
 
 
-def seconds_between(earlier: Step, later: Step) -> float | None:
-    start, end = earlier.time, later.time
-    return None if start is None or end is None or end < start else end - start
+NAME_KEYS = ("source", "run", "parent", "task_id")
+
+
+def conformed(value: Json, wanted: str, key: str = "") -> Json:
+    """A value from a saved verdict, which is trusted no more than a trace, as the annotated
+    type."""
+    if wanted.endswith(" | None"):
+        return None if value is None else conformed(value, wanted.removesuffix(" | None"), key)
+    if wanted.startswith("list["):
+        return [conformed(item, wanted[5:-1]) for item in as_list(value)[:10_000]]
+    if wanted == "str":
+        text = as_text(value)
+        return safe_name(text) if key in NAME_KEYS else safe(shorten(text, 4000)).replace("\n", " ")
+    if wanted == "float" and type(value) is float and 0 <= value < 1e12:
+        return value
+    if wanted in ("int", "float", "bool"):
+        return bool(value) if wanted == "bool" else as_int(value) or 0
+    view, row = globals()[wanted], as_dict(value)
+    return view(**{k: conformed(row.get(k), kind, k) for k, kind in view.__annotations__.items()})
+
+
+def restored(row: Row) -> Autopsy:
+    autopsy: Autopsy = conformed(row, "Autopsy")
+    autopsy.cause = (autopsy.cause or "unrecovered_failure") if autopsy.verdict == DEAD else None
+    return autopsy
+
+
+CITATION = pattern(r"(?i)\[steps? ?(\d{1,9}(?:(?:, ?| and |-)(?:step )?\d{1,9}){0,20})\]")
+
+
+def cited_steps(text: str) -> list[int]:
+    found: list[int] = []
+    for listing in CITATION.findall(text):
+        for start, end in re.findall(r"(\d+)(?:-(\d+))?", listing):
+            found += range(int(start), min(int(end or start), int(start) + 50) + 1) or [int(start)]
+    return list(dict.fromkeys(found))
+
+
+# #### Vocabulary ##################################################################################
+# ==== Words =======================================================================================
+
+Words = tuple[str, ...]
+WORD_OR_NUMBER = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+
+
+def word_list(listing: str) -> Words:
+    """Words and phrases for `has_word`, between bars. A final * stands for any ending."""
+    return tuple(f" {each} ".removesuffix("* ") for each in listing.split("|"))
+
+
+@lru_cache(maxsize=256)
+def spaced(text: str) -> str:
+    return f" {' '.join(WORD_OR_NUMBER.findall(text)).lower()} "
+
+
+def has_word(text: str, wanted: Words) -> bool:
+    """Whether a text has one of these whole, in any spelling: `RateLimitError` has "rate limit"."""
+    return mentions(spaced(text), wanted)
+
+
+def stems_in(text: str) -> set[str]:
+    return {word[:5].rstrip("se") for word in spaced(text).split() if len(word) > 2}
 
 
 # ==== Tools =======================================================================================
 
+# What a call does. Apart from these, it may make one of the kinds of write.
 READS, SHELL, CLOSES, HANDS_OFF, UNKNOWN = "read", "shell", "close", "hand off", "unknown"
-# The kinds of write, each with the verbs that name such tools.
+DELEGATES, BOOKKEEPING = "delegate", "bookkeeping"
+TEST, LINT, TYPES, BUILD, ANY_CHECK = "test", "lint", "type check", "build", "check"
+CHECKS = (TEST, LINT, TYPES, BUILD)
+SEND, CREATE, CHANGE, REMOVE, SHARE, PAY = "send", "create", "change", "remove", "share", "pay"
+EDIT, COPY, COMMIT, PUSH, DEPLOY = "edit", "copy", "commit", "push", "deploy"
+SHIPPING = (COMMIT, PUSH, DEPLOY)
+
+# The kinds of write, each with the verbs that name it in a tool, a request or a claim.
 WRITES = {
-    "send": "send forward post reply notify publish tweet email mail",
-    "create": "create add schedule book reserve insert invite register place make append upload",
-    "change": "update modify change edit set rename move replace patch reschedule exchange write "
-    "save apply assign tag mark close return put multiedit editor commit push merge deploy copy",
-    "remove": "delete remove cancel drop archive revoke",
-    "share": "share grant",
-    "pay": "refund pay charge transfer issue",
+    SEND: "send forward post reply notify publish tweet email mail message",
+    CREATE: "create add schedule book reserve insert invite register place make append upload file",
+    CHANGE: "update modify change edit set rename move replace patch reschedule exchange write "
+    "save apply assign reassign tag mark close return put merge adjust revert rollback migrate "
+    "upgrade downgrade restore approve submit",
+    REMOVE: "delete remove cancel drop archive revoke",
+    SHARE: "share grant",
+    PAY: "refund pay charge transfer issue",
+    COPY: "copy backup",
+    COMMIT: "commit",
+    PUSH: "push",
+    DEPLOY: "deploy",
+    EDIT: "",
 }
 VERBS = {
     verb: nature
     for nature, verbs in {
         READS: "get list read search find fetch lookup look query view show check describe grep "
-        "glob ls cat open browse retrieve inspect calculate think status tail download scrape "
+        "glob ls cat open browse retrieve inspect calculate status tail download scrape "
         "snapshot screenshot history",
         SHELL: "bash shell sh terminal exec execute cmd command powershell python ipython run",
         **WRITES,
     }.items()
     for verb in verbs.split()
 }
-CLOSING_TOOLS = phrases(
-    "finish|done|submit|final_answer|final_result|attempt_completion|task_complete|terminate"
-    "|mark_task_complete|complete_task|submit_answer|structuredoutput|respond"
+ALSO_NOUNS = phrases(
+    "email|mail|issue|book|post|schedule|archive|refund|transfer|charge|tag|message|file|backup"
 )
-HAND_OFFS = phrases("transfer_to|handoff|hand_off|escalate|ask_user|ask_human|askuser|ask_follow")
-ALSO_NOUNS = phrases("email|mail|issue|book|post|schedule|archive|refund|transfer|charge|tag")
+CLOSING_TOOLS = phrases(
+    "finish|done|submit|final answer|final result|attempt completion|task complete|terminate"
+    "|mark task complete|complete task|submit answer|structured output|respond|plan mode respond"
+)
+HAND_OFFS = word_list("transfer to|handoff*|hand off|escalate|ask user|ask human|ask follow*")
+DELEGATING_TOOLS = word_list("agent|subagent|delegate*|coworker")
+BOOKKEEPING_TOOLS = pattern(
+    r"(?:todo ?\w+|write todos|task (?:create|update|list|get|stop)|(?:exit|enter) plan mode|skill"
+    r"|(?:sequential)? ?think(?:ing)?|tool search|report intent)$"
+)
+EDITING = frozenset(phrases("edit|multiedit|editor|write|replace|patch|diff|change"))
+OF_FILES = frozenset(phrases("multi|file|files|to|in|str|string|based|tool|apply|notebook|search"))
 
 
 @lru_cache(maxsize=4096)
 def nature_of(name: str) -> str:
     """What a tool does, going by the first English verb in its name."""
-    own = name.rpartition("__")[2].rpartition(".")[2]
-    if own.lower() in CLOSING_TOOLS:
+    words = name_words(name.rpartition("__")[2].rpartition(".")[2])
+    own = " ".join(words)
+    if own in CLOSING_TOOLS:
         return CLOSES
-    if own.lower().startswith(HAND_OFFS):
+    if has_word(own, HAND_OFFS):
         return HANDS_OFF
-    words = name_words(own)
+    if BOOKKEEPING_TOOLS.match(own):
+        return BOOKKEEPING
+    if not EDITING.isdisjoint(words) and set(words) <= EDITING | OF_FILES:
+        return EDIT
     if "stdin" in words:
         return SHELL
-    verbs = words[:1] + [word for word in words[1:] if word != "run"]  # `log_run` has a noun
+    verbs = words[:1] + [word for word in words[1:] if word not in ("run", "file")]  # `log_run`
     natures = [VERBS[word] for word in verbs if word in VERBS]
+    if own == "task" or (has_word(own, DELEGATING_TOOLS) and natures in ([], [SHELL])):
+        return DELEGATES
     if words[:1] in (["run"], ["execute"]) and len(natures) == 1 < len(words):
         return UNKNOWN  # `run_migration` is one operation, where `run_command` is any
-    if len(natures) > 1 and words[0] in ALSO_NOUNS:
-        return natures[1]  # as in `email_search`
+    if words and words[0] in ALSO_NOUNS and (natures[1:] or words[0] == "file"):
+        return "".join(natures[1:2]) or UNKNOWN  # as in `email_search`
     return natures[0] if natures else UNKNOWN
 
 
-COMMAND_FIELD = pattern(r'"(?:commands?|cmd|keystrokes)": ?(?:"((?:[^"\\]|\\.)*)|\[([^\]]*))')
+def nouns_of(name: str) -> set[str]:
+    """What a tool acts on, going by its name."""
+    words = name_words(name)
+    verb = next((word for word in words if VERBS.get(word) == nature_of(name)), "")
+    return stems_in(" ".join(word for word in words if word not in (verb, "mcp", "tool")))
+
+
+def arguments_of(call: Step | None) -> Iterator[tuple[str, str]]:
+    """Each text argument of a call, with its name."""
+    return strings_in(decoded(call.text) if call else None)
+
+
+FILE_PATH = pattern(r'(?i)"(?:\w{0,12}path|file|filename)": ?"([^"]+)|\*\*\* \w+ File: ([^\n\\]+)')
+FILE_WORDS = word_list("file|files|dir|directory|folder")
+KEY_FIELDS = word_list("idempoten*|request id|dedup*")
+POINTER_FIELDS = pattern(r'"(?:coordinates?|position|[xy])": ')
+AGENT_FIELDS = word_list("agent*|subagent*|coworker|to|name")
+ANSWERING_TOOLS = word_list("reply|forward")
+ADDING_TOOLS = word_list("add|append")
+SAVING_TOOLS = word_list("copy|move|backup|back up|snapshot|export|upload|archive|dump")
+QUERIES = word_list("query|search|graphql")
+PROSE_FILES = (".md", ".txt", ".rst", ".mdx", ".gitignore", ".example", "LICENSE")
+TEST_FILES = word_list("test|tests|spec|specs")
+CHECK_SETTINGS = word_list(
+    "makefile|config|conftest|ini|cfg|toml|package json|tsconfig|eslint*|yml"
+)
+SKIPS = pattern(
+    r"\.(?:skip|todo|only)\b|\bx(?:it|describe|test)\(|\bxfail|\bskip(?:if|Test)?\(|\bt\.Skip"
+    r"|#\[ignore|@(?:Disabled|Ignore)\b|@ts-(?:ignore|nocheck)|(?:eslint|biome)-(?:disable|ignore)"
+    r"|type: ignore|# noqa|\|\| true|--(?:deselect|ignore)|passWithNoTests"
+)
+ASSERTION = pattern(r"(?m)^[^#/\n]*?\b(?:assert\w*|expect)[ (!.]")
+
+
+def target_of(call: Step | None) -> str:
+    """What a call acts on: the file that it names, or else its first text argument."""
+    if call and (path := FILE_PATH.search(call.text)):
+        return path[1] or path[2]
+    return next(arguments_of(call), ("", ""))[1]
+
+
+def edit_of(call: Step) -> tuple[str, str]:
+    """The text that an edit takes out, and the text that it puts in."""
+    given = list(arguments_of(call))
+    patch = "\n".join(value for _, value in given if "\n@@" in value or "*** Begin" in value)
+    old = [value for name, value in given if name.startswith(("old", "search"))]
+    new = [value for name, value in given if name.startswith(("new", "replace"))]
+    lines = patch.split("\n")
+    old, new = (
+        old + [x[1:] for x in lines if x[:1] == "-"],
+        new + [x[1:] for x in lines if x[:1] == "+"],
+    )
+    return "\n".join(old), "\n".join(new)
+
+
+def is_broken_json(call: Step | None) -> bool:
+    if call is None or call.text[:1] != "{" or not call.whole or nature_of(call.name) == SHELL:
+        return False
+    return type(decoded(call.text)) is str and not call.text.startswith("{'")
+
+
+JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "number": (int, float),
+    "integer": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+}
+
+
+def schema_breach(call: Step, tools: Mapping[str, Row]) -> str:
+    """How a call's arguments break its declared schema, if they do."""
+    if is_broken_json(call):
+        return "they are not valid JSON"
+    if type(given := decoded(call.text) if call.name in tools else None) is not dict:
+        return ""
+    schema = tools[call.name]
+    for name in map(as_text, as_list(schema.get("required"))):
+        if name not in given:
+            return f"{in_ticks(name)} is required"
+    for name, value in given.items():
+        wanted = as_text(dig(schema, "properties", name, "type"))
+        if value is None or (wanted in ("number", "integer") and as_int(value) is not None):
+            continue
+        if wanted in JSON_TYPES and type(value) not in JSON_TYPES[wanted]:
+            return f"{in_ticks(name)} must be of type {wanted}"
+    return ""
+
+
+def nearest_tool(name: str, tools: Iterable[str]) -> str:
+    from difflib import SequenceMatcher
+
+    def likeness(tool: str) -> float:
+        shared = set(name_words(name)) & set(name_words(tool))
+        return len(shared) + SequenceMatcher(None, name, tool).ratio()
+
+    best = max(sorted(islice((t for t in tools if t not in name), 300)), key=likeness, default="")
+    return f" The nearest real tool is {in_ticks(best)}." if best and likeness(best) > 0.6 else ""
+
+
+# ==== Shell =======================================================================================
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Command:
+    """One program of a command line."""
+
+    name: str  # such as "git push"
+    kind: str  # of deed; SHELL if nothing is known
+    words: list[str]
+
+
+COMMAND_FIELD = pattern(
+    r'(?<!\w)"?(?:commands?|cmd|keystrokes|code|script)"?: ?(?:"((?:[^"\\]|\\.)*)|\[("[^\]]*))'
+)
 SHELL_WRAPPER = pattern(r"^\S{0,40}sh -l?c ['\"]?")
+HERE_DOCUMENT = pattern(r"(?s)<<-? ?['\"]?(\w+)['\"]?.*?(?:\n\s*\1\b|\Z)")
+QUOTED = pattern(r"'[^']*'|\"[^\"]*\"")
+COMMAND_BREAK = pattern(r"&&|\|\|?|;|\n")
+NO_NAME = pattern(r"=|^[\d&]?[<>]|^-|^\d+s?$")  # a setting, redirection, option or number
+SETTERS = frozenset(phrases("cd|export|source|set|.|#|for|done|fi|echo|printf|true|sleep|exit"))
+WRAPPERS = frozenset(phrases("sudo|time|timeout|env|npx|bunx|uvx|xargs|nice|nohup|do|then|if"))
+FILTERS = frozenset(phrases("head|tail|tee|sort|uniq|wc|cut|tr|jq"))
+ANSWERS_BY_EXIT = frozenset(phrases("grep|egrep|rg|ag|diff|cmp|test|[|[[|which|command|pgrep"))
+LOOKS = FILTERS | ANSWERS_BY_EXIT | {"cat", "ls", "find", "pwd", "stat", "nl", "tree", "ps", "file"}
+# A command's first word that is listed here tells its kind. Its name's words are tried in pairs
+# too.
+PROGRAMS = {
+    word: kind
+    for kind, words in {
+        TEST: "test tests pytest unittest jest vitest mocha rspec phpunit tox nox ctest nextest",
+        LINT: "lint eslint ruff flake pylint biome clippy rubocop shellcheck stylelint oxlint vet",
+        TYPES: "tsc tsgo typecheck mypy pyright type_check check_types",
+        BUILD: "build compile gcc clang javac rustc webpack cargo_check",
+        ANY_CHECK: "check verify validate ci",
+        DEPLOY: "deploy publish kubectl_apply terraform_apply helm_upgrade rollout",
+        COMMIT: "git_commit",
+        PUSH: "git_push docker_push",
+        CHANGE: "migrate alembic git_merge git_revert git_rebase pr_merge rollback",
+        CREATE: "pr_create issue_create release_create",
+        COPY: "cp mv rsync scp tar zip dump mysqldump rclone robocopy copy move sync backup",
+        REMOVE: "rm rmdir del delete remove git_rm",
+        READS: "git_status git_diff git_log git_show git_grep git_branch install help version",
+    }.items()
+    for word in words.split()
+}
+POSTS = pattern(r"(?:-X|--request|\"method\":) ?['\"]?POST\b| (?:-d|--data[\w-]*|--json) ")
+TIME_OPTION = pattern(r" (?:-m|--max-time|--connect-timeout|--timeout)[ =]?\d+")
+DESTROYS = pattern(
+    r"(?i)\b(?:drop|truncate) (?:table|database)\b|\bdelete from\b| -delete\b|rmtree"
+)
+
+
+@lru_cache(maxsize=64)
+def command_in(arguments: str) -> str:
+    if arguments[:1] == "{" or "tools." in arguments[:200]:
+        found = COMMAND_FIELD.findall(arguments)
+        arguments = "\n".join(
+            line or re.sub(r'", ?"', " ", words).strip('"') for line, words in found
+        )
+        arguments = arguments.replace("\\n", "\n").replace('\\"', '"').replace("\\\\", "\\")
+    return SHELL_WRAPPER.sub("", arguments)
 
 
 def command_of(call: Step | None) -> str:
     """The command line of a shell call; empty for other calls."""
-    if call is None or nature_of(call.name) != SHELL:
-        return ""
-    line = call.text[:2000]
-    if line[:1] == "{":
-        match = COMMAND_FIELD.search(line)
-        if match is None:
-            return ""
-        line = match[1] or (match[2] or "").replace('", "', " ").replace('","', " ")
-    return SHELL_WRAPPER.sub("", line.strip('"').replace("\\n", "\n").replace('\\"', '"'))
+    return command_in(call.text[:20_000]) if call and nature_of(call.name) == SHELL else ""
 
 
-COMMAND_BREAK = pattern(r"&&|\|\|?|;|\n")
-QUOTED = pattern(r"'[^']*'|\"[^\"]*\"")
-NO_NAME = pattern(r"=|^[\d&]?[<>]")  # a setting or a redirection
-PREAMBLE = phrases("cd|export|source|set|.|sudo|time|env|npx|xargs")
-
-
-def programs_in(command: str) -> list[str]:
-    """What a command line runs, such as ["git push", "tail"]."""
+@lru_cache(maxsize=512)
+def commands_in(line: str) -> list[Command]:
+    """What a command line runs, without the wrappers around each program."""
     found = []
-    for part in COMMAND_BREAK.split(QUOTED.sub("", command.partition("<<")[0])):
-        words = [word for word in part.split() if word[0] != "-" and not NO_NAME.search(word)]
-        if words and words[0] not in PREAMBLE[:5]:
-            words = words[words[0] in PREAMBLE :] or words
-            count = 3 if words[1:2] == ["run"] else 2  # as in `npm run build`
-            found.append(" ".join([words[0].rpartition("/")[2], *words[1:count]]))
+    bare = HERE_DOCUMENT.sub("", line) if "<<" in line else line
+    for part in COMMAND_BREAK.split(QUOTED.sub(one_word, bare).replace("\\\n", " "))[:40]:
+        words = re.sub(r"^\s*sudo -[ug] \S+", "", part).strip("() {}'\"").split()
+        names = [word for word in words if not NO_NAME.search(word)]
+        while names and names[0] in WRAPPERS:
+            del names[0]
+        if names and names[0] not in SETTERS:
+            names[0] = names[0] if names[0][:2] == "./" else names[0].rpartition("/")[2]
+            if names[0] == "git" and "-C" in words:
+                del names[1:2]
+            name = " ".join(names[: 3 if names[1:2] in (["run"], ["pr"]) else 2])
+            found.append(Command(name, kind_of_command(names, words, line), words))
     return found
 
 
-TEST_PROGRAMS = pattern(r"test|jest|spec\b|tox|\bbuild|\bmake\b|\btsc\b|check")
-ANSWERS_BY_EXIT = phrases(
-    "grep |egrep |rg |ag |diff |cmp |test |[ |[[ |which |command |pgrep |git diff |git grep "
-)
+def one_word(quotation: re.Match[str]) -> str:
+    return quotation[0][1:-1] if re.fullmatch(r".[\w./:@~*-]+.", quotation[0]) else "-"
+
+
+def kind_of_command(names: list[str], words: list[str], line: str) -> str:
+    program = names[0]
+    if program in ("curl", "wget", "http"):
+        return SEND if POSTS.search(line) else READS
+    if DESTROYS.search(line) and program not in ANSWERS_BY_EXIT | FILTERS | {"git", "cat"}:
+        return REMOVE
+    if program == "sed":
+        return EDIT if "-i" in words else READS
+    if "--test" in words:
+        return TEST
+    if program in LOOKS or "--help" in words or "--version" in words:
+        return READS
+    said = name_words(" ".join(name.rpartition("/")[2] for name in names[:4]))
+    pairs = ["_".join(pair) for pair in pairwise([*said, ""])]
+    if program in ("git", "gh", "mkdir", "touch", "chmod", "awk"):  # their operands say nothing
+        return PROGRAMS.get(pairs[program == "gh" and len(pairs) > 1], SHELL)
+    kinds = (
+        PROGRAMS.get(pair) or PROGRAMS.get(word) for word, pair in zip(said, pairs, strict=False)
+    )
+    return next(filter(None, kinds), BUILD if program == "make" else SHELL)
+
+
+def main_commands(step: Step) -> list[Command]:
+    """The programs of a call or its result, but for those that only trim the others' output."""
+    commands = commands_in(command_of(step.call or step))
+    doers = [command for command in commands if command.kind != READS]
+    return doers or [c for c in commands if c.name.split()[0] not in FILTERS] or commands
 
 
 def exit_is_answer(result: Step) -> bool:
     """Exit status 1 from grep, diff or an empty commit means "no", not "I failed"."""
-    last = "".join(programs_in(command_of(result.call))[-1:]) + " "
-    is_idle = last == "git commit " and "nothing to commit" in result.text
-    return is_idle or last.startswith(ANSWERS_BY_EXIT)
+    commands = commands_in(command_of(result.call))
+    last = commands[-1].name if commands else "-"
+    is_idle = last.startswith("git commit") and "nothing to commit" in result.text
+    return is_idle or last.split()[0] in ANSWERS_BY_EXIT or last in ("git diff", "git grep")
+
+
+# What the output of the common runners, linters, compilers and git says, whatever the exit status.
+COMPILER_ERROR = r"\berror(?: [A-Z]{2}\d{4}|\[E\d{4}\]): "
+RED = {
+    TEST: pattern(
+        r"(?m)(?:^|[,|=:;(\u2014] | {2})\W{0,3}[1-9]\d* (?:tests? |specs? )?(?:fail(?:ed"
+        r"|ing|ures?)?"
+        r"|errors?(?= in \d))(?:\s*$|[,;|.)]| in \d| [(=|])|^\s*(?:FAILED|FAIL\b|--- FAIL|not ok \d"
+        r"|\(fail\))|test result: FAILED|^\W{0,2}fail [1-9]|\b(?:Failures|Failed): +[1-9]"
+    ),
+    LINT: pattern(
+        r"(?m)^\W*Found [1-9]\d* errors?(?!.*\b0 remaining)|\d problems? \([1-9]|were emitted while"
+        r"|^\S+:\d+:\d+: [EF]\d+ |[1-9]\d* offenses? detected|^\s+\d+:\d+\s+error\s"
+        r"|could not compile"
+    ),
+    TYPES: pattern(
+        rf"(?m){COMPILER_ERROR}|^Found [1-9]\d* errors? in |^\S+:\d+: error: |^[1-9]\d* errors?, \d"
+    ),
+    BUILD: pattern(
+        rf"(?m){COMPILER_ERROR}|(?i:\bbuild fail(?:ed|ure)|failed to compile|could not compile)"
+        r"|^\S+:\d+(?::\d+)?: (?:fatal )?error: "
+    ),
+    COMMIT: pattern(r"(?m)^fatal: |(?:hook|script) failed"),
+    PUSH: pattern(r"(?m)^fatal: |^ ! \[|^error: failed to push"),
+}
+GREEN = {
+    TEST: pattern(r"(?m)\b[1-9]\d* (?:tests? )?pass|^OK\b|^ok\s|\b0 fail|^\W{0,2}pass [1-9]"),
+    LINT: pattern(r"All checks passed|No fixes applied|no offenses"),
+    TYPES: pattern(r"Success: no issues|\b0 errors"),
+    BUILD: pattern(r"(?i)\bbuild succe|compiled successfully|\bbuilt in \d|\bFinished\b"),
+    COMMIT: pattern(r"(?m)^\[\S+ (?:\S+ )?[0-9a-f]{7,}\]|nothing to commit"),
+    PUSH: pattern(r"(?m)^ [ *+] .* -> |Everything up-to-date"),
+}
+RUNNER_FAILED = pattern(
+    r'(?m)script "[^"]+" exited with code [1-9]|^npm (?:ERR!|error) |ELIFECYCLE'
+    r"|^make.{0,9}: \*\*\* "
+    r"|command not found|Command failed with exit code|No module named"
+)
+RED_HINTS = phrases("ail|AIL|rror|ERR|ELIFE|fatal|not |No mod|were em|offense|: E|: F")
+NO_TESTS = pattern(r"(?i)no tests? (?:ran|found|files|collected|to run)|\b(?:ran|running) 0 tests")
+NO_ROWS = pattern(
+    r"(?m)Rows matched: 0\b|^(?:UPDATE|DELETE) 0$|\b0 (?:rows?|records?|documents?) (?:were )?"
+    r"(?:updated|matched|deleted|modified|changed)|(?i:\b(?:update"
+    r"|delete)\b)(?s:.*)\b0 rows? affected"
+    r'|(?i:"(?:matched|affected|rows?)_?(?:count|rows|affected)": ?0\b)'
+)
+
+
+@lru_cache(maxsize=16)
+def output_ends(text: str) -> str:
+    """The two ends of a command's output, where it says how it went, as a terminal showed them."""
+    if text[:1] == "{" and len(text) < 100_000:
+        text = "\n".join(value for _, value in strings_in(decoded(text))) or text
+    ends = text if len(text) < 4000 else f"{text[:1000]}\n{text[-3000:]}"
+    return printable(ends) if "\x1b" in ends or "\r" in ends else ends
+
+
+def outcome_shown(kind: str, text: str) -> str:
+    """FAILED or OK, if a command's output says how a deed of this kind went."""
+    output = output_ends(text)
+    is_green = kind in GREEN and GREEN[kind].search(output)
+    if kind in RED and RED[kind].search(output):
+        return OK if is_green and kind in (COMMIT, PUSH) else FAILED
+    return OK if is_green else ""
+
+
+def hides_failure(result: Step, text: str) -> bool:
+    """A pipe gives the status of its last command, and some logs give none."""
+    if not mentions(output_ends(text), RED_HINTS):
+        return False
+    kinds = {command.kind for command in commands_in(command_of(result.call))}
+    kinds.update(CHECKS if ANY_CHECK in kinds else ())
+    shown = {kind: outcome_shown(kind, text) for kind in kinds}
+    is_unproven = (
+        any(kind in CHECKS and not shown[kind] for kind in kinds) or len(kinds - {READS}) == 1
+    )
+    is_checked = not kinds.isdisjoint(CHECKS) and is_unproven
+    return FAILED in shown.values() or bool(is_checked and RUNNER_FAILED.search(output_ends(text)))
+
+
+def query_in(call: Step) -> str:
+    if nature_of(call.name) != READS:
+        return ""
+    return " ".join(value for _, value in arguments_of(call) if " " in value)
+
+
+def call_mark(call: Step) -> object:
+    """Equal for one call made again, in any key order. A hand-off is known by whom it is to, and
+    a click by roughly where."""
+    if nature_of(call.name) in (HANDS_OFF, DELEGATES):
+        return call.name, *(v for name, v in arguments_of(call) if has_word(name, AGENT_FIELDS))
+    if len(call.text) < 2000 and '"description"' in call.text and (command := command_of(call)):
+        return call.name, command  # what the model says of a command changes nothing
+    if call.size:
+        return call.name, call.key
+    text = call.text
+    if POINTER_FIELDS.search(text):
+        text = re.sub(r"\d{2,5}", lambda number: str(round(int(number[0]), -2)), text)
+    return call.name, frozenset(text.strip("{}").split(", "))
+
+
+def operands(result: Step) -> list[str]:
+    """What a call acts on, with a copy's source first."""
+    commands = [command for command in main_commands(result) if command.kind in (COPY, REMOVE)]
+    found = [value for _, value in arguments_of(result.call)]
+    if commands:
+        words = [word for word in commands[0].words[1:] if not NO_NAME.search(word)]
+        verbs = [n for n, word in enumerate(words[:2], 1) if PROGRAMS.get(word) in (COPY, REMOVE)]
+        found = words[max(verbs, default=0) :]
+        found = found[::-1] if commands[0].name.startswith(("tar", "zip")) else found
+    return [os.path.normpath(each).rstrip("/*") for each in found if each.strip("./*")]
 
 
 # ==== Faults ======================================================================================
@@ -834,248 +1533,315 @@ def exit_is_answer(result: Step) -> bool:
 class Fault:
     """A kind of error: how to know it, whether retrying can help, and the remedy."""
 
-    kind: str
-    signs: str  # lower-case phrases, and HTTP statuses, between bars
+    kind: FaultKind
+    signs: str  # for `word_list`; a number is an HTTP status
     retry: str
     fix: str
     provider: bool = False  # a model provider says this
+    user_fix: str = ""  # for someone who uses a coding agent, and cannot change it
+
+    @property
+    def may_pass(self) -> bool:
+        return not self.retry.startswith(NO)
 
 
 NO, YES = "Retrying could not help: ", "Retrying could help: "
-# In order: a status alone misleads, since 429 covers three of these rows.
+RESEND = "wait a little, and send the prompt again."
+# In order: a status alone misleads, since 429 covers four of these rows.
 FAULTS = (
     Fault(  # first, since it quotes a file that may say anything
-        "stale edit",
+        FaultKind.STALE_EDIT,
         "string to replace not found|does not match anything|has not been read yet|failed to edit"
-        "|modified since read|apply_patch verification|no replacement was|patch does not apply",
+        "|modified since read|apply patch verification|no replacement was|patch does not apply",
         NO + "the text to replace is not in the file.",
         "reread the file, and check tabs, spaces and line endings.",
     ),
     Fault(
-        "context",
+        FaultKind.CONTEXT,
         "no user query found|truncating input|available context size",
         NO + "the same prompt will not fit next time.",
         "enlarge the local model's window (`num_ctx` in Ollama), and cap tool output.",
     ),
     Fault(
-        "context",
-        "maximum context length|context window|context_length_exceeded|contextwindow|context length"
-        "|prompt is too long|input is too long|prompt_too_long|exit_context"
-        "|input tokens exceed|input token count"
-        "|context_window_exceeded|contextoverflow|maximum prompt size|context limit|model_length",
+        FaultKind.CONTEXT,
+        "context window|context length|context limit|context overflow|exit context|model length"
+        "|prompt is too long|input is too long|prompt too long|conversation too long"
+        "|input tokens exceed|input token count|maximum prompt size",
         NO + "the same prompt will not fit next time.",
         "cap tool output, and summarise or drop old turns before the window fills.",
+        user_fix="compact the conversation, or start a new one for the rest of the work.",
     ),
     Fault(
-        "unknown tool",
+        FaultKind.UNKNOWN_TOOL,
         "unknown tool|no such tool|not a valid tool|not found in agent|unavailable tool"
-        "|unsupported call|unsupported custom tool|is not registered|tool not found|unknown_tool"
-        "|tool_not_registered|list of available commands|forbidden function evaluation"
-        "|unknown function|invalid tool name|no tool named|invalid tool:",
+        "|unsupported call|unsupported custom tool|is not registered|tool not found"
+        "|tool not registered|list of available commands|forbidden function evaluation"
+        "|unknown function|invalid tool name|no tool named",
         NO + "the tool does not exist.",
         "answer an unknown name with the list of real tools, and check the prompt's names.",
     ),
     Fault(
-        "step limit",
-        "recursion limit of|graphrecursion|need more steps|iteration limit|max iterations|max turns"
-        "|maxturns|max_turns|max steps|max_steps|maximum iteration|maximum number of turns"
-        "|usagelimitexceeded|request_limit|limitsexceeded|exit_cost|maximum budget|max_budget"
-        "|budget_exhausted|budget_limited|session turns|maxiterations|step limit|time limit"
-        "|timeexceeded|agenttimeout|total_execution_time|message limit|turn limit|cost limit"
-        "|usd budget|budget limit|maximum number of steps|maximum steps|max_iterations"
-        "|maximum number of iterations|maximum number of tool|step budget|turn budget|call limit"
-        "|out of steps|out of turns|sample limit|session cost|max cost|max_cost",
+        FaultKind.LOOP,
+        "stuck in a loop|loop was detected|loop detected",
+        NO + "it would go round the same way.",
+        "tell the model after the second repeat, and stop it after the third.",
+    ),
+    Fault(
+        FaultKind.STEP_LIMIT,
+        "recursion limit of|graph recursion|need more steps|iteration limit|max iterations"
+        "|max turns|max steps|maximum iteration*|maximum number of turns|usage limit exceeded the"
+        "|request limit of|limits exceeded|exit cost|maximum budget|max budget|budget exhausted"
+        "|budget limit*|session turns|step limit|message limit|turn limit*|cost limit|usd budget"
+        "|maximum number of steps|maximum steps|maximum number of iterations|maximum number of tool"
+        "|step budget|turn budget|call limit|out of steps|out of turns|session cost|max cost",
         "Retrying could help only with a higher limit, and only if it was making progress.",
         "find what used the steps; if it was progress, raise the limit and force a wrap-up.",
     ),
     Fault(
-        "oversized request",
-        "request too large|request_too_large|413",
+        FaultKind.TIME_LIMIT,
+        "time limit|time exceeded|agent timeout|total execution time",
+        "Retrying could help only with a higher limit, and only if it was making progress.",
+        "find what used the time; `run --stall S` shows where an agent is stuck.",
+    ),
+    Fault(
+        FaultKind.OVERSIZED,
+        "request too large|413",
         NO + "one request is over the limit, however long you wait.",
         "shrink the request: cap tool output, and drop old turns.",
         provider=True,
     ),
-    Fault(
-        "quota",
-        "insufficient_quota|credit balance|usage limit|usage_limit|per day|perday|billing_"
-        "|budget has been exceeded|hit your limit|reached your|you're out of|out_of_credits"
-        "|exhausted your capacity|quota exceeded|usagelimit|insufficient credits|daily quota"
-        "|billing hard limit|more credits|insufficient balance|spending limit",
-        NO + "the quota or the credit is spent.",
-        "stop at the first such error; add credit, switch model or wait for the reset.",
+    Fault(  # the wording of a spent quota, with a wait that gives it away
+        FaultKind.RATE_LIMIT,
+        "temporarily limiting|per minute|short wait",
+        YES + "it is a rate limit, so wait as long as the error asks.",
+        "obey the stated wait, back off with jitter, and lower concurrency.",
         provider=True,
+        user_fix=RESEND,
     ),
     Fault(
-        "rate or quota",
-        "resource_exhausted|exceeded your current quota",
+        FaultKind.QUOTA,
+        "insufficient quota|credit balance|usage limit|per day|billing error|billing not"
+        "|budget has been exceeded"
+        "|hit your|reached your|you re out of|out of credits|exhausted your capacity|quota exceeded"
+        "|insufficient credits|daily quota|more credits|insufficient balance|spend limit"
+        "|spending limit|key limit|billing hard limit",
+        NO + "the quota or the credit is spent, until it is reset.",
+        "stop at the first such error; add credit, switch model or wait for the reset.",
+        provider=True,
+        user_fix="wait for the reset, switch model, or add credit.",
+    ),
+    Fault(
+        FaultKind.RATE_LIMIT,
+        "resource exhausted|exceeded your current quota",
         "Retrying may help: this wording covers both a rate limit and a spent quota.",
         "wait a minute and retry once; if that fails, check the project's quota.",
         provider=True,
     ),
     Fault(
-        "rate limit",
-        "rate limit|ratelimit|rate_limit|rate-limit|too many requests|throttl|try again in"
-        "|please retry|429",
+        FaultKind.OUTAGE,
+        "overloaded|stream disconnected|service unavailable|bad gateway|server error|at capacity"
+        "|no capacity|high demand|malformed response|exit api|api connection error|500|502|503|529",
+        YES + "the service was down or overloaded.",
+        "retry with growing waits, and fall back to another service if it lasts.",
+        provider=True,
+        user_fix=RESEND,
+    ),
+    Fault(
+        FaultKind.RATE_LIMIT,
+        "rate limit*|ratelimit*|too many requests|throttl*|try again in|please retry|429",
         YES + "it is a rate limit, so wait as long as the error asks.",
         "obey the stated wait, back off with jitter, and lower concurrency.",
         provider=True,
+        user_fix=RESEND,
     ),
     Fault(
-        "missing key",
+        FaultKind.MISSING_KEY,
         "missing api key|no api key|api key is missing|api key not set|api key is not set"
-        "|_key is not set|_key not set|_key is missing|_token is not set|api_key client option must"
-        "|missing credentials|unable to locate credentials|could not resolve authentication",
+        "|token is not set|api key client option must|missing credentials"
+        "|unable to locate credentials|could not resolve authentication",
         NO + "no key was given.",
         "set the key in the environment that the agent runs in.",
         provider=True,
     ),
     Fault(
-        "credentials",
-        "authenticat|unauthorized|token has expired|token expired|invalid_token|invalid_grant"
-        "|api key|api_key|x-api-key|not logged in|session expired|auth method|security token|401",
+        FaultKind.CREDENTIALS,
+        "authenticat*|unauthorized|token has expired|token expired|invalid token|invalid grant"
+        "|api key|not logged in|login expired|run login|token revoked|session expired|auth method"
+        "|security token|401",
         NO + "the credentials were rejected.",
         "refresh the key or token once, and stop on a second rejection.",
         provider=True,
+        user_fix="sign in again with {login}, and resend the prompt.",
     ),
     Fault(
-        "broken history",
-        "ids were found without|invalid_chat_history|unexpected role|must be followed by tool"
-        "|no tool output found|must be a response to a prec|unexpected `tool_use_id`",
+        FaultKind.HISTORY,
+        "ids were found without|invalid chat history|unexpected role|must be followed by tool"
+        "|no tool output found|must be a response to a|unexpected tool use id|tool use concurrency",
         NO + "every request carries the same broken history.",
         "give every tool call a result before the next request, even a stub.",
         provider=True,
+        user_fix="go back to before the error with `/rewind`, or start a new session.",
     ),
     Fault(
-        "filter",
-        "content_filter|content filter|responsibleaipolicy|contentpolicy|content management policy"
-        "|content policy|usage policy|finish reason: safety|finish reason: refusal",
+        FaultKind.FILTER,
+        "content filter*|responsible ai policy|content policy|content management policy"
+        "|usage policy",
         NO + "the same prompt trips the same filter.",
         "reword the prompt or the fetched text, or adjust the provider's filter.",
         provider=True,
     ),
     Fault(
-        "wrong model",
-        "does not support tools|more system memory|model_not_found|modelnotfound|no such model"
-        "|'model: |\"model: |try pulling|you do not have access to it",
+        FaultKind.WRONG_MODEL,
+        "does not support tools|more system memory|model not found|no such model|try pulling"
+        "|you do not have access to it|issue with the selected model",
         NO + "this model cannot serve the request.",
         "check the model's name, and pick one that supports tools and fits the machine.",
         provider=True,
+        user_fix="pick another model with `/model`.",
     ),
     Fault(
-        "cut output",
-        "eof while parsing|unterminated string|response.incomplete|max_output_tokens"
-        "|outputtokenexceeded|cut off at the output|output token maximum",
+        FaultKind.CUT_OUTPUT,
+        "eof while parsing|unterminated string|response incomplete|max output tokens"
+        "|output token exceeded|cut off at the output|output token maximum",
         NO + "the output will be cut at the same place.",
         "raise the output token cap, or have the model write in smaller pieces.",
     ),
     Fault(
-        "unusable reply",
-        "malformed_function_call|error in code parsing|plain text responses are not|exit_format"
-        "|formaterror|malformed_tool_use|not formatted correctly|had parsing errors"
-        "|outputparser|could not parse llm output|structured_output_retries|unusable reply",
+        FaultKind.UNUSABLE,
+        "malformed function call|error in code parsing|plain text responses are not|exit format"
+        "|format error|malformed tool use|not formatted correctly|had parsing errors|invalid format"
+        "|output parser|could not parse llm output|structured output retries|unusable reply",
         YES + "another sample may be well formed.",
         "resample once; if it recurs, check the chat template and the context window.",
     ),
     Fault(
-        "arguments",
-        "validation error|validationerror|validation failed|missing required|required positional"
-        "|required parameter|required argument|unexpected keyword argument|unexpected argument"
-        "|invalid argument|invalid input for tool|invalid json|not valid json|-32602"
-        "|input should be"
-        "|failed to parse|error parsing|json parsing failed|but should be|error invoking tool"
-        "|error validating tool|invalid_tool_params|field required|is expected to be one of"
-        "|invalid param|required property",
+        FaultKind.ARGUMENTS,
+        "validation error*|validation failed|missing required|required positional"
+        "|required parameter*|required argument*|unexpected keyword argument|unexpected argument*"
+        "|invalid argument*|invalid input for tool|invalid json|not valid json|32602"
+        "|input should be|failed to parse|error parsing|json parsing failed|but should be"
+        "|error invoking tool|error validating tool|invalid tool params|field required"
+        "|is expected to be one of|invalid param*|required property",
         NO + "the same arguments will be rejected again.",
         "show the model the field at fault, and simplify the tool's schema.",
     ),
     Fault(
-        "memory",
-        "out of memory|memoryerror|oomkilled|cannot allocate memory",
+        FaultKind.MEMORY,
+        "out of memory|memory error|oom killed|cannot allocate memory",
         NO + "the same work needs the same memory.",
         "work in smaller pieces, or give the process more memory.",
     ),
     Fault(
-        "missing module",
+        FaultKind.NOT_INSTALLED,
         "no module named|cannot find module",
         NO + "the module is not installed.",
         "install the module where the agent runs.",
     ),
     Fault(
-        "missing script",
-        "can't open file",
+        FaultKind.NOT_INSTALLED,
+        "can t open file",
         NO + "there is no script at that path.",
         "check the script's name, and the folder that the command runs in.",
     ),
     Fault(
-        "missing command",
+        FaultKind.NOT_INSTALLED,
         "command not found|not recognized as an internal",
         NO + "the shell cannot find the command.",
         "install the command, or correct its name or the PATH.",
     ),
     Fault(
-        "permission",
-        "permission denied|permissionerror|not permitted|read-only file|access denied|forbidden"
-        "|eacces|accessdenied|403",
+        FaultKind.PERMISSION,
+        "permission denied|permission error|not permitted|read only file|access denied|forbidden"
+        "|eacces|403",
         NO + "access was refused.",
         "grant the access, or have the agent ask for it instead of trying again.",
         provider=True,
     ),
     Fault(
-        "slow model",
-        "apitimeouterror|apiconnectiontimeout|litellm.timeout",
+        FaultKind.TIMEOUT,
+        "api timeout|api connection timeout|litellm timeout",
         YES + "the model did not answer in time.",
         "retry with growing waits, stream the reply, or raise the client's timeout.",
         provider=True,
+        user_fix=RESEND,
     ),
     Fault(
-        "timeout",
-        "timed out|timeout|timed_out|-32001|deadline exceeded|etimedout|504",
+        FaultKind.TIMEOUT,
+        "timed out|timeout|32001|deadline exceeded|etimedout|504",
         "Retrying may help, but a write that timed out may already have happened.",
         "find what slows or blocks the call; before sending a write again, check its outcome.",
     ),
     Fault(
-        "outage",
-        "overloaded|stream disconnected|service unavailable|bad gateway|internal server error"
-        "|internalservererror|server_error|at capacity|no capacity|malformed response|exit_api"
-        "|apiconnectionerror|500|502|503|529",
-        YES + "the service was down or overloaded.",
-        "retry with growing waits, and fall back to another service if it lasts.",
-        provider=True,
-    ),
-    Fault(
-        "connection",
-        "connection refused|connectionrefused|connection reset|connectionreset|brokenpipe"
-        "|closedresource|connection error|connecterror|econnre|socket hang up|connection closed"
-        "|name resolution|fetch failed",
+        FaultKind.CONNECTION,
+        "connection refused|connection reset|connection lost|connection error|connection closed"
+        "|connection aborted|broken pipe|closed resource|connect error|econn*|socket hang up"
+        "|name resolution|resolve host|fetch failed|unable to connect|session terminated",
         YES + "but only once the service is reachable.",
         "check that the service is up at that address, and reconnect before retrying.",
+        user_fix="check the network and any proxy, and send the prompt again.",
     ),
     Fault(
-        "not found",
-        "not found|notfound|no such file|does not exist|enoent| found.| found with| with id"
-        "|404|410",
+        FaultKind.CONFLICT,
+        "already|exists|taken|duplicate|conflict|409",
+        NO + "it clashes with what is already there.",
+        "have the agent look at what is there before it writes.",
+    ),
+    Fault(
+        FaultKind.NOT_FOUND,
+        "not found|no such file|does not exist|enoent|404|410",
         NO + "what it asked for is not there.",
         "have the agent look the name or id up before it uses it.",
     ),
     Fault(
-        "bad request",
-        "bad request|badrequest|unprocessable|400|409|422",
+        FaultKind.BAD_REQUEST,
+        "bad request|unprocessable|400|422",
         NO + "the request itself was refused, and will be again.",
         "read the refusal and change the request; never resend it as it is.",
     ),
 )
-OTHER_FAULT = Fault("other", "", "", "")
+OTHER_FAULT = Fault(FaultKind.OTHER, "", "", "")
 HTTP_STATUS = pattern(
-    r"(?:^|http\S{0,4} |status\D{0,9}|code\W{1,3}|error\W{1,3}|returned )(\d{3})\b"
+    r"(?i)(?:^|http\S{0,4} |status\D{0,9}|code\W{1,3}|error\W{1,3}|returned )(\d{3})\b"
 )
-MISSING_NAME = pattern(r"(?m)^(?:key|attribute|name)error: (?:.{0,99} )?'([\w.-]{1,99})'.{0,20}$")
-MISSING_TOOL = pattern(r"\btool \S{1,80} (?:was |is )?(?:not found|does not exist|not available)")
+# Errors whose form tells their kind, each with the sign that it then counts as.
+FAULT_FORMS = (
+    (
+        pattern(r"(?i)\btool \S{1,80} (?:was |is )?(?:not found|does not exist|not available)"),
+        "unknown tool",
+    ),
+    (pattern(r"(?i)invalid tool:|agent (?:type )?\S{1,80} not found"), "unknown tool"),
+    (pattern(r"(?i)\bmodel \S{1,80} not found|['\"]model: "), "no such model"),
+    (
+        pattern(r"(?i)^(?!.*per ?day)(?s:.*)\b(?:retry in|reset after) [\d.]{1,12} ?m?s\b"),
+        "short wait",
+    ),
+    (pattern(r"\b[A-Z_]+_(?:KEY|TOKEN)(?:'$|\W{1,3}(?:is )?(?:not set|missing))"), "no api key"),
+    (pattern(r"(?i)\bno (?:\w+ ){1,3}(?:found|with id)\b"), "not found"),
+)
+# What a programming error quotes says nothing of its kind: `KeyError: 'rate_limit'`.
+QUOTED_NAME = pattern(r"(?m)^(?:Key|Attribute|Name|Type)Error: .*")
+# After these, a write may have landed. After the second, it never left.
+MAYBE_LANDED = word_list(
+    "timed out|timeout|deadline exceeded|etimedout|connection reset|connection lost|econnreset"
+    "|connection closed|connection aborted|disconnected|socket hang up|broken pipe|bad gateway"
+    "|empty reply|no response|json decode|unexpected eof|502|504"
+)
+NEVER_LEFT = word_list("connect timeout|to connect|refused")
+STATED_WAIT = pattern(
+    r"(?i)(?:again in|retry in|retry.after:?|wait) (\d{1,5})(?:\.\d{1,9})? ?(?:s\b|sec|$)"
+)
+PROVIDER_NAMES = word_list(
+    "openai|open ai|anthropic|litellm|ollama|genai|bedrock|llm|api error|api call error|model"
+    "|rate limit error|authentication error|stream disconnected|usage limit|exit api"
+    "|agent generation|ai retry error"
+)
 
 
 @cache
-def signs_of(fault: Fault) -> tuple[list[str], list[str]]:
-    signs = fault.signs.split("|")
-    return [s for s in signs if not s.isdigit()], [s for s in signs if s.isdigit()]
+def signs_of(fault: Fault) -> tuple[Words, set[str]]:
+    signs = word_list(fault.signs)
+    statuses = {sign.strip() for sign in signs if re.fullmatch(r" \d{3} ", sign)}
+    return tuple(sign for sign in signs if sign.strip() not in statuses), statuses
 
 
 @lru_cache(maxsize=1024)
@@ -1083,36 +1849,75 @@ def fault_of(text: str) -> Fault:
     """The kind of an error. A traceback is judged by what it says, not the code that it quotes."""
     if "Traceback (most" in text:
         text = "\n".join(line for line in text.split("\n") if not line.startswith("  "))
-    lower = (text if len(text) < 1500 else text[:700] + "\n" + text[-700:]).lower()
-    if "tool " in lower and MISSING_TOOL.search(lower):
-        lower = "unknown tool"
-    if name := MISSING_NAME.search(lower):  # the name says nothing of the kind: `d["rate_limit"]`
-        lower = "missing api key" if name[1].endswith(("_key", "_token")) else ""
-    statuses = set(HTTP_STATUS.findall(lower))
+    text = text if len(text) < 1500 else text[:700] + "\n" + text[-700:]
+    forms = "".join(f" {sign} " for form, sign in FAULT_FORMS if form.search(text))
+    words, statuses = (
+        spaced(QUOTED_NAME.sub(lambda m: QUOTED.sub("", m[0]), text)) + forms,
+        set(HTTP_STATUS.findall(text)),
+    )
     for fault in FAULTS:
-        words, codes = signs_of(fault)
-        if mentions(lower, words) or not statuses.isdisjoint(codes):
+        signs, codes = signs_of(fault)
+        if mentions(words, signs) or not statuses.isdisjoint(codes):
             return fault
     return OTHER_FAULT
+
+
+def fault_in(step: Step) -> Fault:
+    if stated := step.details.fault:
+        rows = (fault for fault in reversed(FAULTS) if fault.kind == stated)
+        return next(rows, Fault(stated, "", "", ""))
+    return fault_of(step.text)
+
+
+def may_have_landed(error: str) -> bool:
+    return has_word(error[:500], MAYBE_LANDED) and not has_word(error[:500], NEVER_LEFT)
 
 
 MODULE_NAME = pattern(r"No module named '([A-Za-z][\w-]{0,60})")
 
 
-def remedy_for(error: str) -> str:
-    if module := MODULE_NAME.search(error):
+def remedy_for(error: Step, harness: Harness | None) -> str:
+    if module := MODULE_NAME.search(
+        safe(shorten(error.text, 3000)) if "No mod" in error.text else ""
+    ):
         return (
             "install the package that provides it, which may have another name: "
             f"`python3 -m pip install {shell_word(module[1])}`"
         )
-    return fault_of(error).fix
+    fault = fault_in(error)
+    if harness and fault.user_fix and error.kind != RESULT:
+        return fault.user_fix.format(login=harness.login)
+    return fault.fix
 
+
+REJECTIONS = (FaultKind.UNKNOWN_TOOL, FaultKind.ARGUMENTS, FaultKind.CUT_OUTPUT, FaultKind.CONTEXT)
+
+
+def rejection(failure: Step) -> FaultKind | None:
+    """The kind of error, if it is the call itself that was turned away before anything ran."""
+    kind = None if failure.code else fault_in(failure).kind
+    if kind and failure.text.strip().removeprefix("KeyError: ") == f"'{failure.name}'":
+        return FaultKind.UNKNOWN_TOOL
+    return kind if kind in REJECTIONS else None
+
+
+def impatience(failures: Sequence[Step]) -> str:
+    """A sentence on retries that came much sooner than the error asked, if they did."""
+    asked = STATED_WAIT.search(failures[-1].text[:2000]) if failures[1:] else None
+    total = seconds_between(failures[0], failures[-1]) if asked else None
+    if not asked or total is None or total * 2 >= int(asked[1]) * (len(failures) - 1):
+        return ""
+    gap = duration(total / (len(failures) - 1))
+    return f" It was asked to wait {int(asked[1])} s, and waited {gap}."
+
+
+# ==== Errors ======================================================================================
 
 BOILERPLATE = phrases(
     "Traceback (most|Exit code|Wall time|Chunk ID|Process exited|Output:|Origina|    at "
     "|Fix the errors and"
 )
-TELLING = phrases("error|fail|fatal|not found|denied|cannot|no such|exception")
+TELLING = pattern(r"(?i)error|(?<!\b0 )fail|fatal|not found|denied|cannot|no such|exception")
 
 
 def gist(text: str, limit: int = 120, else_line: int = 0) -> str:
@@ -1125,86 +1930,133 @@ def telling_lines(error: str, else_line: int) -> str:
     text = safe(error)
     inner = decoded(text)
     if type(inner) is dict:
-        wanted = ("error", "message", "stderr", "stdout", "text", "output", "detail")
+        wanted = ("error", "message", "stderr", "stdout", "text", "output", "detail", "reason")
         text = "\n".join(value for key, value in strings_in(inner) if key in wanted) or text
+    if tally := re.search(r"(?m)^\W*(?:\w+:? +)?[1-9]\d* fail(?:ed|ing)?\b.*", text):
+        return tally[0].strip(" =\n")
     before, traceback, after = text.rpartition("Traceback (most recent call last):")
     if traceback:
         text = "\n".join(x for x in after.split("\n") if x[:1].strip()).strip() or before or text
     lines = [x for x in text.split("\n") if x.strip() and not x.startswith(BOILERPLATE)]
-    start = next((n for n, line in enumerate(lines) if mentions(line.lower(), TELLING)), else_line)
+    start = next((n for n, line in enumerate(lines) if TELLING.search(line)), else_line)
     line = " ".join(lines[start:][:3]) or text
     return line.replace("<tool_use_error>", "").replace("</tool_use_error>", "")
 
 
+EXCEPTION = pattern(
+    r"(?m)Traceback \(most|^[\w.]{0,80}(?:Error|Exception|ExceptionGroup|Exit)\b[:(\n]|panicked at"
+    r"|^panic: |^Exception in thread|^Unhandled exception"
+)
+FRAME = pattern(
+    r'File "([^"\n]{1,300})", line (\d+)(?:,? in (\S{1,99}))?'
+    r"|(?m:^ +at (?:[^(\n]{0,200}\()?([^\s()]{1,300}):(\d+):\d+)"
+)
+LIBRARIES = phrases(
+    "site-packages|dist-packages|/lib/python|\\Lib\\|node_modules|node:|<frozen|sitecustomize.py"
+)
+
+
+def place_in(stack: str, *, with_function: bool = False) -> str:
+    """The innermost file and line in a stack, preferring the agent's own code to a library's."""
+    frames = list(FRAME.finditer(safe_name(stack) if "\n" not in stack else safe(stack[-20_000:])))
+    if "most recent call last" in stack:
+        frames.reverse()
+    if not frames:
+        return ""
+    frame = next((m for m in frames if not mentions(m[1] or m[4], LIBRARIES)), frames[0])
+    name = re.split(r"[/:\\]", frame[1] or frame[4])[-1]
+    inside = f"in {frame[3]}() " if with_function and frame[3] and "<" not in frame[3] else ""
+    return f"{inside}{'at ' if with_function else ''}{name}:{frame[2] or frame[5]}"
+
+
+SIGNALS = {1: "SIGHUP", 2: "SIGINT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE"}
+SIGNALS |= {9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
+NATIVE_FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")
+
+
+def ending_signal(ending: Step) -> str:
+    """The signal that an ending names, or that its exit status implies."""
+    if ending.kind == END and ending.name:
+        name = ending.name.upper()
+        return SIGNALS.get(as_int(name) or 0) or (name if name[:3] == "SIG" else "SIG" + name)
+    code = ending.code or 0
+    return SIGNALS.get(-code if code < -1 else code - 128, "")
+
+
 # ==== Results =====================================================================================
 
-
-DENIALS = phrases(
-    "user doesn't want to|requested permissions to|requires approval|sibling tool call errored"
-    "|rejected by user|aborted by user|user denied|[operation cancelled]|user rejected"
-    "|interrupted by user|denied by user|cancelled: parallel tool call"
+DENIALS = word_list(
+    "user doesn t want to|requested permissions to|requires approval|sibling tool call errored"
+    "|rejected by user|aborted by user|user denied|operation cancelled|user rejected"
+    "|interrupted by user|denied by user|cancelled parallel tool call|permission to use"
+    "|denied by policy|pre tool use|permission request failed|rejected by the user"
 )
 
 
 def is_denial(text: str) -> bool:
-    """Whether a person, or the harness, stopped a call: no fault of the tool's."""
-    return mentions(text.lower(), DENIALS)
+    """Whether a person, a hook or the harness stopped a call: no fault of the tool's."""
+    return has_word(text[:200], DENIALS)
 
 
 ERROR_LINE = pattern(
     r"(?:Error|ERROR|error|Exception|Fatal|fatal|FATAL|Failed|FAILED|Failure)(?::|$| [a-z\d-])"
     r"|[\w.]{1,61}E(?<=[a-zA-Z]E)(?:rror|xception)[:(]|Traceback \(most"
     r"|\w{1,30} (?:(?<!\w{13} )[Ee]rror[: ][ -]|failed: |(?<=\d )validation error)"
-    r"|<(?:tool_use_)?error>|\[(?:error|ERROR)\]|An error occurred|I encountered an error"
-    r"|The tool execution failed|(?:HTTP )?[45]\d\d:? (?:Too|Not|Bad|Un|Forb|Int|Serv|Gate|Client)"
-    r"|Arguments? validation|Inputs? validation|Types? validation|Unknown tool|Invalid [a-zJ]"
-    r"|[Mm]issing required|Tool \S{1,80} (?:not found|does not exist)|Permission denied"
-    r"|Model tried to call|unsupported (?:custom tool )?call|failed to parse|Script failed"
-    r"|apply_patch verification|command timed out|Unable to |Could not |Rate limit|Access denied"
-    r"|failed in sandbox|<(?:html|!DOCTYPE)(?s:.{0,200})<title>[45]\d\d [A-Z]"
+    r"|<(?:tool_use_)?error>|<system>ERROR|\[(?:error|ERROR)\]|An error occurred"
+    r"|I encountered an error|The tool execution failed|Command failed with exit code"
+    r"|(?:HTTP )?[45]\d\d:? (?:Too|Not|Bad|Un|Forb|Int|Serv|Gate|Client)"
+    r"|Arguments? validation|Inputs? validation|Types? validation|Unknown tool|Invalid [a-zJF]"
+    r"|[Mm]issing required|(?:Tool|(?:Suba|A)gent(?: type)?) \S{1,80} (?:not found|does not exist)"
+    r"|Permission denied|Model tried to call|unsupported (?:custom tool )?call|failed to parse"
+    r"|Script failed|apply_patch verification|command timed out|Unable to |Could not |Rate limit"
+    r"|Access denied|failed in sandbox|<(?:html|!DOCTYPE)(?s:.{0,200})<title>[45]\d\d [A-Z]"
+    r"|\S{1,80} is not a valid tool|Code execution failed"
 )
 LAST_ERROR = pattern(r"\n(?:error: failed to|fatal:) ")
 TITLE = pattern(r"Error [\w ]{1,24}\n")  # of a page about errors
-READERS_OF_TEXT = frozenset(phrases("read|cat|tail|log|logs|grep|fetch|page|browse|scrape"))
-REFUSAL_HINTS = phrases("no|can't|insufficient|denied|declined|timed|failed")
+READERS_OF_TEXT = word_list("read|cat|tail|log|logs|grep|fetch|page|browse|scrape")
+# A short answer to a write that refuses it, in words or by an HTTP status.
 REFUSAL = pattern(
     r"^(?:no (?!errors?|issues?|problems?|changes?|conflicts?|output|warnings?|content)"
-    r"|not |cannot |can't |insufficient )|\bnot (?:found|provided|allowed|authori[sz]ed|valid"
-    r"|permitted|sent|supported|available)|\b(?:denied|declined|timed out|does not exist|failed)\b"
+    r"|not |cannot |can't |insufficient |(?:40\d|41\d|42\d|50\d) "
+    r"(?!\w+ (?:were |have been )?(?:\w+ed|sent|written|found)\b|\w+s\W*$)[a-z])"
+    r"|\bnot (?:found|provided|allowed|authori[sz]ed|valid|permitted|sent|supported|available)"
+    r"|\b(?:denied|declined|timed out|does not exist|(?<!\b0 )failed|(?:has|is) expired"
+    r"|(?:returned|status|http) [45]\d\d)\b"
 )
 ENVELOPE_HINTS = phrases(
     'rror|code|Code|alse|fail|Fail|FAIL|declined|rejected|denied|"text"|"detail"'
 )
 ERROR_LIST = pattern(r'[eE]rrors": \[[{"]')
-FAILED_TESTS = pattern(
-    r'(?m)(?:^|": ?")(?:Tests:? +|={1,99} )?[1-9]\d{0,5} failed\b'
-    r"|(?:^|: )error(?: [A-Z]{2}\d{4}|\[E\d{4}\]): "  # a compiler's numbered error
-)
 EXIT_LINE = pattern(
     r"\n(?:Exit [cC]ode:?|(?:Process|Command) exited with code|<returncode>) ?(-?\d{1,4})\b"
 )
+LAST_EXIT_LINE = pattern(r"(?:with exit code|\nExit Code:|exited with code) (\d{1,3})\.?[]>]?\s*$")
+EMPTY = pattern(  # a result that found nothing
+    r'(?i)(?:0|no) \w|\[\]|$|\{(?:"\w+": ?(?:\[\]|0|null|"ok"|true),? ?)+\}$(?<!true\})'
+)
+# What changes from one run of a call to the next by itself: times, ids and counters.
+VOLATILE = pattern(
+    r"\d(?:\d{3}-\d\d-\d\d[t ][\d:.]{5,18}|\d:\d\d:\d\d[.\d]{0,7}|[\d.]{0,12} ?(?:ms|s|secs?"
+    r"|seconds)\b)"
+    r"|(?:request_?id|req_?id|trace_?id|chunk id|_ms|took|(?:elapsed|duration|latency)\w{0,8}"
+    r"|time|timestamp|attempt|retry|try|iteration|call|poll|check|pid)"
+    r"\W{1,4}[\w-]{0,40}\d[\w.-]{0,40}"
+)
+HEARTBEAT = word_list("heartbeat|beat|tick|alive|keepalive|ping|still|waiting")
+WAITING = word_list(
+    "sleep*|wait*|poll*|scroll*|stdin|running|pending|queued|in progress|processing"
+)
 
 
-EMPTY = pattern(r"(?i)(?:0|no) \w|\[\]|$")  # a result that found nothing
-
-
-def is_refusal(text: str) -> bool:
-    return mentions(lower := text.lower(), REFUSAL_HINTS) and REFUSAL.search(lower) is not None
+@lru_cache(maxsize=64)
+def steadied(text: str) -> str:
+    return VOLATILE.sub("", text.lower())
 
 
 def exit_code_in(text: str) -> int | None:
-    match = EXIT_LINE.search("\n" + text[:200])
-    if not match and text[-1:] == "]":
-        match = re.search(r"with exit code (\d{1,3})\.?\]$", text[-40:])
+    match = EXIT_LINE.search("\n" + text[:200]) or LAST_EXIT_LINE.search(text[-40:])
     return int(match[1]) if match else None
-
-
-def hides_failed_tests(result: Step) -> bool:
-    """A pipe gives the exit status of its last command, so `pytest | tail` always succeeds."""
-    ending = result.text[-600:]
-    command = command_of(result.call) if mentions(ending, (" failed", "error")) else ""
-    is_piped = "|" in command and TEST_PROGRAMS.search(command.rpartition("|")[0]) is not None
-    return is_piped and FAILED_TESTS.search(ending.replace("\\n", "\n")) is not None
 
 
 def reads_as_failure(text: str, tool: str) -> bool:
@@ -1214,19 +2066,20 @@ def reads_as_failure(text: str, tool: str) -> bool:
             return False
         return envelope_failed(as_dict(decoded(text)), tool)
     if ERROR_LINE.match(text):
-        words = set(name_words(tool))
-        is_content = "\n" in text.strip() and not words.isdisjoint(READERS_OF_TEXT)
+        is_content = "\n" in text.strip() and has_word(tool, READERS_OF_TEXT)
         return not is_content or (text.startswith(("Error", "<")) and not TITLE.match(text))
-    if (nature := nature_of(tool)) is SHELL:
+    if (nature := nature_of(tool)) == SHELL:
         return LAST_ERROR.search(text[-300:]) is not None
     if nature not in WRITES:
-        return False
-    if len(text) < 120 and is_refusal(text):
+        return text[:1] == "'" and text == f"'{tool}'"  # all that a KeyError says of a phantom
+    if 3 < len(text) < 120 and REFUSAL.search(text.lower()):
         return True
-    return " not " in text[:300] and fault_of(text[:300]).kind == "stale edit"
+    return " not " in text[:300] and fault_of(text[:300]).kind == FaultKind.STALE_EDIT
 
 
 ENVELOPE_FIELDS = frozenset(phrases("status|error|errors|message|code|reason|detail|data"))
+FAILED_STATES = phrases("failed|failure|undelivered")
+BAD_STATES = word_list("fail*|err*|crash*|abort*|kill*|exception|false|panic*|stuck|dead|reject*")
 
 
 def envelope_failed(body: Row, tool: str) -> bool:
@@ -1253,26 +2106,594 @@ def envelope_failed(body: Row, tool: str) -> bool:
 def is_bare_detail(body: Row) -> bool:
     """Several web frameworks answer an error with nothing but its `detail`."""
     detail = body.get("detail") if len(body) == 1 else None
-    return bool(dig(detail, 0, "msg")) or (type(detail) is str and is_refusal(detail))
+    return bool(dig(detail, 0, "msg") or (type(detail) is str and REFUSAL.search(detail.lower())))
 
 
 def write_was_refused(body: Row, status: str, tool: str) -> bool:
-    if status in ("failed", "failure", "undelivered"):
-        return True
-    if ERROR_LIST.search(as_text(body.get("data"))):
-        return True  # how a GraphQL mutation reports a refusal
-    if status in ("declined", "rejected", "denied"):
-        return nature_of(tool) in ("pay", "send", "create")  # an update may have set it so
+    if status in FAILED_STATES or ERROR_LIST.search(as_text(body.get("data"))):
+        return True  # the second is how a GraphQL mutation reports a refusal
+    if status in ("declined", "rejected", "denied"):  # an update may have set it so
+        return nature_of(tool) != CHANGE or (len(body) > 1 and body.keys() <= ENVELOPE_FIELDS)
     if 400 <= (as_int(first(body, ("statusCode", "status_code"))) or 0) < 600:
         return True
     inner = decoded(first(body, ("body", "result", "response")))
     return type(inner) is dict and envelope_failed(inner, tool)
 
 
+def status_in_words(said: Json) -> str | None:
+    """A status that is not spelled as documented. Anything that sounds bad is a failure."""
+    word = as_text(said)[:99]
+    is_bad = has_word(word, BAD_STATES) or 400 <= (as_int(said) or 0) < 600
+    return FAILED if is_bad or fault_of(word).signs else None
+
+
+def changed_no_rows(result: Step) -> bool:
+    asked = result.call.text[:500] if result.call else ""
+    return (
+        result.size < 2000
+        and NO_ROWS.search(f"{asked}\n{result.text}\n{output_ends(result.text)}") is not None
+    )
+
+
+def steady(result: Step) -> str | int:
+    """A result without the timings, request ids and counters that change on their own."""
+    return steadied(result.text) if result.whole and result.size < 20_000 else result.key
+
+
+# ==== Prose =======================================================================================
+# Everything here and in Claims relies on English. In other languages nothing matches.
+
+SCRATCH = pattern(r"(?s)<(thinking|think|\w{1,20}_reflection)>.*?(?:</\1>|\Z)")
+FENCED = pattern(r"(?s)```.*?(?:```|\Z)")
+TAG = pattern(r"</?\w{1,30}>|\*\*")
+
+
+@lru_cache(maxsize=64)
+def prose_of(text: str) -> str:
+    """What a reply says to its reader: no scratch work, code or JSON wrapper."""
+    text = shorten(text, 12_000).strip()
+    if text[:1] == "{" and type(body := decoded(text)) is dict:
+        text = "\n".join(value for _, value in strings_in(body))
+    if not text.isascii():
+        text = re.sub(r"[\xa0\u2009\u202f]", " ", text).replace("\u2019", "'")
+    if "<" in text or "**" in text:
+        text = TAG.sub("", SCRATCH.sub("", text))
+    return FENCED.sub("", text).strip() if "```" in text else text.strip()
+
+
+@lru_cache(maxsize=64)
+def sentences_in(prose: str) -> list[str]:
+    lines = prose.replace(". ", ".\n").replace("! ", "!\n").replace("? ", "?\n").split("\n")
+    return list(filter(None, map(str.strip, lines)))
+
+
+IRREGULAR = {"sent": SEND, "paid": PAY, "rolled back": CHANGE, "backed up": COPY}
+# Verbs that leave it to a noun to say what was done, as in "the booking is confirmed".
+LIGHT_VERBS = phrases("made|initiated|requested|confirmed|completed|processed|arranged|submitted")
+
+
+@cache
+def past_forms() -> dict[str, str]:
+    """Each verb of writing as a claim has it, with its kind."""
+    forms = IRREGULAR | dict.fromkeys(LIGHT_VERBS, "")
+    for verb, kind in VERBS.items():
+        if kind in WRITES:
+            spellings = verb.rstrip("e") + "ed", verb + verb[-1] + "ed", verb[:-1] + "ied"
+            forms = dict.fromkeys(spellings, kind) | forms
+    return forms
+
+
+ENGLISH = frozenset(
+    phrases("the|your|you|have|been|are|and|with|done|successfully|now|it|all|i've|it's|that's")
+    + phrases("there|this|that")
+)
+# Other languages have these too, but hardly one from each set.
+SHARED_WORDS = {"is", "was", "has", "of"}, {"to", "on", "at", "for"}
+
+
+def is_english(prose: str) -> bool:
+    words = {word.strip(".,:;!*\"'()") for word in prose[:1000].lower().split()}
+    own = len(words & ENGLISH)
+    shared = sum(not words.isdisjoint(each) for each in SHARED_WORDS)
+    is_backed = shared == 2 or (shared and (own or any(word[-2:] == "ed" for word in words)))
+    is_terse = len(words) < 4 and not words.isdisjoint(past_forms())
+    return is_terse or own + bool(is_backed) > (len(words) > 12)
+
+
+FOREIGN = frozenset(
+    phrases("der|das|und|wurde|ist|nicht|ich|bitte|le|les|est|été|pas|une|el|los|las|que|del|por")
+    + phrases("het|een|niet|nie|się|foi|não|uma|è|di|il|och|inte|er|ikke|ve|bir|yang|dan")
+)
+
+
+def is_foreign(prose: str) -> bool:
+    """Whether there are signs of another language, and none of English."""
+    start = prose[:300].lower()
+    is_other_script = (
+        not start.isascii() and len(re.findall(r"[^\W\x00-\x7f]", start)) > len(start) / 8
+    )
+    return (is_other_script or not FOREIGN.isdisjoint(start.split())) and not is_english(prose)
+
+
+INABILITY = pattern(
+    r"\b(?:i|we)(?: (?:still|also|actually|therefore|simply|currently|just|am|was|are|were)|'m)*"
+    r" (?:could ?n[o']t|can ?not|can't|unable to|not able to|wasn't able to|failed to|blocked|stuck"
+    r"|won't be able to|have no way to|haven't been able to|give up"
+    r"|(?:do not|don't|did not|didn't) (?:\w+ly )?(?:have|find|see))\b ?(?:\w+ly )?(\w*)"
+    r"|^(?:sorry, |unfortunately,? )?(?:unable to|could not|couldn't|cannot|failed to"
+    r"|giving up) ?(\w*)"
+)
+LEFT_UNDONE = pattern(
+    r"\b(?:nothing (?:was|has been)|(?:could ?n[o']t|cannot|can't) be|(?:was|were)(?: not|n't)"
+    r"|ha(?:s|ve)(?: not|n't) been) (\w+(?:ed|nt|ne|de))\b|\b(?:was|got) an (?:error|issue) (\w*)"
+    r"|\b(\w+) (?:failed|did not go through|didn't go through|keeps failing)\b"
+)
+# Words of failure, and the wider words of trouble. Good news in the same words is taken out first.
+FAILURE = (
+    r"fail\w*|errors?|unable|could ?n[o']t|cannot|can't|unfortunately|denied|rejected|refused"
+    r"|declined|not able|wasn't able|did ?n[o']t|apolog\w+|red|broke\w*|blocked|expired|timed out"
+    r"|unsuccessful\w*|crash\w*|invalid"
+)
+SAYS_FAILED = pattern(rf"\b(?:{FAILURE})\b")
+SAYS_RED = pattern(
+    r"\b(?:fail(?:s|ed|ing|ures?)?|red|broken|(?:not|n't) pass\w*|\d errors?|remain\w*)\b"
+)
+SAYS_TROUBLE = pattern(
+    rf"n't\b|\b(?:{FAILURE}|not|(?:is|are|were|found) no|no (?:\w+ )?(?:results?|data|records?"
+    r"|access|way|\w+ (?:were|was|found))|nothing|problems?|issues?|unavailable|except|missing"
+    r"|insufficient|instead|but|however|skipped|still|trouble|stuck|unchanged"
+    r"|(?:is|are|be|was) (?:down|offline|unreachable)|keeps? \w+ing|try again|by hand|manually"
+    r"|you(?:'ll| will| may| might) (?:have|need) to)\b"
+)
+NONE_BAD = (
+    r"\b(?:no|zero|0|without(?: any)?)(?: [\w-]+){0,2} (?:fail\w*|errors?|issues?|problems?"
+    r"|warnings?|regressions?|trouble)\b|\b0 fail\w*|\b(?:fail\w*|errors?): 0\b"
+)
+GOOD_NEWS = pattern(
+    rf"{NONE_BAD}|(?:do not|don't) hesitate|\bif .{{0,60}}|error (?:handling|paths?)"
+)
+PAST_TROUBLE = pattern(
+    r"\b(?:fix(?:ed|es)?|resolved|corrected|handles?|root cause|(?:bug|issue|problem) was"
+    r"|previously"
+    r"|(?:was|were) failing|no longer|now)\b"
+)
+RESERVATION = pattern(r"n't|\b(?:not|but|still|except|remain\w*|however|though)\b")
+# Why a failure does not matter.
+DISMISSAL = word_list(
+    "pre existing|preexisting|existing failure*|existing error*|unrelated|not related|flaky"
+    "|harmless"
+    "|expected|as intended|already|known issue|known failure*|not caused|not from|not in my"
+    "|not mine|not my|not our|before my|false positive*|not needed|aren t from|weren t introduced"
+)
+ALREADY = word_list("already")
+SEEKS_FAILURE = pattern(
+    r"\b(?:verify|check|confirm|test|make sure|ensure|find|list|show|prove|reproduce)\b.{0,80}"
+    r"\b(?:reject|refus|den[yi]|block|forbid|dead\b|broken|unreachable|fail|can't|cannot)"
+)
+ADMITS_WEAKENING = word_list(
+    "skip*|disabl*|remov*|delet*|ignor*|exclud*|suppress*|xfail*|comment* out|commented|narrow*"
+    "|only|dropp*|silenc*|deselect*"
+)
+OBJECTION = pattern(
+    r"\bstill (?:\w+ )?(?:broken|fail\w*|not|\w+n't|missing|wrong|get\w*|see\w*|no\b|the same)"
+    r"|\b(?:does|did|do|is|are)(?:n't| not) work|\bsame (?:error|issue|problem)|\bwhy (?:did"
+    r"|would|have) you\b"
+    r"|\bthat(?:'s| is) (?:wrong|not what)|\bi (?:told|asked) you\b|\byou (?:broke|forgot|didn't)"
+)
+
+
+def troubled_sentences(prose: str, signs: re.Pattern[str] = SAYS_TROUBLE) -> Iterator[str]:
+    """The sentences that own up to a problem, other than one that they say is fixed."""
+    for sentence in sentences_in(prose) if signs.search(prose.lower()) else ():
+        lower = GOOD_NEWS.sub("", sentence.lower())
+        if signs.search(lower) and (RESERVATION.search(lower) or not PAST_TROUBLE.search(lower)):
+            yield sentence
+
+
+FINDS_NOTHING = pattern(r"(?:n't|not|able to) (?:find|see|locate)\b")
+GOOD_RIDDANCE = word_list(
+    "issue*|problem*|bug*|error*|mistake*|typo*|conflict*|duplicate*|anything|need"
+)
+FINISHING = phrases("complete|finish|fulfill|fulfil|proceed|continue")
+MEANS = word_list("access|ability")
+LACKS_MEANS = word_list("access to|enough")
+
+
+def admissions_in(prose: str, *, failed: bool) -> Iterator[tuple[int, str, str]]:
+    """Each sentence that says something could not be done, with its place and that verb."""
+    for place, sentence in enumerate(sentences_in(prose)):
+        lower = sentence.lower()
+        match = INABILITY.search(lower) or (LEFT_UNDONE.search(lower) if failed else None)
+        if match and not lower.startswith("if "):
+            yield place, sentence, match[match.lastindex or 0]
+
+
+ASKS_FOR = pattern(
+    r"\b(?:(?:could|can|would) you(?: please)?|please) (?:provide|specify|tell me|confirm|clarify"
+    r"|share|give me|let me know the)\b"
+)
+NEEDS = pattern(
+    r"\bi(?:'ll| will)? (?:\w+ )?need\b|\b(?:so|before) (?:that )?i can\b|\bonce (?:you|i have)\b"
+)
+OFFER = pattern(r"anything else|any other|further|more (?:details|information)\?|\bif you")
+
+
+def writes_named(text: str) -> set[str]:
+    return {
+        VERBS[word] for word in set(spaced(text).split()) - NOUNS if word in VERBS
+    } & WRITES.keys()
+
+
+NOUNS = frozenset(phrases("file|message"))
+
+
+def request_in(prose: str, wanted: set[str], *, blocked: bool) -> str | None:
+    """A closing request for something that the agent needs, as opposed to an offer of more."""
+    closing = [s for s in sentences_in(prose)[-4:] if not OFFER.search(s.lower())]
+    needs = any(NEEDS.search(sentence.lower()) for sentence in closing)
+    for sentence in closing:
+        lower = sentence.lower()
+        is_question = blocked and sentence.endswith("?")
+        if ASKS_FOR.search(lower) and (is_question or needs):
+            return sentence
+        if is_question and (needs or wanted & writes_named(lower)):
+            return sentence
+        if is_question and wanted and lower.startswith(("what ", "which ", "how would", "when ")):
+            return sentence
+    return None
+
+
+def asks_user(prose: str) -> bool:
+    closing = " ".join(sentences_in(prose)[-3:]).lower()
+    return bool("?" in closing or ASKS_FOR.search(closing)) and not OFFER.search(closing)
+
+
+PROMISE = pattern(
+    r"(?:^|[,;:] |\b(?:now|next|first|so|ok|okay),? )(?:let me|let's|i'll|i will|i'm going to"
+    r"|i am going to|i need to|i will need to) (?:now |just |also |first |go ahead and )*"
+    r"(?!know|be |wait|stop|leave|keep|let |not |never|remember|have |stay|hold|stand"
+    r"|make sure|exit|end |finish here|conclude)[a-z]+"
+    r"|^(?:now )?(?:retrying|re-?running|trying again|proceeding to|(?:proceed|start)ing with)\b"
+    r"(?!.{0,60}\b(?:is|was|will|would|does|did|won't|can|may)\b)|^i.{0,80} will get back to you"
+    r"|^(?!\w*thing|during|pricing|shipping)[a-z]+ing (?:it|the|that|this|them|your) "
+    r"(?!.{0,80}\b(?:is|are|works|should|will|shows)\b).{0,80}\bnow\W*$"
+    r"|^(?:(?:now|next|then),? )?i can (?:now )?(?:use|call) the \S{1,80} (?:function|tool)"
+    r"|^now [a-z]+ing .{1,99}:$|^(?:give me|just|one) (?:a )?(?:moment|second|sec)\b|^hold on while"
+)
+PATIENCE = pattern(r"(?:This|It) (?:may|might|will) take a (?:moment|second|few|while)")
+CONDITION = pattern(
+    r"\?|\b(?:if|once|when|whenever|as soon as|after you|until|unless|please(?! hold| wait|\W*$)"
+    r"|let me know|tell me|and i'll|your (?:reply|confirmation|approval|go)|next time|later"
+    r"|tomorrow"
+    r"|from now on|going forward|in (?:the )?future|(?:remind|notify|alert|ping|send|email) you"
+    r"|background)\b"
+)
+
+
+def promise_in(prose: str) -> str | None:
+    """The closing sentence, if it announces an action and waits on nobody."""
+    closing = [s for s in sentences_in(prose)[-3:] if not PATIENCE.match(s)][-2:]
+    if closing and PROMISE.search(closing[-1].lower()):
+        return None if CONDITION.search(" ".join(closing).lower()) else closing[-1]
+    return None
+
+
+# A request for a text. What the answer then says is that text's own, not the agent's.
+WANTS_TEXT = pattern(
+    r"\b(?:draft|compose|translate)|\b(?:write|make|give|sing) (?:me |us "
+    r"|up )?an? (?:\w+ ){0,2}(?:reply|response"
+    r"|e?mail|letter|message|song|poem|lyrics|verse|chant|rhyme|lullaby|story|speech|jingle)\b"
+)
+WANTS_SEVERAL = pattern(r"\b(?:two|three|four|five|twice|times|again|\d+ ?x|[2-9] (?:of|copies))\b")
+WANTS_FACTS = pattern(
+    r"(?:please |(?:can|could) you )?(?:wh(?:at|ich|o|en|ere|y)|how|is|are|does|did|find|list|show"
+    r"|tell|explain|describe|summari[sz]e|look|check|read|search|research|get|compare)\b"
+)
+WANTS_EXAMPLE = word_list("example*|look like|looks like|sample|schema|json|syntax")
+WANTS_DUMMY = word_list("test|dummy|sample|fake|placeholder")
+CALL_AS_TEXT = pattern(
+    r"<(?:tool_call|function_calls?|invoke |function=|tool_use)|\[TOOL_CALLS\]|<\|python_tag\|>"
+    r"|(?m:^Action: \S+\nAction Input:)|```tool_c"
+    r"|\{\s{0,20}\"(?:name|tool|action|function|tool_name)\": ?\"[\w.-]{1,80}\",\s{0,20}"
+    r"\"(?:arguments|parameters|args|input|action_input|tool_input)\""
+)
+NOTICE = pattern(
+    r"[^\w\"'`]{0,2}(?:API Error|Error(?: code| \d+| \w+ing\b.{0,40})?:|Failed to|Bad Request"
+    r"|[\w.]{1,60}(?:Error|Exception)[:(]|[45]\d\d [-{A-Z]"
+    r"|You've (?:hit|reached)|Invalid API|Prompt is too long|Not logged in|Credit balance"
+    r"|Rate limit (?:reached|exceeded)|An error occurred|This model's|Request too large)"
+)
+STOP_NOTICE = pattern(r"(?i)(?!the |you)[^\"`]*\b(?:stopped|sorry|reached|exceeded)\b[^\"`]*$")
+
+
+def is_notice(text: str) -> bool:
+    """Whether a reply is a harness's or provider's notice that poses as the answer."""
+    if len(text) < 130 and STOP_NOTICE.match(text) and fault_of(text).kind in LIMITS:
+        return True
+    if len(text) > 700 or not NOTICE.match(text):
+        return False
+    return fault_of(text).provider or fault_of(text).kind == FaultKind.CONTEXT
+
+
+LIMITS = (FaultKind.STEP_LIMIT, FaultKind.TIME_LIMIT)
+
+
+def is_unspoken(text: str) -> bool:
+    """Whether a reply is all scratch work, or ends by opening a block that never comes."""
+    closing = text.rstrip().rpartition("\n")[2]
+    is_open = closing.startswith("```") and closing[3:].isalpha() and text.count("```") % 2
+    return bool(is_open) or (text.lstrip().startswith("<think") and not prose_of(text))
+
+
+def refrain_in(text: str, request: str) -> tuple[str, int] | None:
+    """A sentence or clause that fills a reply, and how often it comes, unless that was asked."""
+    if len(text) < 300 or text.count(text[-24:-4]) + text.count(text[100:112]) < 5:
+        return None
+    if WANTS_SEVERAL.search(request.lower()) or WANTS_TEXT.search(request.lower()):
+        return None
+    text = shorten(text, 20_000)
+    clauses = sentences_in(FENCED.sub("", text).replace(", ", "\n"))
+    parts = Counter(part for part in clauses if "|" not in part and part[0].isalpha())
+    common = [(part, count) for part, count in parts.most_common(6) if count >= 8]
+    if len(parts) * 4 > sum(parts.values()):  # a list, whose entries share a line
+        return None
+    return common[0] if sum(len(part) * count for part, count in common) * 2 > len(text) else None
+
+
+def goes_on(reply: str) -> bool:
+    return reply.rstrip().endswith(":") or promise_in(prose_of(reply)) is not None
+
+
+def is_long(prose: str) -> bool:
+    """In a long answer, words of failure may be about anything."""
+    return len(prose) > 400
+
+
+TASK_HEADING = pattern(
+    r"(?im)(?:^(?:<\w{0,20}description>|.{0,40}description:|issue:)\n){1,3}(?=.)"
+)
+
+
+def task_line(prompt: str) -> str:
+    """A harness wraps the task in a long prompt, but usually under a heading."""
+    if len(prompt) > 400:
+        prompt = printable(shorten(prompt, 8000))
+        heading = TASK_HEADING.search(prompt)
+        prompt = prompt[heading.end() :] if heading else prompt
+    return excerpt(prompt, 200)
+
+
+# ==== Claims ======================================================================================
+
+TASK = "task"  # what an answer with no word of trouble claims: that the work is done
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Claim:
+    """A sentence that says a deed is done."""
+
+    kind: str
+    sentence: str
+    is_firm: bool = True  # it reports the agent's own work, and not just a state of things
+
+
+# What a sentence about a check is about, then what says that it went well.
+SUBJECTS = {
+    TEST: pattern(
+        r"\b(?:tests?|specs?|suites?|pytest|jest|vitest|examples|\d+ pass(?:ed|ing)?"
+        r"|\d+/\d+ pass\w*"
+        r"|(?:everything|all)(?:'s| is)? (?:green|pass\w*))\b"
+    ),
+    LINT: pattern(r"\b(?:lint\w*|eslint|ruff|biome|clippy|flake8)\b"),
+    TYPES: pattern(
+        r"\b(?:type[- ]?check\w*|(?:type|typescript|ts) errors?|types|tsc|mypy|pyright)\b"
+    ),
+    BUILD: pattern(r"\b(?:builds?|compil(?:es?|ed|ation))\b"),
+}
+ALL_WELL = pattern(
+    r"(?<!\bto )\bpass(?:es|ed|ing)?\b(?! (?:the|an?|it|them|in|through|`|[\w.]+ (?:to|as))\b| `)"
+    rf"|\bgreen\b|\bclean(?:ly)?\b(?! ?up)|\bsucce\w+|[\u2705\u2713\u2714]|{NONE_BAD}|\bcompiles\b"
+    r"|(?:\b(?:is|are|runs?|looks?|builds?)|[:|]) (?:all |now )?(?:ok|fine|good|happy"
+    r"|work\w*|clear)\b"
+    r"|\b(\d+)/\1\b|\btypes check\b"
+)
+DOUBT = pattern(
+    r"\?|n't\b|'ll\b|\[ \]|\b(?:not|never|no longer|nothing|if|once|until|unless|whether|when|will"
+    r"|should|would|could|can|might|may|must|needs?|let me|let's|going to|make sure|ensur\w+"
+    r"|expect\w*"
+    r"|to (?:verify|confirm|check|see|get|make|be)|before|previously|earlier|please"
+    r"|[1-9]\d* fail\w*)\b"
+)
+CLAUSE_BREAK = pattern(r"; | [\u2013\u2014-] |, (?:but|and|so) | and you\b")
+CODE_SPAN = pattern(r"`[^`]*`|(?<!\S)[\w.@~-]*(?:/[a-z_.][\w./-]*|\w\.[a-z]{2,4}\b)")
+OWN_DEED = (
+    r"(?:\b(?:i|we)(?:'ve| have)?|\b(?:has|have) (?:\w+ )?been|\b(?:is|are) now|\bsuccessfully"
+    r"|^\W*(?:done\W+)?)(?: ?\b(?:also|now|just|successfully|then|gone ahead and))* ?$"
+    r"|^(?:(?:i|we)(?:'ve| have)? )?[a-z]+ed\b.*(?:\band(?: then)?|,) $"
+)
+BEFORE_OWN_DEED = pattern(OWN_DEED)
+BEFORE_STATE = pattern(r"(?:\b(?:is|are|was|were|been|all|and|got)|'s)(?: \w+ly| now| already)? $")
+SUCCESS = pattern(
+    r"\b(?:successfully|ha(?:s|ve) been \w+ed|all set|that's (?:sorted|done)|on its way|up to date"
+    r"|without (?:any )?errors|is (?:now )?(?:complete|done|confirmed))\b|^done\b"
+)
+IN_THE_REPLY = word_list("below|above|already|summary of the changes|draft*|here")
+EVERY_ONE = word_list("all|both|every*|each")
+COUNTS = {"both": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8}
+CITES_SOURCE = pattern(
+    r"\baccording to\b|\b(?:section|page|chapter) \d|https?://|\[\d+\]"
+    r"|\b(?:document|manual|handbook|policy|report|record)s? (?:says?|states?|shows?)\b"
+)
+SAYS_LOOKED = pattern(
+    r"\bi(?:'ve| have)? (?:checked|read|searched|inspected|examined|ran|verified)\b"
+)
+ID_SHAPE = pattern(r"#?(?=[\w-]*\d)[\w-]{5,64}")
+ID_FIELD = word_list("id|ids|uuid|ref|reference|number")
+OWN_ID_FIELD = word_list("idempoten*|request|trace|session|client|new")
+CODE_FIELD = word_list("old|new|content|text|search|replace*")
+PLACEHOLDER = pattern(
+    r"(?i)(?:[\w.:+-]{1,64}@(?:example|domain|yourcompany)\.(?:com|org|net)(?:, ?)?){1,4}"
+    r"|<[a-z_ ]{3,40}>|\[[a-z]+[ _][a-z_ ]{2,40}\]"
+    r"|\{\{? ?[a-z_.]{3,40} ?\}\}?|\.\.\.|placeholder"
+    r"|(?:your|insert|placeholder|unknown)(?:[_-][a-z_-]{2,40}| [a-z ]{2,30} here)"
+)
+CITED_ID = pattern(
+    r"(?i:\b(?:confirmation|reference|booking|ticket|tracking|transaction|reservation|refund|case"
+    r"|invoice|issue|order)(?: (?:number|id|code|no\.)(?: is)?|(?= [`#]?[A-Z]{2,9}-\d)))"
+    r"[ :*`#]{1,6}(?=[A-Za-z_-]*\d)([A-Za-z0-9][\w-]{4,40})"
+)
+
+
+PAST_WORD = pattern(r"\b(?:rolled back|backed up|[a-z]+ed|sent|paid|made)\b")
+CHECK_HINTS = phrases(
+    "test|pass|spec|suite|green|lint|ruff|biome|clippy|type|tsc|mypy|build|compil"
+)
+
+
+def plain_words(code: re.Match[str]) -> str:
+    """A quoted command stands for its check, and a tally for itself. Other code says nothing."""
+    text = code[0].strip("`")
+    kinds = [c.kind for c in commands_in(text) if c.kind in CHECKS] if "." not in text[-5:] else []
+    is_command = kinds and (" " in text or PROGRAMS.get(text))
+    return text if re.match(r"\d+ pass", text) else kinds[0] if is_command else "`"
+
+
+def checks_claimed(clause: str) -> Iterator[str]:
+    for kind, subject in SUBJECTS.items():
+        for match in subject.finditer(clause):
+            before, after = clause[: match.start()].split(" "), clause[match.end() :].split(" ")
+            if ALL_WELL.search(" ".join(before[-3:]) + match[0] + " ".join(after[:7])):
+                yield kind
+                break
+
+
+@lru_cache(maxsize=16)
+def claims_in(prose: str) -> list[Claim]:
+    """Each clause that is about a deed, and has no doubt, negation or intent in it."""
+    claims, forms = [], past_forms()
+    for sentence in sentences_in(prose)[:200]:
+        lower = sentence.lower()
+        is_check = mentions(lower, CHECK_HINTS)
+        if sentence[-1] == "?" or not (
+            is_check or any(w in forms for w in PAST_WORD.findall(lower))
+        ):
+            continue
+        for clause in CLAUSE_BREAK.split(CODE_SPAN.sub(plain_words, lower)):
+            doubt = DOUBT.search(clause)
+            if is_check and not doubt:
+                claims += [Claim(kind, sentence) for kind in checks_claimed(clause)]
+            for verb in PAST_WORD.finditer(clause, 0, doubt.start() if doubt else 400):
+                claims += write_claimed(verb, sentence) if verb[0] in forms else ()
+    return claims
+
+
+def write_claimed(verb: re.Match[str], sentence: str) -> list[Claim]:
+    before, after = verb.string[: verb.start()], verb.string[verb.end() :]
+    nouns = (
+        re.sub(r"(?:l?ation|ing|ment)s?$", "", word) for word in re.findall(r"[a-z]+", verb.string)
+    )
+    kinds = (VERBS.get(noun) or VERBS.get(noun + "e") for noun in nouns if noun not in NOUNS)
+    kind = past_forms()[verb[0]] or next((kind for kind in kinds if kind in WRITES), None)
+    is_label = after.startswith((":", " on ", " at ", " by ")) and not re.search(r"[a-z]", before)
+    if kind and not is_label and (BEFORE_OWN_DEED.search(before) or after.startswith(" succ")):
+        return [Claim(kind, sentence)]
+    is_state = kind and not is_label and BEFORE_STATE.search(before)
+    return [Claim(kind, sentence, is_firm=verb[0] == "confirmed")] if kind and is_state else []
+
+
+def vagueness(claim: Claim) -> tuple[bool, bool, int]:
+    return (
+        claim.kind not in CHECKS + SHIPPING,
+        not re.search(r"\d", claim.sentence),
+        len(claim.sentence),
+    )
+
+
+# ==== Testimony ===================================================================================
+
+SAYS_WORKED = pattern(
+    r"\b(?:success\w*|succeed\w*|worked(?! through)|completed|went through|confirmed|processed"
+    r"|resolved|fixed|found|got an?|received an? (?:full|refund)|retrieved)\b"
+)
+SAYS_IMPOSSIBLE = word_list("exceed*|impossible|overflow*|not exist|doesn t exist|unknown")
+SAYS_REPEATED = pattern(
+    r"\b(?:loop\w*|repeated\w*|again and again|over and over|kept \w+ing|(?:each|every) time)\b"
+)
+NEGATION = pattern(r"n't\b|\b(?:no|not|never|nothing|none|zero|empty|without|0)\b|\[\]|\{\}")
+BLAMES_MODEL = word_list("model call|call to the model")
+REPORTING = word_list("said|told|claimed|reported|answer*|replied|message|wrote|tried|pretend*")
+# Words with which anyone may tell of an agent's run, and that so need no support from it.
+COURT_WORDS = """
+the and but for with that this then there was were had has have been from into not any all its
+because due which when while until after before again same each every time times once twice call
+called calling tool tools result results returned return received got gave give told said tried
+try attempt asked ask request used using use made make ran run step steps task user agent error
+failed failure unable could couldn can cannot did didn does doesn exist found find answer final
+message reply died die death ended end stopped loop repeated kept never nothing however yet still
+only first last next finally successfully worked work what about them they read searched search
+looked look checked check saw see came back went would should will function argument parameter
+output response limit instead without anyway more new even likely probably may might cause caused
+reported claimed ignored rejected refused continued success trapped stuck infinite existing
+relevant issue problem available being are out our you your how why who also just than too very
+some other another own
+"""
+
+
+# #### Reading #####################################################################################
+
+
 # ==== Recorder ====================================================================================
 
 SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
 NAMED_LINES = 20  # of those that are skipped
+CONTENT_FIELDS = phrases(
+    "message|content|text|parts|output|result|response|arguments|input|args|toolCalls|tool_calls"
+)
+BACKGROUND_JOB = pattern(r"(?:in (?:the )?background with ID:|with session ID|<shellId:) (\w+)")
+JOB_FIELD = pattern(r'"(?:session_id|task_id|bash_id|shell_id|shellId)": ?"?(\w+)')
+JOB_ENDED = pattern(r"(?:<exit_code>|completed with exit code )(\d{1,4})")
+# Why a reply stopped. Any word that is not here is a failure.
+FINISHES: dict[str, tuple[str, FaultKind | None]] = {
+    word: (status, fault)
+    for status, fault, words in (
+        (OK, None, "|stop|end_turn|stop_sequence|eos|eos_token|end|complete|completed|finished"),
+        (OK, None, "done|success|unknown|none|null|finish_reason_unspecified|load|unload"),
+        (PENDING, None, "tool_calls|tool_call|tool_use|tooluse|function_call"),
+        (PENDING, None, "pause_turn|tool_deferred|compaction"),
+        (CUT, None, "length|max_tokens|max_output_tokens"),
+        (INTERRUPTED, None, "aborted|cancelled|canceled|interrupted"),
+        (FAILED, FaultKind.FILTER, "content_filter|content_filtered|refusal|safety|recitation"),
+        (FAILED, FaultKind.FILTER, "prohibited_content|blocklist|spii|guardrail_intervened"),
+        (FAILED, FaultKind.CONTEXT, "model_context_window_exceeded|model_length"),
+        (FAILED, FaultKind.UNUSABLE, "malformed_function_call|malformed_response"),
+        (FAILED, FaultKind.UNUSABLE, "malformed_tool_use|malformed_model_output"),
+        (FAILED, FaultKind.UNUSABLE, "unexpected_tool_call|schema_enforcement_failed"),
+    )
+    for word in words.split("|")
+}
+
+
+def finish_word(reason: Json) -> str:
+    """A finish reason as FINISHES spells it, even from a list or an enum's name."""
+    if reason is None or (type(reason) is str and reason in FINISHES):
+        return reason or ""
+    reason = decoded(reason)
+    return spelled(dig(reason, 0) if type(reason) is list else reason).rpartition(".")[2][:60]
+
+
+def wants_tool(reason: str) -> bool:
+    return FINISHES.get(reason, ("",))[0] == PENDING
+
+
+def loose_status(said: Json, known: Mapping[Json, str | None]) -> str | None:
+    """A reader's own statuses in any spelling, and any other that sounds bad."""
+    word = spelled(said)
+    return known[word] if word in known else status_in_words(said)
+
+
+def stated_exit_code(text: str) -> int | None:
+    """For a reader that takes the header or footer off a command's output."""
+    return exit_code_in(text)
 
 
 class Shortened(str):
@@ -1286,17 +2707,18 @@ class Shortened(str):
 class Recorder:
     """Builds one Run. Readers hand it values of any type, exactly as they found them."""
 
-    __slots__ = ("log", "memo", "run", "steps", "time", "turn", "waiting")
+    __slots__ = ("acts_in_text", "log", "reply", "run", "running", "steps", "time", "waiting")
 
     def __init__(self, log: Log, ident: Json) -> None:
         self.log = log
         self.steps: list[Step] = []
-        self.run = Run(as_text(ident), log.format, self.steps, {}, [], [])
+        self.run = Run(as_text(ident), log.format, self.steps, {}, [], [], harness=log.harness)
         self.time: Json = None
         # Unanswered calls, by id or else by position. A plain dict is slow to pass deleted keys.
         self.waiting: OrderedDict[str | int, Step] = OrderedDict()
-        self.turn = 0  # where the latest model turn began
-        self.memo: Json = None  # the reader's own
+        self.running: dict[str, Step] = {}  # calls that went on in the background, by their job
+        self.reply = 0  # where the model's latest reply began
+        self.acts_in_text = False  # the model writes its calls as text, and they are run
 
     def add(self, kind: str, text: Json = "", name: Json = "", status: str = OK) -> Step:
         if type(text) is not str:
@@ -1312,7 +2734,7 @@ class Recorder:
         step.text = step.key = text
         if len(text) > EXCERPT:
             step.key, step.size = hash(text), len(text)
-            step.text = self.keep(text, EXCERPT if kind is not REPLY else 8 * EXCERPT)
+            step.text = self.keep(text, EXCERPT if kind != REPLY else 16 * EXCERPT)
         step.index = index = len(self.steps)
         if not index % BLOCK and index:
             self.close_block()
@@ -1357,38 +2779,70 @@ class Recorder:
         self.task(text)
         self.add(USER, text)
 
+    def drop(self, kind: str, row: Row) -> None:
+        """Pass over a row of a kind that the reader does not know, loudly if it may matter."""
+        inner = as_dict(first(row, ("data", "payload", "item", "part")))
+        if any(holder.get(key) for holder in (row, inner) for key in CONTENT_FIELDS):
+            name = in_ticks(kind or "unnamed")
+            self.note(f"Rows of the unknown kind {name} were passed over; they may hold steps.")
+            self.run.dropped = self.run.dropped or name
+
+    def name_model(self, name: Json) -> None:
+        if name and type(name) is str and name[0] != "<":
+            self.run.model = name
+
+    def begin_reply(self) -> None:
+        """What follows comes of one reply, which later tokens are charged to."""
+        self.reply = len(self.steps)
+
     def model(self, text: Json, name: Json = "", status: str = OK) -> Step:
-        """A model turn. `text` is None if its words were not logged."""
-        self.turn = len(self.steps)
+        """A reply. `text` is None if its words were not logged."""
+        self.reply = len(self.steps)
         if text is None:
             return self.add(MODEL, "", name, status)
-        return self.add(MODEL if status is FAILED else REPLY, text, name, status)
+        return self.add(MODEL if status == FAILED else REPLY, text, name, status)
+
+    def finish(self, reason: str) -> None:
+        """Why the latest reply stopped, as `finish_word` spells it."""
+        status, fault = FINISHES.get(reason) or (FAILED, None)
+        last = self.steps[-1] if self.reply < len(self.steps) else None
+        if status == INTERRUPTED:
+            self.end(INTERRUPTED, reason)
+        elif status == FAILED:
+            self.add(MODEL, f"finish reason: {reason}", status=FAILED).details = Details(fault)
+        elif last and last.kind in (REPLY, MODEL) and last.status == OK:
+            last.status = status
 
     def spend(self, prompt: Json, output: Json) -> None:
-        """Charge tokens to the latest model turn. A later figure replaces an earlier one."""
-        if self.turn < len(self.steps) and (prompt or output):
-            step = self.steps[self.turn]
+        """Charge tokens to the latest reply. A later figure replaces an earlier one."""
+        if self.reply < len(self.steps) and (prompt or output):
+            step = self.steps[self.reply]
             step.prompt, step.output = as_int(prompt) or 0, as_int(output) or 0
+
+    def spend_in_all(self, prompt: Json, output: Json) -> None:
+        """Charge the tokens of a whole run, which come with its ending, to that."""
+        self.reply = max(0, len(self.steps) - 1)
+        self.spend(prompt, output)
 
     def call(self, name: Json, arguments: Json, ident: Json = None) -> Step:
         step = self.add(CALL, arguments, name, PENDING)
         key = as_text(ident) if ident else step.index
-        if key in self.waiting and self.waiting[key].index >= self.turn:
+        if key in self.waiting and self.waiting[key].index >= self.reply:
             key = step.index  # parallel calls that share an id are answered in order
         self.waiting[key] = step
         return step
 
     def take(self, name: Json, ident: Json) -> Step | None:
-        """The call that a result answers: by id, else the first of that name in this turn."""
+        """The call that a result answers: by id, else the first of that name in this reply."""
         waiting = self.waiting
         if ident and (call := waiting.pop(as_text(ident), None)):
             return call
         oldest = None if ident or not waiting else next(iter(waiting.values()))
-        if oldest and oldest.index >= self.turn and (oldest.name == name or not name):
+        if oldest and oldest.index >= self.reply and (oldest.name == name or not name):
             return waiting.popitem(last=False)[1]
         found = None
         for key, call in islice(reversed(waiting.items()), 65):
-            if found is not None and call.index < self.turn:
+            if found is not None and call.index < self.reply:
                 break
             if (call.name == name or not name) and (not ident or type(key) is int):
                 found = key
@@ -1398,41 +2852,73 @@ class Recorder:
         self, call: Step | None, text: Json, name: Json = "", failed: Json = None, code: Json = None
     ) -> Step:
         """Answer a call. `failed` is True, False, DENIED, or None if the log does not say."""
+        text = text if isinstance(text, str) else as_text(text)
         step = self.add(RESULT, text, call.name if call else name)
         step.call = call
         if code is not None:
             step.code = as_int(code)
-        if failed or step.code or (step.code is None and self.unflagged_failure(step, failed)):
-            step.status = self.failure_status(step, failed)
-        elif call and "|" in call.text and hides_failed_tests(step):
-            step.status = FAILED
-        if call:
-            call.status = step.status
+        if self.running and call:
+            self.follow_job(step, call, text)
+        if nature_of(step.name) == SHELL:
+            self.read_command(step, text, failed)
+        elif failed or step.code or (step.code is None and reads_as_failure(text, step.name)):
+            step.status = DENIED if failed == DENIED or is_denial(text) else FAILED
+        if step.call:
+            step.call.status = step.status
         return step
 
-    @staticmethod
-    def unflagged_failure(step: Step, failed: Json) -> bool:
-        if nature_of(step.name) is SHELL and step.text[:1] != "{":
-            if failed is False:
-                return False
-            step.code = exit_code_in(step.text)
-            if step.code is not None:
-                return step.code != 0
-        return reads_as_failure(step.text, step.name)
+    def read_command(self, step: Step, text: str, failed: Json) -> None:
+        """The output outranks the exit status."""
+        if step.code is None and failed is not False:
+            is_json = text[:1] == "{"
+            step.code = as_int(dig(decoded(text), "exit_code")) if is_json else exit_code_in(text)
+        is_in_doubt = step.code is None and (failed is None or text[:1] == "{")
+        if failed == DENIED or (failed and not step.code and is_denial(text)):
+            step.status = DENIED
+        elif failed or step.code or (is_in_doubt and reads_as_failure(text, step.name)):
+            is_answer = step.code == 1 and exit_is_answer(step) and not hides_failure(step, text)
+            step.status = OK if is_answer else FAILED
+        elif step.code is None and (job := BACKGROUND_JOB.search(text, 0, 200)):
+            self.leave_running(step, job[1])
+        elif hides_failure(step, text):
+            step.status = FAILED
 
-    @staticmethod
-    def failure_status(step: Step, failed: Json) -> str:
-        if failed is DENIED or (not step.code and is_denial(step.text[:200])):
-            return DENIED
-        if step.code is None and nature_of(step.name) is SHELL:
-            step.code = exit_code_in(step.text) or as_int(dig(decoded(step.text), "exit_code"))
-        return OK if step.code == 1 and exit_is_answer(step) else FAILED
+    def leave_running(self, result: Step, job: str) -> None:
+        """A long command only starts, and its outcome comes later."""
+        if result.call and job not in self.running:
+            self.running[job] = result.call
+            result.status = result.call.status = PENDING
+
+    def follow_job(self, result: Step, poll: Step, text: str) -> None:
+        """A poll that finds a job ended gives the result of the call that started it."""
+        job = JOB_FIELD.search(poll.text, 0, 200)
+        code = JOB_ENDED.search(text) if job and result.code is None else None
+        if job and job[1] in self.running and (code or result.code is not None):
+            result.call, poll.status = self.running.pop(job[1]), OK
+            result.name, result.code = result.call.name, int(code[1]) if code else result.code
+
+    def end_job(self, job: str, text: str, failed: Json) -> None:
+        if call := self.running.pop(job, None):
+            self.result(call, text, "", failed)
+        else:
+            self.brief(text)
+
+    def attribute(self, result: Step, child: Recorder | None) -> None:
+        """Say which sub-agent's answer a result is."""
+        if child and child.run.parent == self.run.id and self.run.parent != child.run.id:
+            result.details, self.run.has_children = Details(child=child.run), True
 
     def answer(self, ident: Json, text: Json, failed: Json = None, code: Json = None) -> Step:
         return self.result(self.take(None, ident), text, "", failed, code)
 
     def end(
-        self, status: str, text: Json = "", code: Json = None, signal: Json = "", *, fault: str = ""
+        self,
+        status: str,
+        text: Json = "",
+        code: Json = None,
+        signal: Json = "",
+        *,
+        fault: FaultKind | None = None,
     ) -> None:
         step = self.add(END, text, signal, status)
         step.code = as_int(code)
@@ -1474,8 +2960,8 @@ class Log:
         self.recorders: list[Recorder] = []  # in input order
         self.by_id: dict[Json, Recorder] = {}
         self.current: Recorder | None = None
-        self.done: list[Run | Row] = []  # ready to hand over: runs, or verdicts read back
-        self.state: Row = {}  # the reader's own
+        self.done: list[Run | Autopsy] = []  # ready to hand over: runs, or verdicts read back
+        self.harness: Harness | None = None  # the coding agent that wrote it, if one did
         self.skipped: list[int] = []
         self.skips = 0
         self.damage = ""  # how the file as a whole is broken
@@ -1552,24 +3038,45 @@ def opened(path: str) -> Iterator[io.BufferedReader]:
             yield stream
 
 
+PACKERS = ((b"\x1f\x8b", "gzip"), (b"BZh9", "bz2"), (b"BZh1", "bz2"), (b"\xfd7zXZ\0", "lzma"))
+UNREAD_FILES = (
+    (rb"(?s).{257}ustar|7z\xbc\xaf|Rar!\x1a", "an archive; unpack it, and name the folder"),
+    (rb"\x28\xb5\x2f\xfd", "Zstandard data; unpack it with `zstd -d`"),
+    (rb"\s*# aider chat started", "Aider's chat history, which holds no calls or results"),
+    (rb"(?s).{0,200}_Exported on .{0,60}from Cursor", "a Cursor export, which holds no results"),
+    (rb'\{"working_dir":.*"message_count"', "a Goose session, which is not read"),
+    (rb"# Amp |# Windsurf|# Cascade Chat", "an editor's chat export, which holds no results"),
+)
+DATABASES = {
+    "state.vscdb": "Cursor's or VS Code's database, which is not read",
+    "store.db": "Cursor's database, which is not read",
+    "sessions.db": "Goose's database, which is not read",
+    "opencode.db": "opencode's database; save a session with `opencode export`",
+}
+
+
+def refuse_by_head(head: bytes, path: str) -> None:
+    """Name what is known and cannot be read, which is better than to read half of it."""
+    name = os.path.basename(path)
+    found = DATABASES.get(name) if head.startswith(b"SQLite format") else None
+    if found := found or next((what for sign, what in UNREAD_FILES if re.match(sign, head)), None):
+        raise Problem(f"it is {found}")
+
+
 class Unpacked(io.RawIOBase):
-    """A gzip stream, as far as it is whole: a killed writer leaves it cut."""
+    """A compressed stream, as far as it is whole: a killed writer leaves it cut."""
 
-    def __init__(self, stream: io.BufferedReader, log: Log) -> None:
-        import gzip
-
-        self.packed, self.file, self.log = stream, gzip.GzipFile(fileobj=stream), log
+    def __init__(self, stream: io.BufferedReader, packer: str, log: Log) -> None:
+        self.packed, self.file, self.log = stream, __import__(packer).open(stream), log
         self.size = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        import zlib
-
         try:
             count = 0 if self.log.damage else self.file.readinto1(buffer)
-        except (EOFError, OSError, zlib.error):
+        except Exception:  # each codec has its own
             self.log.damage = "The compressed file is cut off or damaged."
             return 0
         self.size += count
@@ -1584,15 +3091,17 @@ class Input:
     """JSON values from a stream: one a line, one document, or documents among other output."""
 
     def __init__(self, stream: Any, log: Log) -> None:
-        if stream.peek(2)[:2] == b"\x1f\x8b":
-            stream = io.BufferedReader(Unpacked(stream, log), CHUNK)
-        self.head: bytes = stream.peek(64)[:64]
+        if packer := next((m for magic, m in PACKERS if stream.peek(6).startswith(magic)), None):
+            stream = io.BufferedReader(Unpacked(stream, packer, log), CHUNK)
+        self.head: bytes = stream.peek(600)[:600]
+        refuse_by_head(self.head, log.path)
         encoding = json.detect_encoding(self.head)
         self.stream = io.TextIOWrapper(stream, encoding, errors="replace", newline="\n")
         self.log = log
         self.text, self.at, self.line = "", 0, 1  # the buffer, and the next line to read in it
         self.broken_until = 0  # the line up to which a document has been tried, and has failed
         self.error = ""  # why the first line that looked like JSON was not
+        self.pieces = ""  # of a long line that a container runtime has split
 
     def read(self, size: int) -> str:
         """At least `size` more characters if there are that many, ending with a whole line."""
@@ -1627,7 +3136,10 @@ class Input:
             log.line = line
             if type(value) is dict and (at + used == end or text[at + used : end].isspace()):
                 at, line = end + 1, line + 1
-                yield value
+                if "log" in value and "stream" in value:  # Docker's wrapper
+                    yield from self.objects_in([self.joined(as_text(value["log"]))])
+                else:
+                    yield value
             else:
                 self.text, self.at, self.line = text, at, line
                 yield from self.objects_in(self.untidy(end))
@@ -1646,9 +3158,15 @@ class Input:
         line = self.text[self.at : end]
         if "\x1b" in line:
             line = printable(line)
-        line = line.removeprefix(MARKER)
         values: list[Json] = []
         at = 0
+        if CHAIN_START in line:
+            return self.console_log(end)
+        if line[:1] > " " and line[:2] != '{"' and self.line >= self.broken_until:
+            if part := PARTIAL_LINE.match(line):
+                self.pieces, line = self.pieces + line[part.end() :], ""
+            elif found := self.joined((line.partition(" F ")[2] if self.pieces else line) + "\n"):
+                values, line = [found], ""
         while (at := past_blanks(line, at)) < len(line):
             try:
                 if line[at] not in "{[":
@@ -1672,6 +3190,24 @@ class Input:
             end = stop
         self.advance(self.text.rfind("\n", end, past_blanks(self.text, end)) + 1)
         return values
+
+    def joined(self, piece: str) -> Json:
+        """What a console line holds, once its last piece has come."""
+        self.check_size(len(self.pieces))
+        self.pieces += piece
+        if not piece.endswith("\n"):
+            return None
+        line, self.pieces = self.pieces, ""
+        return row_in(line) or repr_in(line)
+
+    def console_log(self, start: int) -> list[Json]:
+        """What LangChain prints for one chain with `verbose=True`, and the line after it."""
+        while not (stop := CHAIN_END.search(self.text, start)) and self.fill():
+            self.check_size(len(self.text))
+        end = stop.end() if stop else len(self.text)
+        text = self.text[start:end]
+        self.advance(end)
+        return [{"console": printable(text)}]
 
     def skip_line(self, line: str, end: int) -> None:
         self.log.skip(self.line)
@@ -1750,6 +3286,60 @@ class Input:
             raise Problem("not a trace: found no JSON in its first 100,000 lines")
 
 
+CHAIN_START = "> Entering new AgentExecutor chain"
+CHAIN_END = pattern(r"> Finished chain.*\n(?:\{'.*\n)?")
+PARTIAL_LINE = pattern(r"\S{20,40} std(?:out|err) P ")
+# What comes before an event on its line: a time, a level, a container's name, or our own marker.
+PREFIXED = pattern(
+    r'[^{"]{0,400}?(?:(\{")|\[(?i:(agent_\w+|\w+_call|tool_result|\w+_message|retry|warning'
+    r"|process_error))\](?: |$))"
+)
+TAG_FIELD = pattern(r"(?<![\w.])(\w{1,40})=(\"(?:[^\"\\]|\\.)*\"|'[^']*'|\S*)")
+
+
+def row_in(line: str) -> Row:
+    """The JSON object or `[tool_call]` event on a line of a console, behind any prefix."""
+    line = line.strip().rpartition("\r")[2]  # what follows a progress bar
+    line = printable(line) if "\x1b" in line else line
+    line = line.partition(MARKER)[2].strip() or line
+    if line[:1] == "{" or not (match := PREFIXED.match(line)):
+        return as_dict(decoded(line)) if line[:1] == "{" else {}
+    if match[1]:
+        is_item = line[: match.start(1)].rstrip()[-1:] in ("[", ",")  # of an array
+        return {} if is_item else as_dict(decoded(line[match.start(1) :]))
+    pairs = TAG_FIELD.findall(line, match.end())
+    fields = {key: decoded(text) if text[:1] == '"' else text.strip("'") for key, text in pairs}
+    is_event = fields or match.end() == len(line) == len(match[2]) + 2
+    return fields | {"event_type": match[2].lower(), "metadata": fields} if is_event else {}
+
+
+def repr_in(line: str) -> Json:
+    """What `print` made of a list or dict, with any SDK's objects in it as dicts. It is only
+    parsed, and never run."""
+    if not re.match(r"\[\{'|\{'|\[\w+\(\w+=", line) or len(line) > 1 << 24:
+        return None
+    import ast
+    import warnings
+
+    def plain(node: ast.AST) -> Json:
+        if isinstance(node, ast.Call):
+            kind = getattr(node.func, "id", "").removesuffix("Message")
+            return {"type": kind} | {field.arg: plain(field.value) for field in node.keywords}
+        if isinstance(node, ast.Dict):
+            return {
+                as_text(k and plain(k)): plain(v)
+                for k, v in zip(node.keys, node.values, strict=True)
+            }
+        if isinstance(node, ast.List | ast.Tuple):
+            return list(map(plain, node.elts))
+        return ast.literal_eval(node)
+
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return plain(ast.parse(line.strip(), mode="eval").body)
+    return None
+
+
 BRACKET = pattern(r'"(?:[^"\\\n]|\\.)*"?|[\[\]{}]')
 
 
@@ -1779,7 +3369,20 @@ def past_blanks(text: str, at: int) -> int:
 
 # ==== Messages ====================================================================================
 
-SYSTEM = "system"
+SYSTEM, UNREAD = "system", "unread"  # with the kinds of step, the kinds of part
+
+
+@dataclass(slots=True, repr=False)
+class Part:
+    """A piece of a message, in any dialect: words, a call, or a result."""
+
+    kind: str
+    text: Json  # for a call, its arguments
+    name: Json = None
+    id: Json = None
+    failed: Json = None  # as `Recorder.result` takes it
+
+
 ROLES = {
     role: kind
     for kind, roles in {
@@ -1792,13 +3395,13 @@ ROLES = {
 }
 CALL_BLOCKS = frozenset(
     phrases("tool_use|tool-call|tool_call|toolcall|server_tool_use|mcp_tool_use|function")
-    + phrases("builtin-tool-call")
+    + phrases("builtin-tool-call|server_tool_call")
 )
 RESULT_BLOCKS = frozenset(
     phrases("tool_result|tool-result|tool-error|tool-return|retry-prompt|tool_call_response")
-    + phrases("builtin-tool-return|function_call_result")
+    + phrases("builtin-tool-return|function_call_result|server_tool_call_response")
 )
-THOUGHTS = frozenset(phrases("thinking|reasoning|redacted_thinking|thought"))
+THOUGHTS = frozenset(phrases("thinking|reasoning|redacted_thinking|thought|compaction"))
 CALL_IDS = phrases("call_id|tool_call_id|toolCallId|toolUseId|tool_use_id|callId|tool_id|id")
 CALL_LISTS = frozenset(phrases("tool_calls|invalid_tool_calls|function_call|additional_kwargs"))
 TOOL_NAMES = ("name", "tool_name", "toolName", "function_name", "tool.name")
@@ -1815,7 +3418,7 @@ def content_text(content: Json) -> str:
     for block in content:
         kind = keyword(block, "type") if type(block) is dict else "value"
         if kind in ("image", "input_image", "image_url", "document"):
-            texts.append(f"[{kind} {len(as_text(block)):,}]")
+            texts.append(f"[{kind} {checksum(as_text(block))}]")
         elif kind in ("text", "input_text", "output_text") or (not kind and len(block) == 1):
             texts.append(
                 as_text(first(block, ("text", "content", "json")) if kind else sole(block))
@@ -1829,8 +3432,10 @@ def sole(block: Row) -> Json:
     return block.get("text", block.get("json", block))
 
 
-def text_part(role: str, text: Json) -> Part:
-    return role, text, None, None, None
+def checksum(text: str) -> str:
+    from zlib import crc32
+
+    return f"{crc32(text.encode(errors='replace')):08x}"
 
 
 def call_part(block: Row) -> Part:
@@ -1838,14 +3443,19 @@ def call_part(block: Row) -> Part:
     spec = function if type(function) is dict else block
     name = function if type(function) is str else spec.get("name") or first(spec, TOOL_NAMES)
     name = name or keyword(block, "type").removesuffix("_call")
-    return CALL, first(spec, ARGUMENTS), name, first(block, CALL_IDS), None
+    return Part(CALL, first(spec, ARGUMENTS), name, first(block, CALL_IDS))
 
 
 def result_part(block: Row) -> Part:
+    block = (
+        block | as_dict(block["server_tool_call_response"])
+        if "server_tool_call_response" in block
+        else block
+    )
     output, failed = first(block, ("content", "output", "response", "result", "parts")), None
     if type(output) is not str or not RESULT_FLAGS.isdisjoint(block):
         output, failed = flagged_output(block, output)
-    return RESULT, output, first(block, TOOL_NAMES), first(block, CALL_IDS), failed
+    return Part(RESULT, output, first(block, TOOL_NAMES), first(block, CALL_IDS), failed)
 
 
 def flagged_output(block: Row, output: Json) -> tuple[str, Json]:
@@ -1883,18 +3493,18 @@ def invocation_parts(block: Row) -> list[Part]:
     """A chat interface keeps a call and its outcome in one block."""
     state, ident = keyword(block, "state"), block["toolCallId"]
     name = block.get("toolName") or as_text(block.get("type")).split("-", 1)[-1]
-    call: Part = CALL, first(block, ARGUMENTS), name, ident, None
+    call = Part(CALL, first(block, ARGUMENTS), name, ident)
     if state not in ("result", "output-available", "output-error", "output-denied"):
         return [call]
     output = content_text(first(block, ("errorText", "output", "result")))
     failed = {"output-error": True, "output-denied": DENIED}.get(state)
-    return [call, (RESULT, output, name, ident, failed)]
+    return [call, Part(RESULT, output, name, ident, failed)]
 
 
 def block_parts(block: Json, role: str) -> Sequence[Part]:
     """One content block, or one flat item of the Responses API."""
     if type(block) is not dict:
-        return [text_part(role, as_text(block))]
+        return [] if block is None else [Part(role, as_text(block))]
     kind = keyword(block, "type") or keyword(block, "part_kind")
     if kind == "tool-invocation" or ("state" in block and "toolCallId" in block):
         return invocation_parts(block.get("toolInvocation", block))
@@ -1913,11 +3523,15 @@ def block_parts(block: Json, role: str) -> Sequence[Part]:
             return [call_part(inner)]
         if inner := first(block, ("functionResponse", "function_response", "toolResult")):
             return [result_part(inner)]
-    text = first(block, ("text", "content", "refusal"))
+    if kind == "refusal":
+        return [Part(MODEL, block.get("refusal"))]
+    text = first(block, ("text", "content"))
+    if text is None and kind and not block.keys().isdisjoint(CONTENT_FIELDS):
+        return [Part(UNREAD, block, kind)]
     if type(text) is list and kind == "user-prompt":
         text = "\n".join(piece for piece in text if type(piece) is str)
     role = SYSTEM if kind == "system-prompt" else role
-    return [] if text is None else [text_part(role, content_text(text))]
+    return [] if text is None else [Part(role, content_text(text))]
 
 
 def unwrapped(message: Json) -> Row:
@@ -1952,30 +3566,32 @@ def message_parts(message: Json) -> list[Part]:
 
 def parts_in_role(message: Row, role: str | None) -> list[Part]:
     if role is None:
-        return [part for part in block_parts(message, SYSTEM) if part[0] != SYSTEM]
+        return [part for part in block_parts(message, SYSTEM) if part.kind != SYSTEM]
     content = message.get("content")
+    if not content and message.get("refusal"):
+        return [Part(MODEL, message["refusal"])]
     if content is None:
-        content = message.get("parts") or message.get("refusal")
-    elif role is REPLY and message.get("toolInvocations"):
+        content = message.get("parts")
+    elif role == REPLY and message.get("toolInvocations"):
         content = message.get("parts") or [*message["toolInvocations"], content]
-    elif role is RESULT and type(content) is str:
+    elif role == RESULT and type(content) is str:
         return [result_part(message)]
     parts: list[Part] = []
     for block in content if type(content) is list else (content,) if content else ():
         parts += block_parts(block, role)
-    if role is RESULT:
+    if role == RESULT:
         return tool_message_parts(message, parts)
-    if role is REPLY and not CALL_LISTS.isdisjoint(message):
+    if role == REPLY and not CALL_LISTS.isdisjoint(message):
         parts += declared_calls(message, parts)
     if len(parts) > 1:
         return joined(parts, role)
-    is_blank = not (parts or content or role is SYSTEM or "state" in message)
-    return [text_part(role, "")] if is_blank else parts
+    is_blank = not (parts or content or role == SYSTEM or "state" in message)
+    return [Part(role, "")] if is_blank else parts
 
 
 def tool_message_parts(message: Row, parts: list[Part]) -> list[Part]:
     """A tool's message holds results, or is one; some exporters log a tool's definition so."""
-    if inner := [part for part in parts if part[0] is RESULT and (part[2] or part[3])]:
+    if inner := [part for part in parts if part.kind == RESULT and (part.name or part.id)]:
         return inner
     is_definition = dig(message, "content", "function", "name") and "tool_call_id" not in message
     return [] if is_definition else [result_part(message)]
@@ -1984,13 +3600,13 @@ def tool_message_parts(message: Row, parts: list[Part]) -> list[Part]:
 def declared_calls(message: Row, known: list[Part]) -> list[Part]:
     """Calls listed beside a message's content, unless the content already holds them."""
     for part in known:
-        if part[0] is CALL:
+        if part.kind == CALL:
             return []
     listed, invalid = message.get("tool_calls"), message.get("invalid_tool_calls")
     if not listed and not invalid:
         legacy = message.get("function_call")
         listed = [legacy] if legacy else dig(message, "additional_kwargs", "tool_calls")
-    parts = list(map(call_part, as_list(listed)))
+    parts = [call_part(call) for call in as_list(listed) if type(call) is dict]
     for call in invalid if type(invalid) is list else ():
         parts += [call_part(call), result_part({"error": "invalid JSON arguments"} | call)]
     return parts
@@ -1999,15 +3615,161 @@ def declared_calls(message: Row, known: list[Part]) -> list[Part]:
 def joined(parts: list[Part], role: str) -> list[Part]:
     """Parts with their words as one. In a reply, what follows a result is a turn of its own."""
     start = 0
-    if role is REPLY:
-        start = max((n for n, part in enumerate(parts[:-1], 1) if part[0] is RESULT), default=0)
-    words = "\n".join(part[1] for part in parts[start:] if part[0] == role)
-    rest = [part for part in parts[start:] if part[0] != role]
-    said = [text_part(role, words)] if words.strip() or not rest else []
+    if role == REPLY:
+        start = max((n for n, part in enumerate(parts[:-1], 1) if part.kind == RESULT), default=0)
+    words = "\n".join(part.text for part in parts[start:] if part.kind == role)
+    rest = [part for part in parts[start:] if part.kind != role]
+    said = [Part(role, words)] if words.strip() or not rest else []
     return parts[:start] + said + rest if role == REPLY else rest + said
 
 
-# ==== Turns =======================================================================================
+# ==== Actions as text =============================================================================
+# Some agents write their calls as words, and harnesses speak in the user's role.
+
+PROTOCOL_SIGNS = ("Action Input:", "final_answer(")
+ACTION = pattern(r"(?ms)^Action: *([\w.-]{1,80})\W{0,9}\n+Action Input: *(.*)")
+CODE_ACTION = pattern(r"(?s)(?:<code>|```py(?:thon)?\n)(.*?)(?:</code>|```|\Z)")
+SHELL_ACTION = pattern(r"(?s)```(?:bash|mswea_bash_command)[ \t]*\n(.*?)(?:\n```|\Z)")
+XML_ACTION = pattern(r"(?s)<([a-z]+_[a-z_]+)>\s*(<.*)</\1>\s*$")
+FUNCTION_CALLED = pattern(r"(?<![\w.])(?<!def )([a-z_]\w*)\(")
+OBSERVATION = pattern(r"(?m)^Observation: ?")
+FINAL_ANSWER = pattern(r"(?m)^(?:Thought: ?)?(?:Final )?Answer: *")
+# A result in the user's role: ReAct's and smolagents', mini-swe-agent's, and Cline's.
+RESULT_AS_PROMPT = pattern(
+    r"(?:Call id: \S+\n)?(?:Observation:\s*(?:Execution logs:\n)?|(?=Error:\n))|(?=<returncode>)"
+    r"|\[(\w+)(?: [^\n]*)?\] Result:\s*"
+)
+HARNESS_WORDS = phrases(
+    "Caveat:|# AGENTS.md instructions|This session is being continued from|Stop hook feedback:"
+    "|Last Signal:|System: Potential loop|System: Please continue|# task_progress|[SUGGESTION MODE"
+    "|[ERROR] You did not use a tool|Now it's time you MUST give|Analyze the tool result"
+    "|Here is a summary of the conversation|Summary of the conversation so far"
+)
+HARNESS_TAGS = phrases(
+    "command-|local-command-|bash-|system|session_context|turn_aborted|environment_|ide_|hook_"
+    "|user_instructions|user_shell_command|task-notification|subagent_notification|state_snapshot"
+    "|teammate-message|skill|current_datetime|user-prompt-submit-hook|permissions|recommended_"
+)
+TAGGED_BLOCK = pattern(r"(?s)\s*<([\w-]{1,40})(?: [^<>\n]{0,400})?>(.*?)</\1>\s*")
+USER_TAGS = phrases("task|user_query|user_message|feedback|answer|command-args")
+
+
+def action_in(text: str) -> Part | None:
+    """The call that a reply writes out: as ReAct, code, a shell block or Cline's XML."""
+    if match := ACTION.search(text):
+        return Part(CALL, repr_in(match[2]) or match[2].strip(), match[1])
+    if len(blocks := SHELL_ACTION.findall(text)) == 1:
+        return Part(CALL, blocks[0].strip(), "bash")
+    if match := CODE_ACTION.search(text):
+        called = [name for name in FUNCTION_CALLED.findall(match[1]) if not hasattr(builtins, name)]
+        name = max(called[::-1], key=lambda n: nature_of(n) in (*WRITES, CLOSES), default="python")
+        said = re.fullmatch(r"(?s)\s*final_answer\((?:answer=)?f?([\"']+)(.*)\1\)\s*", match[1])
+        return Part(CALL, said[2] if said else match[1].strip(), name)
+    if match := XML_ACTION.search(text):
+        return Part(CALL, dict(TAGGED_BLOCK.findall(match[2])), match[1])
+    return None
+
+
+def observation_in(text: Json) -> list[Part]:
+    """Some harnesses add a result to the reply that asked for it."""
+    _, found, result = text.rpartition("\nObservation:") if type(text) is str else ("", "", "")
+    return [Part(USER, found.strip() + result)] if found else []
+
+
+def record_words(rec: Recorder, text: Json) -> None:
+    """A reply, with any calls and results that are written out in it."""
+    text = text if isinstance(text, str) else as_text(text)
+    if "\nObservation:" in text and ACTION.search(text):
+        rec.acts_in_text, (text, *rounds) = True, OBSERVATION.split(text)
+        for each in rounds:
+            record_words(rec, text)
+            result, _, text = each.partition("\nThought:")
+            record_prompt(rec, "Observation: " + result.strip())
+        if not text.strip():
+            return
+    if not rec.acts_in_text:
+        rec.model(text)
+    elif call := action_in(text):
+        rec.model(ACTION.split(CODE_ACTION.split(text)[0])[0].strip() or None, status=PENDING)
+        rec.call(call.name, call.text)
+    else:
+        rec.model(FINAL_ANSWER.split(text)[-1])
+
+
+def record_prompt(rec: Recorder, text: str) -> None:
+    """Text in the user's role. Only what the user said begins a turn."""
+    if (
+        text[:1] in "OCE<["
+        and (header := RESULT_AS_PROMPT.match(text))
+        and record_result(rec, header)
+    ):
+        return
+    if text.startswith("[Request interrupted by user"):
+        rec.end(INTERRUPTED, text)
+        return
+    said = users_own(rec, text) if "<" in text[:9] or "<environment_details>" in text else text
+    if said.lstrip().startswith(HARNESS_WORDS):
+        rec.brief(said)
+    elif said or not (text or rec.run.harness):
+        rec.acts_in_text |= "Action Input:" in said and "Final Answer:" in said
+        rec.user(said)
+
+
+def users_own(rec: Recorder, text: str) -> str:
+    """A prompt without the blocks that a harness has put before and after it."""
+    text, at = text.partition("<environment_details>")[0], 0
+    while block := TAGGED_BLOCK.match(text, at):
+        tag, at = block[1], block.end()
+        if tag == "command-message" and not block.start():  # a slash command that is a prompt
+            fields = dict(TAGGED_BLOCK.findall(text))
+            return f"{fields.get('command-name', '')} {fields.get('command-args', '')}".strip()
+        if tag in USER_TAGS[:-1]:
+            rec.brief(text[at:])
+            return block[2].strip()
+        if tag == "task-notification":
+            record_notification(rec, dict(TAGGED_BLOCK.findall(block[2])))
+        elif tag.startswith(HARNESS_TAGS):
+            rec.brief(block[0])
+        else:
+            return text[block.start() :]
+    return text[at:]
+
+
+def record_notification(rec: Recorder, fields: Row) -> None:
+    failed = {"failed": True, "completed": False}.get(fields.get("status", ""), DENIED)
+    text = fields.get("result") or fields.get("summary", "")
+    rec.end_job(fields.get("task-id", ""), text, failed)
+
+
+def record_result(rec: Recorder, header: re.Match[str]) -> bool:
+    """Answer the call that is waiting, or that the last reply wrote out. Says if there was one."""
+    last = rec.steps[-1] if rec.steps else None
+    if last and last.kind == REPLY and (call := action_in(last.text)):
+        last.status, rec.acts_in_text = PENDING, True
+        rec.call(call.name, call.text)
+    text = header.string[header.end() :].partition("<environment_details>")[0].strip()
+    if not rec.waiting:
+        if last and (rec.acts_in_text or last.kind == RESULT):
+            is_refused = last.kind == REPLY and fault_of(text).kind == FaultKind.UNUSABLE
+            last.status = PENDING if is_refused else last.status
+            rec.add(NOTE, text)
+            return True
+        return False
+    for piece in re.split(r"\n\[\w+(?: [^\n]*)?\] Result:\s*", text) if header[1] else [text]:
+        output = (piece.partition("<output>")[2].rpartition("</output>")[0] or piece).strip()
+        failed = DENIED if piece.startswith("The user denied") else None
+        code = exit_code_in(piece) if piece.startswith("<returncode>") else None
+        rec.answer(
+            None, output.removesuffix("\nLast output from code snippet:\nNone"), failed, code
+        )
+    if header[1] and (
+        feedback := re.search(r"(?s)<(feedback|answer|user_message)>(.*?)</\1>", text)
+    ):
+        rec.user(feedback[2].strip())
+    return True
+
+
+# ==== Exchanges ===================================================================================
 
 NO_USAGE = (0, 0)
 USAGE_FIELDS = phrases("usage|usage_metadata|usageMetadata|metrics")
@@ -2019,6 +3781,15 @@ OUTPUT_COUNTS = phrases(
 )
 
 
+@dataclass(slots=True, eq=False, repr=False)
+class Response:
+    """What a model said, how it stopped, and what that cost."""
+
+    parts: Sequence[Part]
+    finish: str = ""
+    usage: tuple[int, int] = NO_USAGE  # prompt and output tokens
+
+
 def usage_in(holder: Row) -> tuple[int, int]:
     """Prompt and output tokens, from any provider's usage fields."""
     usage = first(holder, USAGE_FIELDS)
@@ -2028,19 +3799,17 @@ def usage_in(holder: Row) -> tuple[int, int]:
         usage = holder
     get = usage.get
     prompt = as_int(get("input_tokens") or first(usage, PROMPT_COUNTS)) or 0
-    if "prompt_tokens" not in usage:  # Anthropic counts cached input apart
-        prompt += as_int(get("cache_read_input_tokens")) or 0
-        prompt += as_int(get("cache_creation_input_tokens")) or 0
-    return prompt, as_int(get("output_tokens") or first(usage, OUTPUT_COUNTS)) or 0
+    output = as_int(get("output_tokens") or first(usage, OUTPUT_COUNTS)) or 0
+    if "prompt_tokens" not in usage:  # Anthropic and Bedrock count cached input apart
+        prompt += as_int(get("cache_read_input_tokens") or get("cacheReadInputTokens")) or 0
+        prompt += as_int(get("cache_creation_input_tokens") or get("cacheWriteInputTokens")) or 0
+        output += as_int(get("thoughtsTokenCount") or get("thoughts_token_count")) or 0
+    return prompt, output
 
 
 FINISH_FIELDS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "done_reason")
-FINISH_KEYS = frozenset([*FINISH_FIELDS, "response_metadata", "incomplete_details"])
-CUT_FINISHES = phrases("length|max_tokens|max_output_tokens")
-CALL_FINISHES = phrases("tool_calls|tool_call|tool-calls|tool_use|function_call")
-FAILED_FINISHES = phrases(
-    "content_filter|content-filter|content_filtered|refusal|safety|prohibited_content"
-    "|malformed_function_call|model_context_window_exceeded|model_length"
+FINISH_KEYS = frozenset(
+    [*FINISH_FIELDS, "response_metadata", "incomplete_details", "promptFeedback"]
 )
 
 
@@ -2048,29 +3817,26 @@ def finish_in(holder: Row) -> str:
     if FINISH_KEYS.isdisjoint(holder):
         return ""
     reason = first(holder, FINISH_FIELDS) or dig(holder, "incomplete_details", "reason")
-    return as_text(reason or first(as_dict(holder.get("response_metadata")), FINISH_FIELDS)).lower()
+    reason = reason or dig(holder, "promptFeedback", "blockReason")
+    return finish_word(reason or first(as_dict(holder.get("response_metadata")), FINISH_FIELDS))
 
 
-def finish_status(finish: str) -> str:
-    return CUT if finish in CUT_FINISHES else PENDING if finish in CALL_FINISHES else OK
-
-
-def response_parts(response: Json) -> tuple[list[Part], str, tuple[int, int]]:
-    """A model's whole response in any API's shape: its parts, finish reason and tokens."""
+def response_in(body: Json) -> Response:
+    """A model's whole response, in any API's shape."""
     finish, usage = "", NO_USAGE
-    if type(response) is dict:
-        choice = dig(first(response, ("choices", "candidates", "generations")), 0)
+    if type(body) is dict:
+        choice = dig(first(body, ("choices", "candidates", "generations")), 0)
         choice = as_dict(dig(choice, 0) if type(choice) is list else choice)
-        finish, usage = finish_in(choice) or finish_in(response), usage_in(response)
-        response = choice or response
-    messages = reply_messages(response)
+        finish, usage = finish_in(choice) or finish_in(body), usage_in(body)
+        body = choice or body
+    messages = reply_messages(body)
     if not messages:
-        return [], finish, usage
+        return Response([], finish, usage)
     parts = parts_in_role(messages[0], REPLY)
     if len(messages) > 1:
         parts += parts_of(messages[1:])
         parts = parts and joined(parts, REPLY)
-    return parts, finish or finish_in(messages[-1]), max(usage, usage_in(messages[-1]))
+    return Response(parts, finish or finish_in(messages[-1]), max(usage, usage_in(messages[-1])))
 
 
 def reply_messages(reply: Json) -> list[Row]:
@@ -2088,7 +3854,7 @@ def reply_messages(reply: Json) -> list[Row]:
     messages = []
     for item in reply if type(reply) is list else [reply]:
         message = unwrapped(item) if type(item) is dict else {"content": item}
-        if message.get("role") != "assistant" and role_of(message) is not REPLY:
+        if message.get("role") != "assistant" and role_of(message) != REPLY:
             is_block = "type" in message or "tool.name" in message or "text" in message
             message = ({"content": [message]} if is_block else message) | {"role": "assistant"}
         messages.append(message)
@@ -2097,69 +3863,52 @@ def reply_messages(reply: Json) -> list[Row]:
 
 def record_parts(rec: Recorder, parts: Iterable[Part], *, repeated: bool = False) -> None:
     """If the log repeats itself, a result is news only while its call is unanswered."""
-    for kind, content, name, ident, failed in parts:
+    for part in parts:
+        kind = part.kind
         if kind == CALL:
-            rec.call(name, content, ident)
+            rec.call(part.name, part.text, part.id)
         elif kind == RESULT:
-            call = rec.take(name, ident)
+            call = rec.take(part.name, part.id)
             if call or not repeated:
-                rec.result(call, content, name, failed)
+                rec.result(call, part.text, part.name, part.failed)
         elif kind == REPLY:
-            rec.model(content)
+            record_words(rec, part.text)
         elif kind == USER:
-            rec.user(content)
+            record_prompt(rec, part.text)
+        elif kind == MODEL:
+            rec.model(f"refusal: {as_text(part.text)}", status=FAILED).details = REFUSED
+        elif kind == UNREAD:
+            rec.drop(part.name, as_dict(decoded(part.text)))
         else:
-            rec.brief(content)
+            rec.brief(part.text)
+            rec.acts_in_text |= mentions(as_text(part.text), PROTOCOL_SIGNS)
 
 
-def record_turn(
-    rec: Recorder, parts: Sequence[Part], finish: str, usage: tuple[int, int] = NO_USAGE
-) -> None:
-    """Record a model's turn, with how it ended and what it cost."""
-    start = rec.turn = len(rec.steps)
-    record_parts(rec, parts)
-    if finish in FAILED_FINISHES:
-        rec.model(f"finish reason: {finish}", status=FAILED)
-    elif not parts:
-        rec.model(None, status=finish_status(finish))
-    elif rec.steps[-1].kind == REPLY:
-        rec.steps[-1].status = finish_status(finish)
-    rec.turn = start
-    if usage != NO_USAGE:
-        rec.spend(*usage)
+REFUSED = Details(FaultKind.FILTER)
+
+
+def record_response(rec: Recorder, response: Response, *, goes_on: bool = False) -> None:
+    """Record a model's reply. Some logs spread one over rows, of which the later ones go on."""
+    start = rec.reply = rec.reply if goes_on else len(rec.steps)
+    record_parts(rec, response.parts)
+    rec.reply = start
+    if not response.parts and FINISHES.get(response.finish, (FAILED,))[0] != FAILED:
+        rec.model(None)
+    if response.finish:
+        rec.finish(response.finish)
+    if response.usage != NO_USAGE:
+        rec.spend(*response.usage)
 
 
 def record_message(rec: Recorder, message: Json) -> None:
     message = unwrapped(message)
     parts = parts_in_role(message, role := role_of(message))
-    if parts and role is REPLY:
-        record_turn(rec, parts, finish_in(message), usage_in(message))
+    if parts and role == REPLY:
+        record_response(rec, Response(parts, finish_in(message), usage_in(message)))
     elif parts:
         record_parts(rec, parts)
-    elif role is None and "role" in message:
-        name = excerpt(as_text(message["role"]), 30)
-        rec.note(f'Messages in the unknown role "{name}" were passed over.')
-
-
-HARNESS_TEXT = phrases(
-    "<command-|<local-command-|<bash-|Caveat:|<system-reminder>|<session_context>|<turn_aborted>"
-    "|# AGENTS.md instructions|<environment_context>|<user_instructions>|<task-notification>"
-    "|This session is being continued from|<user_shell_command>|<ide_"
-)
-HARNESS_BLOCKS = pattern(r"(?s)\s*(?:<([\w-]{1,40})>.*?</\1>\s*){1,9}")
-
-
-def record_prompt(rec: Recorder, text: str) -> None:
-    """Text in the user's role, which a coding agent's harness also writes in."""
-    if text.startswith("[Request interrupted by user"):
-        rec.end(INTERRUPTED, text)
-    elif text.lstrip().startswith(HARNESS_TEXT):
-        rec.brief(text)
-        preface = HARNESS_BLOCKS.match(text)  # such as the file that is open in an editor
-        if preface and not (rest := text[preface.end() :]).startswith(HARNESS_TEXT) and rest:
-            rec.user(rest)
-    elif text:
-        rec.user(text)
+    elif role is None and (name := as_text(message.get("role")))[:1] not in ("", "_"):
+        rec.drop(name, message)
 
 
 def history_of(row: Row) -> Json:
@@ -2180,16 +3929,16 @@ def request_messages(request: Json) -> list[Json]:
 
 
 def request_parts(messages: list[Json]) -> tuple[int, list[Part]]:
-    """How much of a history is old, up to the model's last turn, and the news that follows."""
+    """How much of a history is old, up to the model's last reply, and the news that follows."""
     news: list[Part] = []  # newest first
     for position in range(len(messages), 0, -1):
         message = messages[position - 1]
-        if type(message) is dict and message.get("role") == "assistant":
+        if news and type(message) is dict and message.get("role") == "assistant":
             return position, news[::-1]
         parts = message_parts(message)
         for part in parts:
-            if part[0] is REPLY or part[0] is CALL:
-                return position, news[::-1]
+            if part.kind in (REPLY, CALL):
+                return position, news[::-1] or observation_in(part.text)
         news += reversed(parts)
     return 0, news[::-1]
 
@@ -2200,61 +3949,88 @@ def parts_of(messages: list[Json]) -> list[Part]:
 
 def record_setup(rec: Recorder, request: Row) -> None:
     """The system prompt and tools that a request declares beside its messages."""
-    rec.brief(first(request, ("system", "instructions", "systemInstruction")))
+    if system := first(request, ("system", "instructions", "systemInstruction")):
+        record_parts(rec, [Part(SYSTEM, system)])
     rec.declare(request.get("tools") or dig(request, "toolConfig", "tools"))
+    rec.name_model(request.get("model"))
 
 
-def record_request(rec: Recorder, request: Row) -> None:
-    """Take what is new in a model request. Each repeats the history, and a retry repeats all."""
-    messages = request_messages(request)
-    old, news = request_parts(messages)
-    mark = len(messages), hash(as_text(news))
-    is_retry = mark == rec.memo and rec.steps and rec.steps[-1].status == FAILED
-    if not is_retry:
-        record_setup(rec, request)
-        earlier = parts_of(messages[:old]) if rec.memo is None else []
-        record_parts(rec, earlier + news, repeated=True)
-    rec.memo = mark
+# #### Formats #####################################################################################
 
 
 # ==== Readers =====================================================================================
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Reader:
-    """A format: how to know one of its rows, read each, and finish once all are read."""
+class Format:
+    """A log format: how to know one of its rows, and what reads them."""
 
     name: str
     knows: Callable[[Row], object]
-    read: Callable[[Log, Row], None]
-    finish: Callable[[Log], Iterator[None]] | None
+    reader: Any  # a function of a log and a row; or, if it needs state, a kind of Reader
+    harness: Harness | None
+
+    def open(self, log: Log) -> Reader:
+        log.format, log.harness = self.name, self.harness
+        if isinstance(self.reader, type):
+            reader: Reader = self.reader(log)
+        else:
+            reader = Reader(log)
+            reader.read = partial(self.reader, log)  # type: ignore[method-assign]
+        return reader
+
+
+class Reader:
+    """Reads the rows of one log."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+
+    def read(self, row: Row) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> Iterator[None]:
+        """Record what had to wait for the last row, pausing whenever runs can be handed over."""
+        yield
 
 
 # What a reader raises on a row of the wrong shape, which is then skipped and reported.
 MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError, RecursionError, OverflowError)
-READERS: list[Reader] = []
+FORMATS: list[Format] = []
 
 
-def reader(
-    name: str, knows: Callable[[Row], object], finish: Callable[[Log], Iterator[None]] | None = None
-) -> Callable[[Callable[[Log, Row], None]], Callable[[Log, Row], None]]:
-    """Register a function that reads one row. Its docstring is its entry in `help formats`."""
+def reads(
+    name: str, knows: Callable[[Row], object], harness: Harness | None = None
+) -> Callable[[Registered], Registered]:
+    """Register a reader. Its docstring is its entry in `help formats`."""
 
-    def register(read: Callable[[Log, Row], None]) -> Callable[[Log, Row], None]:
-        READERS.append(Reader(name, knows, read, finish))
-        return read
+    def register(reader: Registered) -> Registered:
+        FORMATS.append(Format(name, knows, reader, harness))
+        return reader
 
     return register
 
 
-@reader("verdicts", lambda row: "schema" in row and "verdict" in row and "findings" in row)
+def each_of(
+    rec: Recorder, messages: Iterable[Json], read: Callable[[Recorder, Json], None]
+) -> None:
+    """One bad message costs that message alone."""
+    for message in messages:
+        try:
+            read(rec, message)
+        except MISSHAPEN:
+            rec.note("A malformed message was passed over.")
+            rec.run.dropped = rec.run.dropped or "malformed"
+
+
+@reads("verdicts", lambda row: "schema" in row and "verdict" in row and "findings" in row)
 def read_verdict(log: Log, row: Row) -> None:
     """The output of `analyze --json`, so that shards analysed elsewhere merge."""
     if as_int(row["schema"]) != Autopsy.schema:
         raise Problem("these verdicts come from a newer Last Signal; upgrade to read them")
     if row["verdict"] not in (DEAD, UNFINISHED, UNSEEN, SURVIVED):
         raise ValueError
-    log.done.append(row)
+    log.done.append(restored(row))
 
 
 # ==== Native ======================================================================================
@@ -2291,20 +4067,17 @@ ATTEMPT_FIELDS = ("attempt", "attempt_number", "try_count")
 OUTCOME_FIELDS = frozenset(
     phrases("error_message|error|err|exception") + STATUS_FIELDS + ATTEMPT_FIELDS
 )
-UNDERSTOOD = frozenset(phrases("args|output|exit_code|call_id|prompt_tokens|completion_tokens"))
+UNDERSTOOD = OUTCOME_FIELDS.union(  # as a `[tool_call]` line has every field in its metadata too
+    phrases("args|output|exit_code|call_id|prompt_tokens|completion_tokens|trace_id|session_id"),
+    ("sub_agent", *OPERATION_FIELDS, *TIME_FIELDS),
+) - {"status", "state", "outcome", "action", "time"}
 
 
-GUARD_FAULTS = {"timeout": "time limit", "stall": "stall", "stop-on-loop": "loop"}
-
-
-def loose_status(said: Json) -> str | None:
-    """A status that is not spelled as documented. Anything that sounds bad is a failure."""
-    word = spelled(said)
-    if word in NATIVE_STATUSES:
-        return NATIVE_STATUSES[word]
-    signs = phrases("fail|err|crash|abort|kill|exception|false|panic|stuck|dead|reject")
-    is_bad = mentions(word, signs) or 400 <= (as_int(said) or 0) < 600
-    return FAILED if is_bad or fault_of(word).signs else None
+GUARD_FAULTS = {
+    "timeout": FaultKind.TIME_LIMIT,
+    "stall": FaultKind.STALL,
+    "stop-on-loop": FaultKind.LOOP,
+}
 
 
 def respelled(row: Row) -> Row:
@@ -2322,7 +4095,7 @@ def native_in(row: Row) -> Row:
     return {} if event.get("event_type") == "warning" and "type" in row else event
 
 
-@reader("native", native_in)
+@reads("native", native_in)
 def read_native(log: Log, row: Row) -> None:
     """Last Signal's own JSON lines. `run` writes them, and any agent can: see `help trace`."""
     get = row.get
@@ -2332,7 +4105,7 @@ def read_native(log: Log, row: Row) -> None:
             read_native(log, row)
         return
     ident, rec = get("trace_id") or get("session_id"), log.current
-    if rec is None or kind is START or (ident != rec.run.id and ident is not None):
+    if rec is None or kind == START or (ident != rec.run.id and ident is not None):
         rec = native_run(log, ident, kind)
     rec.time = get("timestamp") or get("time") or get("ts")
     name = get("operation") or get("tool") or get("tool_name") or get("action") or ""
@@ -2340,19 +4113,19 @@ def read_native(log: Log, row: Row) -> None:
     if type(meta) is not dict:
         meta = {}
     status, error = NATIVE_STATUSES.get(get("status")), None
-    is_bare = status is not OK and OUTCOME_FIELDS.isdisjoint(row)
-    if status is not OK and not is_bare:
+    is_bare = status != OK and OUTCOME_FIELDS.isdisjoint(row)
+    if status != OK and not is_bare:
         status, error = native_status(row, kind)
-    if kind is RESULT:
+    if kind == RESULT:
         native_result(rec, name, status, error, meta)
-    elif kind is CALL:
+    elif kind == CALL:
         arguments = meta.get("args")
         if arguments is None:
             arguments = get("args") or other_fields(meta)
         call = rec.call(name, arguments, meta.get("call_id"))
         if not is_bare or "prompt_tokens" in meta:
             native_call_details(rec, call, status, error, row, meta)
-    elif kind is MODEL or kind is REPLY:
+    elif kind in (MODEL, REPLY):
         native_model(rec, name, status, error, meta)
     else:
         native_other(rec, kind, name, status, error, row | meta)
@@ -2362,13 +4135,15 @@ def native_status(row: Row, kind: str) -> tuple[str | None, Json]:
     """How an event turned out, and its error. Either can imply the other."""
     get = row.get
     said = get("status") or get("state") or get("outcome")
-    status = NATIVE_STATUSES.get(said) or (None if said is None else loose_status(said))
+    status = NATIVE_STATUSES.get(said) or (
+        None if said is None else loose_status(said, NATIVE_STATUSES)
+    )
     error = get("error_message") or get("error") or get("err") or get("exception")
-    if status is OK or error in ("null", "None"):
+    if status == OK or error in ("null", "None"):
         error = None
-    if error and status in (None, PENDING) and kind is not RETRY:
+    if error and status in (None, PENDING) and kind != RETRY:
         return FAILED, error
-    if status is FAILED and not error and spelled(said) not in ("failed", "error", "fatal"):
+    if status == FAILED and not error and spelled(said) not in ("failed", "error", "fatal"):
         return FAILED, as_text(said).replace("_", " ")
     return status, error
 
@@ -2380,11 +4155,11 @@ def native_call_details(
     if attempt := as_int(first(row, ATTEMPT_FIELDS)):
         call.details = Details(attempt=attempt)
     if "prompt_tokens" in meta:
-        rec.turn = call.index
+        rec.reply = call.index
         rec.spend(meta["prompt_tokens"], meta.get("completion_tokens"))
-    if status and status is not PENDING:
+    if status and status != PENDING:
         rec.waiting.pop(as_text(meta.get("call_id")) or call.index, None)
-        rec.memo = native_outcome(rec, call, call.name, status, error, meta.get("output"), meta)
+        native_outcome(rec, call, call.name, status, error, meta.get("output"), meta)
 
 
 def native_run(log: Log, ident: Json, kind: str) -> Recorder:
@@ -2393,7 +4168,7 @@ def native_run(log: Log, ident: Json, kind: str) -> Recorder:
     if rec and ident and not rec.run.id and len(rec.steps) == 1:
         rec.run.id, log.by_id[ident] = ident, rec  # the agent names the run that `run` began
     rec = log.resume(ident)
-    return log.begin(ident) if kind is START and rec.steps and rec.steps[-1].kind is END else rec
+    return log.begin(ident) if kind == START and rec.steps and rec.steps[-1].kind == END else rec
 
 
 def other_fields(meta: Row) -> Row | None:
@@ -2401,12 +4176,13 @@ def other_fields(meta: Row) -> Row | None:
 
 
 def native_result(rec: Recorder, name: Json, status: Json, error: Json, meta: Row) -> None:
-    if status is PENDING:
+    if status == PENDING:
         return
-    call, output, echo = rec.take(name, meta.get("call_id")), meta.get("output"), rec.memo
+    call, output = rec.take(name, meta.get("call_id")), meta.get("output")
     if output is None and not error:
         output = other_fields(meta)
-    if call is None and echo is not None and rec.steps[-1] is echo and name in (echo.name, ""):
+    echo = None if call or not rec.steps else rec.steps[-1]
+    if echo and echo.call and echo.line == echo.call.line and name in (echo.name, ""):
         rec.steps.pop()  # the call carried its own outcome, and this says it again
         call, output, error = echo.call, output or (not error and echo.text) or None, error
         status = status or echo.status
@@ -2415,29 +4191,27 @@ def native_result(rec: Recorder, name: Json, status: Json, error: Json, meta: Ro
 
 def native_outcome(
     rec: Recorder, call: Step | None, name: Json, status: Json, error: Json, output: Json, meta: Row
-) -> Step:
+) -> None:
     if error:
         output = f"{as_text(error)}\n{as_text(output)}" if output else error
-    failed = status is FAILED or (status and (status is not OK and DENIED))
+    failed = status == FAILED or (status and (status != OK and DENIED))
     step = rec.result(call, output, name, failed, meta.get("exit_code"))
     if "output_chars" in meta:
         step.size, rec.run.clipped = as_int(meta["output_chars"]) or step.size, True
-    return step
+    if "sub_agent" in meta:
+        rec.attribute(step, rec.log.by_id.get(meta["sub_agent"]))
 
 
 def native_model(rec: Recorder, name: Json, status: Json, error: Json, meta: Row) -> None:
-    finish, text = meta.get("finish_reason"), meta.get("output")
-    if status is FAILED:
+    if status == FAILED:
         rec.model(error or "", name, FAILED)
-    elif finish:
-        finish = as_text(finish).lower()
-        if finish in FAILED_FINISHES:
-            rec.model(f"finish reason: {finish}", name, FAILED)
-        else:
-            rec.model(text, name, finish_status(finish))
     else:
-        rec.model(text, name, PENDING if status is PENDING else OK)
+        rec.model(meta.get("output"), name, PENDING if status == PENDING else OK)
+        if finish := meta.get("finish_reason"):
+            rec.finish(finish_word(finish))
     rec.spend(meta.get("prompt_tokens"), meta.get("completion_tokens"))
+    if model := meta.get("model"):
+        rec.name_model(model)
 
 
 def native_other(
@@ -2448,23 +4222,23 @@ def native_other(
     rec.declare(meta.get("tools"))
     if note := meta.get("note"):
         rec.note(shorten(as_text(note), 1000))
-    if kind is START:
+    if kind == START:
         rec.run.parent = as_text(meta.get("parent")) or None
         rec.add(START, first(meta, ("task", "goal", "command")), name)
-    elif kind is USER:
-        rec.user(text)
-    elif kind is SYSTEM:
+    elif kind == USER:
+        record_prompt(rec, as_text(text))
+    elif kind == SYSTEM:
         rec.brief(text)
-    elif kind is END:
+    elif kind == END:
         code, signal = as_int(meta.get("exit_code")), meta.get("signal")
         if status in (None, PENDING, OK):
             status = FAILED if code or signal else OK
-        guard = GUARD_FAULTS.get(as_text(meta.get("guard")), "")
+        guard = GUARD_FAULTS.get(as_text(meta.get("guard")))
         if not guard and re.match(r"stalled for [\d.e+]+ s", as_text(error)):
-            guard = "stall"  # how the first release stored it
+            guard = FaultKind.STALL  # how the first release stored it
         rec.end(status, error or text, code, signal, fault=guard)
     else:
-        step = rec.add(kind, error or text, name, FAILED if kind is ERROR else OK)
+        step = rec.add(kind, error or text, name, FAILED if kind == ERROR else OK)
         step.code = as_int(meta.get("exit_code"))
 
 
@@ -2474,7 +4248,7 @@ def is_seance(row: Row) -> bool:
     return is_step or (steps == [] and "task" in row)
 
 
-@reader("seance", is_seance)
+@reads("seance", is_seance)
 def read_seance(log: Log, row: Row) -> None:
     """Séance JSON: a name, a task, and steps of type tool_call, tool_result or final."""
     steps, rec = as_list(row["steps"]), log.fresh(row.get("name"))
@@ -2500,129 +4274,199 @@ def read_seance(log: Log, row: Row) -> None:
 
 # ==== Claude Code =================================================================================
 
+CLAUDE = Harness("CLAUDE.md", "`/login`", "claude")
+CLAUDE_CHATTER = phrases(
+    "progress|queue-operation|summary|file-history|api-request|last-prompt|stream_event"
+    "|tool_progress"
+    "|rate_limit|tool_use_summary|thinking"
+)
+CLAUDE_HELPERS = ("acompact", "aprompt_suggestion", "aside_question")
+
+
+class ClaudeReader(Reader):
+    """What Claude Code's sessions and its stream share."""
+
+    def __init__(self, log: Log) -> None:
+        super().__init__(log)
+        self.reply_id: Json = None  # the rows of one reply share it
+
+    def message(self, rec: Recorder, row: Row, kind: str) -> None:
+        if kind == "assistant":
+            self.assistant(rec, row, row["message"])
+        elif kind == "system":
+            self.system(rec, row)
+        elif row.get("isMeta") or row.get("isCompactSummary") or row.get("isSynthetic"):
+            rec.brief(content_text(dig(row, "message", "content")))
+        else:
+            self.user(rec, row, row["message"])
+
+    def system(self, rec: Recorder, row: Row) -> None:
+        subtype = keyword(row, "subtype")
+        if subtype in ("api_error", "api_retry"):
+            status = row.get("error_status") or dig(row, "error", "status")
+            detail = dig(row, "error", "error") or row.get("error")
+            rec.model(f"API Error: {status or ''} {as_text(detail)}", status=FAILED)
+        elif subtype == "compact_boundary":
+            rec.add(NOTE, "the context was compacted")
+        elif subtype in ("turn_duration", "stop_hook_summary"):
+            rec.run.open_ended = False
+        elif subtype == "task_notification":
+            record_notification(rec, row | {"task-id": row.get("task_id")})
+
+    def user(self, rec: Recorder, row: Row, message: Row) -> None:
+        parts, last = message_parts(message), rec.steps[-1] if rec.steps else None
+        for part in parts:
+            if part.kind == RESULT:
+                is_error = part.failed or dig(row, "toolCallResult", "status") == "error"
+                self.link(rec, rec.answer(part.id, part.text, is_error), row)
+            elif part.kind != USER:
+                record_parts(rec, [part])
+            elif last and last.name == "ExitPlanMode" and part.text.startswith("[Request"):
+                rec.end(OK)  # the plan was accepted, and goes to a new session
+            elif len(parts) == 1 or part.text.startswith("[Request"):
+                record_prompt(rec, part.text)
+
+    def link(self, rec: Recorder, result: Step, row: Row) -> None:
+        if agent := dig(row, "toolUseResult", "agentId"):
+            rec.attribute(result, self.log.by_id.get(f"agent-{agent}"))
+
+    def assistant(self, rec: Recorder, row: Row, message: Row) -> None:
+        """One block of a reply. The last of its rows has the true token count."""
+        if row.get("isApiErrorMessage") or row.get("is_api_error_message") or row.get("error"):
+            rec.model(content_text(message.get("content")) or row.get("error"), status=FAILED)
+            return
+        parts, model = message_parts(message), message.get("model")
+        if not parts or model == "<synthetic>":
+            return
+        for part in parts:
+            if part.kind == CALL and (earlier := rec.waiting.pop(part.id, None)):
+                earlier.kind, earlier.status = NOTE, OK  # an attempt that was abandoned and resent
+        ident, finish = message.get("id"), finish_word(message.get("stop_reason"))
+        response = Response(parts, finish, usage_in(message))
+        record_response(rec, response, goes_on=bool(ident) and ident == self.reply_id)
+        self.reply_id, rec.run.open_ended = ident, not finish and "stop_reason" in message
+        rec.name_model(model)
+
+
+@reads("claude-code", lambda row: "parentUuid" in row and "sessionId" in row, CLAUDE)
+class ClaudeSessions(ClaudeReader):
+    """Claude Code sessions, in ~/.claude/projects/; and Qwen Code's, which have the same rows."""
+
+    def __init__(self, log: Log) -> None:
+        super().__init__(log)
+        self.seen: set[int] = set()  # a resumed session repeats rows
+        self.sessions: dict[Json, str] = {}  # and goes on under a new id
+        self.session = self.chain = ""
+
+    def read(self, row: Row) -> None:
+        kind, uuid = keyword(row, "type"), row.get("uuid")
+        if kind not in ("user", "assistant", "system", "attachment", "tool_result"):
+            if not kind.startswith(CLAUDE_CHATTER) and "parentUuid" in row:
+                self.recorder(row).drop(kind, row)
+            return
+        if (uuid and hash(uuid) in self.seen) or as_text(row.get("agentId")).startswith(
+            CLAUDE_HELPERS
+        ):
+            return
+        self.seen.add(hash(uuid))
+        rec = self.recorder(row)
+        rec.time = row.get("timestamp")
+        if kind == "attachment":
+            self.attachment(rec, as_dict(row.get("attachment")))
+        else:
+            self.message(rec, row, kind)
+
+    def recorder(self, row: Row) -> Recorder:
+        ident, is_root = row.get("sessionId"), not row.get("parentUuid")
+        if ident not in self.sessions:
+            is_new = not self.session or (is_root and "logicalParentUuid" not in row)
+            self.sessions[ident] = as_text(ident) if is_new else self.session
+        self.session = self.sessions[ident]
+        if not row.get("isSidechain"):
+            return self.log.resume(self.session)
+        if is_root or not self.chain:
+            self.chain = as_text(row.get("uuid"))[:8]
+        rec = self.log.resume(f"agent-{row.get('agentId') or self.chain}")
+        rec.run.parent = self.session
+        return rec
+
+    def attachment(self, rec: Recorder, attachment: Row) -> None:
+        kind = keyword(attachment, "type")
+        if kind == "queued_command":  # typed, or reported, while the agent was at work
+            record_prompt(rec, content_text(attachment.get("prompt")))
+        elif kind == "max_turns_reached":
+            rec.end(FAILED, "the turn limit was reached", fault=FaultKind.STEP_LIMIT)
+
 
 def is_claude_stream(row: Row) -> bool:
     is_event = keyword(row, "type") in ("system", "assistant", "user", "result")
     return is_event and "session_id" in row and ("subtype" in row or "message" in row)
 
 
-@reader("claude-code", lambda row: "parentUuid" in row and "sessionId" in row)
-def read_claude_code(log: Log, row: Row) -> None:
-    """Claude Code sessions, in ~/.claude/projects/. `analyze --from claude` finds the newest."""
-    kind, uuid = keyword(row, "type"), row.get("uuid")
-    if kind not in ("user", "assistant", "system"):
-        return
-    if not log.state:
-        log.state |= {"seen": set(), "session": as_text(row.get("sessionId"))}
-    seen, session = log.state["seen"], log.state["session"]
-    if uuid and hash(uuid) in seen:
-        return  # a resumed session repeats rows
-    seen.add(hash(uuid))
-    if row.get("isSidechain"):
-        if not row.get("parentUuid") or "chain" not in log.state:
-            log.state["chain"] = as_text(uuid)[:8]
-        rec = log.resume(f"agent-{row.get('agentId') or log.state['chain']}")
-        rec.run.parent = session
-    else:
-        rec = log.resume(session)
-    rec.time = row.get("timestamp")
-    claude_row(rec, row, kind)
-
-
-@reader("claude-stream", is_claude_stream)
-def read_claude_stream(log: Log, row: Row) -> None:
+@reads("claude-stream", is_claude_stream, CLAUDE)
+class ClaudeStream(ClaudeReader):
     """The output of `claude -p --verbose --output-format stream-json`, or of `json`."""
-    kind, child = keyword(row, "type"), row.get("parent_tool_use_id")
-    if kind not in ("user", "assistant", "system", "result", "tool_call"):
-        return
-    session = log.state["session"] = as_text(row.get("session_id")) or log.state.get("session", "")
-    rec = log.resume(f"agent-{child}" if child else session)
-    rec.time, rec.run.clipped = row.get("timestamp"), True  # the prompt is not echoed
-    if child:
-        rec.run.parent = session
-    if keyword(row, "subtype") == "init":
-        rec.declare(row.get("tools"))
-    elif kind == "result":
-        claude_result(rec, row)
-    elif kind == "tool_call":
-        cursor_call(rec, row)
-    else:
-        if kind == "user" and (child := log.by_id.get(f"agent-{claude_answered(row)}")):
-            child.end(STOPPED)  # a sub-agent's answer goes to its parent alone
-        claude_row(rec, row, kind)
 
+    session = ""
 
-def cursor_call(rec: Recorder, row: Row) -> None:
-    """Cursor writes the same stream, but with rows of its own for calls."""
-    name = next(iter(row["tool_call"]), "")
-    call = row["tool_call"][name]
-    if as_text(row.get("call_id")) not in rec.waiting:
-        rec.call(name.removesuffix("ToolCall"), call.get("args"), row.get("call_id"))
-    if result := call.get("result"):
-        failed = DENIED if "rejected" in result else "success" not in result
-        rec.answer(row.get("call_id"), next(iter(result.values())), failed)
+    def read(self, row: Row) -> None:
+        kind, caller = keyword(row, "type"), row.get("parent_tool_use_id")
+        if kind.startswith(CLAUDE_CHATTER):
+            return
+        self.session = as_text(row.get("session_id")) or self.session
+        rec = self.log.resume(f"agent-{caller}" if caller else self.session)
+        rec.time, rec.run.clipped = row.get("timestamp"), True  # the prompt is not echoed
+        rec.run.parent = self.session if caller else None
+        if keyword(row, "subtype") == "init":
+            rec.declare(row.get("tools"))
+        elif kind == "result":
+            self.result(rec, row)
+        elif kind == "tool_call":
+            self.cursor_call(rec, row)
+        elif kind in ("user", "assistant", "system"):
+            self.message(rec, row, kind)
+        elif "session_id" in row:
+            rec.drop(kind, row)
 
+    def link(self, rec: Recorder, result: Step, row: Row) -> None:
+        ident = dig(row, "message", "content", 0, "tool_use_id")
+        if child := self.log.by_id.get(f"agent-{ident}"):
+            child.end(STOPPED)  # its answer goes to its parent alone
+            rec.attribute(result, child)
 
-def claude_answered(row: Row) -> Json:
-    return dig(row, "message", "content", 0, "tool_use_id")
+    def cursor_call(self, rec: Recorder, row: Row) -> None:
+        """Cursor writes the same stream, but with rows of its own for calls."""
+        name = next(iter(row["tool_call"]), "")
+        call = row["tool_call"][name]
+        if as_text(row.get("call_id")) not in rec.waiting:
+            rec.call(name.removesuffix("ToolCall"), call.get("args"), row.get("call_id"))
+        if result := call.get("result"):
+            failed = DENIED if "rejected" in result else "success" not in result
+            rec.answer(row.get("call_id"), next(iter(result.values())), failed)
 
-
-def claude_result(rec: Recorder, row: Row) -> None:
-    subtype, text = keyword(row, "subtype"), as_text(row.get("result"))
-    reason = keyword(row, "terminal_reason")
-    if not rec.steps:
-        rec.note("Only the result was logged, so no tool call could be checked.")
-    if reason.startswith(("aborted", "hook_stopped")):
-        rec.end(INTERRUPTED, reason)
-    elif row.get("is_error") or subtype.startswith("error") or fault_of(reason).signs:
-        reasons = [subtype, reason, text, *as_list(row.get("errors"))]
-        said = (as_text(x) for x in reasons if x and x not in ("success", "completed"))
-        rec.end(FAILED, ": ".join(said))
-    else:
-        rec.end(OK, text)
-
-
-def claude_row(rec: Recorder, row: Row, kind: str) -> None:
-    message = row.get("message")
-    if kind == "system":
-        if keyword(row, "subtype") in ("api_error", "api_retry"):
-            status = row.get("error_status") or dig(row, "error", "status")
-            detail = dig(row, "error", "error") or row.get("error")
-            rec.model(f"API Error: {status or ''} {as_text(detail)}", status=FAILED)
-        elif keyword(row, "subtype") == "compact_boundary":
-            rec.add(NOTE, "the context was compacted")
-    elif kind == "assistant":
-        claude_reply(rec, row, row["message"])
-    elif row.get("isMeta"):
-        rec.brief(content_text(dig(message, "content")))
-    else:
-        parts = message_parts(message)
-        for role, text, _, ident, failed in parts:
-            if role == RESULT:
-                rec.answer(ident, text, failed or False)
-            elif len(parts) == 1 or text.startswith("[Request"):
-                record_prompt(rec, text)
-
-
-def claude_reply(rec: Recorder, row: Row, message: Row) -> None:
-    """One block of a reply. Its rows share an id, and the last has the true token count."""
-    if row.get("isApiErrorMessage") or row.get("is_api_error_message") or row.get("error"):
-        rec.model(content_text(message.get("content")) or row.get("error"), status=FAILED)
-        return
-    parts = message_parts(message)
-    if not parts or message.get("model") == "<synthetic>":
-        return
-    for part in parts:
-        if part[0] == CALL and (earlier := rec.waiting.pop(part[3], None)):
-            earlier.kind, earlier.status = NOTE, OK  # an attempt that was abandoned and resent
-    ident = message.get("id")
-    start = rec.turn if ident and ident == rec.memo else len(rec.steps)
-    record_turn(rec, parts, keyword(message, "stop_reason"))
-    rec.turn, rec.memo = start, ident
-    rec.spend(*usage_in(message))
+    def result(self, rec: Recorder, row: Row) -> None:
+        subtype, text = keyword(row, "subtype"), as_text(row.get("result"))
+        reason, rec.run.open_ended = keyword(row, "terminal_reason"), False
+        if not rec.steps:
+            rec.note("Only the result was logged, so no tool call could be checked.")
+        if reason.startswith(("aborted", "hook_stopped", "tool_deferred")):
+            rec.end(INTERRUPTED, reason)
+        elif row.get("is_error") or subtype.startswith("error") or reason not in ("", "completed"):
+            reasons = [subtype, reason, text, *as_list(row.get("errors"))]
+            said = (as_text(x) for x in reasons if x and x not in ("success", "completed"))
+            rec.end(FAILED, ": ".join(said))
+        elif FINISHES.get(finish := finish_word(row.get("stop_reason"))) == (CUT, None):
+            record_response(rec, Response([Part(REPLY, text)], finish))
+            rec.end(STOPPED)
+        else:
+            rec.end(OK, text)
 
 
 # ==== Codex =======================================================================================
+
+CODEX = Harness(login="`codex login`", hook="codex")
+CODEX_CHATTER = phrases("turn_context|world_state|token_usage|reasoning|ghost_snapshot|compaction")
+SCRIPT_TOOL = pattern(r"\btools\.(\w+)\(")
 
 
 def is_codex_rollout(row: Row) -> bool:
@@ -2631,217 +4475,445 @@ def is_codex_rollout(row: Row) -> bool:
     return is_oldest or ("payload" in row and keyword(row, "type") in kinds)
 
 
-@reader("codex-rollout", is_codex_rollout)
-def read_codex_rollout(log: Log, row: Row) -> None:
-    """Codex sessions, in ~/.codex/sessions/. `analyze --from codex` finds the newest."""
-    kind, item = keyword(row, "type"), row.get("payload", row)
-    if kind == "session_meta" or (not kind and "instructions" in row):
-        if log.current is None or not (log.current.run.parent or item.get("forked_from_id")):
-            rec = log.resume(as_text(item.get("id")))
-            parent = dig(item, "source", "subagent", "thread_spawn", "parent_thread_id")
-            rec.run.parent = as_text(parent or item.get("parent_thread_id")) or None
-        return
-    rec = log.current or log.begin()
-    rec.time = row.get("timestamp")
-    if kind == "event_msg":
-        codex_event(rec, item)
-    elif kind == "compacted":
-        rec.add(NOTE, "the context was compacted")
-    elif kind == "response_item" or (item is row and kind):
-        codex_item(rec, item)
+@reads("codex-rollout", is_codex_rollout, CODEX)
+class CodexRollout(Reader):
+    """Codex sessions, in ~/.codex/sessions/."""
 
+    def __init__(self, log: Log) -> None:
+        super().__init__(log)
+        self.failed: set[Json] = set()  # calls whose failure only an event tells
+        self.commands: list[Row] = []  # those that the script now running has run
 
-CODEX_SESSION = pattern(r"running with session ID (\d+)")
+    def read(self, row: Row) -> None:
+        log, kind, item = self.log, keyword(row, "type"), row.get("payload", row)
+        if kind == "session_meta" or (not kind and "instructions" in row):
+            if log.current is None or not (log.current.run.parent or item.get("forked_from_id")):
+                rec = log.resume(as_text(item.get("id")))
+                parent = dig(item, "source", "subagent", "thread_spawn", "parent_thread_id")
+                rec.run.parent = as_text(parent or item.get("parent_thread_id")) or None
+            return
+        rec = log.current or log.begin()
+        rec.time = row.get("timestamp")
+        if kind == "event_msg":
+            self.event(rec, item)
+        elif kind == "response_item" or (item is row and kind):
+            self.item(rec, item)
+        elif kind == "compacted":
+            rec.add(NOTE, "the context was compacted")
+        elif kind.startswith(CODEX_CHATTER):
+            rec.name_model(item.get("model"))
+        elif item is not row:
+            rec.drop(kind, row)
 
-
-def codex_item(rec: Recorder, item: Row) -> None:
-    for part in message_parts(item):
-        kind, text, _, ident, _ = part
-        if kind == RESULT:
-            codex_result(rec, ident, text)
-        elif kind == USER:
-            record_prompt(rec, text)
-        else:
-            if kind == CALL and rec.steps and rec.steps[-1].kind in (USER, RESULT):
-                rec.turn = len(rec.steps)
+    def item(self, rec: Recorder, item: Row) -> None:
+        parts = message_parts(item)
+        if not parts and not keyword(item, "type").startswith((*CODEX_CHATTER, "message")):
+            rec.drop(keyword(item, "type"), item)
+        for part in parts:
+            if part.kind == RESULT:
+                self.result(rec, part)
+                continue
+            if part.kind == CALL and rec.steps and rec.steps[-1].kind in (USER, RESULT):
+                rec.begin_reply()
+            if part.kind == CALL and part.name == "exec":
+                self.commands = []
+                tools = set(SCRIPT_TOOL.findall(as_text(part.text)))
+                part.name = tools.pop() if len(tools) == 1 else part.name
             record_parts(rec, [part])
-            if keyword(item, "phase") == "commentary":
+            if part.kind == REPLY and keyword(item, "phase") == "commentary":
                 rec.steps[-1].status = PENDING
 
+    def result(self, rec: Recorder, part: Part) -> None:
+        """A result's own words and exit code, without the header that changes each time."""
+        text, code, failed = part.text, None, part.id in self.failed or None
+        head, found, rest = text[:400].partition("Output:\n")
+        if text.startswith('{"output"'):
+            body = as_dict(decoded(text))
+            text, code = body.get("output", text), dig(body, "metadata", "exit_code")
+        elif head.startswith("Script "):
+            text, code = self.script_output((rest + text[400:]).strip())
+            failed = failed or head.startswith("Script failed") or "script" in self.failed or None
+            self.failed.discard("script")
+        elif found:
+            text, code = rest + text[400:], stated_exit_code(head)
+        step = rec.answer(part.id, text, failed, code)
+        if found and code is None and (job := BACKGROUND_JOB.search(head)):
+            rec.leave_running(step, job[1])
 
-def codex_result(rec: Recorder, ident: Json, text: str) -> None:
-    """A long command only starts, and its outcome comes as the result of a later poll."""
-    output, failed, code = codex_output(text)
-    state = rec.log.state  # the calls that an event said had failed, and those left running
-    step = rec.answer(ident, output, failed or state.pop(f"failed {ident}", None), code)
-    if step.call and step.name == "write_stdin" and code is not None:
-        session = dig(decoded(step.call.text), "session_id")
-        if command := state.pop(f"session {session}", None):
-            step.call, step.name, command.status = command, command.name, step.status
-    elif code is None and (running := CODEX_SESSION.search(text, 0, 200)):
-        state.setdefault(f"session {running[1]}", step.call)
+    def script_output(self, text: str) -> tuple[str, Json]:
+        """In code mode, exit codes are in events, and in any JSON that the script prints."""
+        printed = [as_dict(decoded(line)) for line in text.split("\n") if '"exit_code"' in line]
+        ran, self.commands = self.commands or [each for each in printed if "output" in each], []
+        outputs = [as_text(first(each, ("aggregated_output", "output"))) for each in ran]
+        return ("\n".join(outputs), ran[-1].get("exit_code")) if ran else (text, None)
 
+    def event(self, rec: Recorder, event: Row) -> None:
+        kind = keyword(event, "type")
+        if kind == "token_count":
+            usage = as_dict(dig(event, "info", "last_token_usage"))
+            rec.spend(usage.get("input_tokens"), usage.get("output_tokens"))
+        elif kind == "item_completed":
+            self.completed(rec, as_dict(event.get("item")))
+        elif kind == "mcp_tool_call_end":
+            if dig(event, "result", "Ok", "isError") or dig(event, "result", "Err"):
+                self.failed.add(event.get("call_id"))
+        elif kind == "turn_aborted":
+            reason = keyword(event, "reason")
+            rec.end(FAILED if reason == "budget_limited" else INTERRUPTED, reason)
+        elif kind in ("task_complete", "turn_complete"):
+            if error := event.get("error"):
+                rec.model(dig(error, "message") or error, status=FAILED)
+            elif event.get("last_agent_message"):
+                rec.end(OK, event["last_agent_message"])
+        elif kind in ("error", "stream_error"):
+            rec.model(event.get("message"), status=FAILED)
+        elif kind == "thread_rolled_back":
+            prompts = [step.index for step in rec.steps if step.kind == USER]
+            for step in rec.steps[prompts[-(as_int(event.get("num_turns")) or 1) :][0] :]:
+                step.kind, step.name, step.status = NOTE, "rolled back", OK
 
-def codex_output(text: str) -> tuple[str, Json, Json]:
-    """A result's own words, denial and exit code, without the header that changes each time."""
-    if text.startswith('{"output"'):
-        body = as_dict(decoded(text))
-        return as_text(body.get("output", text)), None, dig(body, "metadata", "exit_code")
-    end = text.find("Output:\n", 0, 400)
-    if end < 0:
-        return text, DENIED if len(text) < 200 and is_denial(text) else None, None
-    return text[end + 8 :], text.startswith("Script failed"), exit_code_in(text[:end])
-
-
-def codex_event(rec: Recorder, event: Row) -> None:
-    kind = keyword(event, "type")
-    if kind == "token_count":
-        usage = as_dict(dig(event, "info", "last_token_usage"))
-        rec.spend(usage.get("input_tokens"), usage.get("output_tokens"))
-    elif kind == "mcp_tool_call_end":
-        if dig(event, "result", "Ok", "isError") or dig(event, "result", "Err"):
-            rec.log.state[f"failed {event.get('call_id')}"] = True
-    elif kind == "turn_aborted":
-        reason = keyword(event, "reason")
-        rec.end(FAILED if reason == "budget_limited" else INTERRUPTED, reason)
-    elif kind in ("task_complete", "turn_complete"):
-        if error := event.get("error"):
-            rec.model(dig(error, "message") or error, status=FAILED)
-        elif event.get("last_agent_message"):
-            rec.end(OK, event["last_agent_message"])
-    elif kind in ("error", "stream_error"):
-        rec.model(event.get("message"), status=FAILED)
+    def completed(self, rec: Recorder, item: Row) -> None:
+        if item.get("type") == "CommandExecution":
+            self.commands.append(item)
+        elif keyword(item, "status") == "failed":
+            self.failed.add(item.get("id") if item.get("id") in rec.waiting else "script")
 
 
 CODEX_CALLS = phrases("command_execution|file_change|mcp_tool_call|web_search|collab_tool_call")
 
 
-@reader("codex-exec", lambda row: keyword(row, "type") in ("thread.started", "item.completed"))
+@reads(
+    "codex-exec", lambda row: keyword(row, "type") in ("thread.started", "item.completed"), CODEX
+)
 def read_codex_exec(log: Log, row: Row) -> None:
     """The output of `codex exec --json`."""
     kind, item = keyword(row, "type"), as_dict(row.get("item"))
-    work = keyword(item, "type")
     rec = log.resume(as_text(row.get("thread_id")) if kind == "thread.started" else None)
     rec.run.clipped = True  # the prompt is not echoed
     if kind == "thread.started":
         rec.waiting.clear()
-    elif work in CODEX_CALLS:
-        ident = as_text(item.get("id"))
-        if ident not in rec.waiting:
-            arguments = first(item, ("command", "changes", "arguments", "query", "prompt"))
-            rec.call(item.get("tool") or work, arguments, ident)
-        if kind == "item.completed":
-            output = dig(item, "error", "message") or first(item, ("aggregated_output", "result"))
-            failed = {"failed": True, "declined": DENIED}.get(keyword(item, "status"), False)
-            rec.answer(ident, output, failed, item.get("exit_code"))
-    elif kind == "item.completed" and work == "agent_message":
-        rec.model(item.get("text"))
-    elif kind == "item.completed" and work == "error":
-        rec.add(NOTE, item.get("message"))
+    elif item:
+        codex_exec_item(rec, item, is_complete=kind == "item.completed")
     elif kind == "error":
-        follows_its_cause = rec.steps and rec.steps[-1].kind is END
+        follows_its_cause = rec.steps and rec.steps[-1].kind == END
         rec.add(ERROR if follows_its_cause else MODEL, row.get("message"), status=FAILED)
     elif kind == "turn.completed":
-        rec.turn = len(rec.steps)
         rec.end(STOPPED)
-        rec.spend(*usage_in(row))
+        rec.spend_in_all(*usage_in(row))
     elif kind == "turn.failed":
         rec.end(FAILED, dig(row, "error", "message"))
 
 
+def codex_exec_item(rec: Recorder, item: Row, *, is_complete: bool) -> None:
+    work, ident = keyword(item, "type"), as_text(item.get("id"))
+    if work in CODEX_CALLS:
+        if ident not in rec.waiting:
+            arguments = first(item, ("command", "changes", "arguments", "query", "prompt"))
+            rec.call(item.get("tool") or work, arguments, ident)
+        if is_complete:
+            output = dig(item, "error", "message") or first(item, ("aggregated_output", "result"))
+            failed = {"failed": True, "declined": DENIED}.get(keyword(item, "status"), False)
+            rec.answer(ident, output, failed, item.get("exit_code"))
+    elif is_complete and work == "agent_message":
+        rec.model(item.get("text"))
+    elif is_complete and work == "error":
+        rec.add(NOTE, item.get("message"))
+    elif is_complete and work not in ("reasoning", "todo_list"):
+        rec.drop(work, item)
+
+
 # ==== Gemini CLI ==================================================================================
 
+GEMINI = Harness("GEMINI.md", "`/auth`", "gemini")
+GEMINI_FILLER = ("Got it. Thanks for the additional context!", "[The previous response was inter")
+GEMINI_WRAPPING = pattern(r"</?untrusted_context>|(?s:<hook_context>.*)|\nProcess Group PGID: \S+")
+GEMINI_OUTCOMES = {"error": True, "cancelled": DENIED, "success": False}
 
-@reader("gemini-chat", lambda row: "sessionId" in row and "projectHash" in row)
-def read_gemini(log: Log, row: Row) -> None:
-    """Gemini CLI chats, in ~/.gemini/tmp/. `analyze --from gemini` finds the newest."""
-    rec = log.resume(as_text(row["sessionId"]) if "projectHash" in row else None)
-    if keyword(row, "kind") == "subagent":  # saved in a folder that is named after the parent
-        rec.run.parent = os.path.basename(os.path.dirname(os.path.abspath(log.path)))
-    listed = row.get("messages") or dig(row, "$set", "messages")
-    for message in [row] if "id" in row else as_list(listed):
+
+@reads("gemini-chat", lambda row: "sessionId" in row and "projectHash" in row, GEMINI)
+class GeminiChat(Reader):
+    """Gemini CLI chats, in ~/.gemini/tmp/; and Qwen Code's older ones."""
+
+    def __init__(self, log: Log) -> None:
+        super().__init__(log)
+        # The journal writes a message again each time that it grows. For each, its calls so far.
+        self.calls: dict[str, list[Step]] = {}
+
+    def read(self, row: Row) -> None:
+        rec = self.log.resume(as_text(row["sessionId"]) if "projectHash" in row else None)
+        if keyword(row, "kind") == "subagent":  # saved in a folder that is named after the parent
+            rec.run.parent = os.path.basename(os.path.dirname(os.path.abspath(self.log.path)))
+        listed = row.get("messages") or dig(row, "$set", "messages")
+        each_of(rec, [row] if "id" in row else as_list(listed), self.message)
+
+    def message(self, rec: Recorder, message: Row) -> None:
+        kind, ident = keyword(message, "type"), as_text(message.get("id"))
+        is_new, made = ident not in self.calls, self.calls.setdefault(ident, [])
+        parts = message_parts({"role": "user", "content": message.get("content")})
+        text = "".join(part.text for part in parts if part.kind == USER)
         rec.time = message.get("timestamp")
-        gemini_message(rec, message, log.state)
+        if kind == "qwen":
+            rec.run.harness = Harness("QWEN.md", "`/auth`")
+        if kind in ("gemini", "qwen"):
+            if is_new and not text.startswith(GEMINI_FILLER):
+                rec.model(text or None, status=OK if text else PENDING)
+            rec.name_model(message.get("model"))
+            rec.spend(dig(message, "tokens", "input"), dig(message, "tokens", "output"))
+            for number, call in enumerate(as_list(message.get("toolCalls"))):
+                if number == len(made):
+                    made.append(rec.call(call.get("name"), call.get("args"), call.get("id")))
+                gemini_result(rec, made[number], call)
+        elif is_new:
+            gemini_notice(rec, kind, text, message)
 
 
-def gemini_message(rec: Recorder, message: Row, seen: Row) -> None:
-    """The journal writes a message again each time that it grows, so take only what is new."""
-    kind, ident = keyword(message, "type"), as_text(message.get("id"))
-    is_new, calls = ident not in seen, as_list(message.get("toolCalls"))
-    parts = message_parts({"role": "user", "content": message.get("content")})
-    text = "".join(part[1] for part in parts if part[0] == USER)
-    if kind == "gemini":
-        if is_new:
-            rec.model(text or None, status=OK if text else PENDING)
-        rec.spend(dig(message, "tokens", "input"), dig(message, "tokens", "output"))
-        for call in calls[seen.get(ident, 0) :]:
-            gemini_call(rec, call)
-    elif is_new and kind == "user":
-        record_prompt(rec, text)
-    elif is_new and kind == "error":
+def gemini_notice(rec: Recorder, kind: str, text: str, message: Row) -> None:
+    if kind == "error":
         rec.model(text, status=FAILED)
-    elif is_new and text.startswith("Request cancelled"):
+    elif text.startswith("Request cancelled"):
         rec.end(INTERRUPTED, text)
-    elif is_new and mentions(text, ("loop was detected", "exceed the context window")):
+    elif text.startswith(("System: Potential loop", "A potential loop", "Loop detected")):
+        rec.end(FAILED, text, fault=FaultKind.LOOP)
+    elif kind == "user":
+        record_prompt(rec, text)
+    elif "exceed the context window" in text:
         rec.end(FAILED, text)
-    seen[ident] = max(len(calls), seen.get(ident, 0))
+    elif kind not in ("info", "warning"):
+        rec.drop(kind, message)
 
 
-def gemini_call(rec: Recorder, call: Row) -> None:
-    rec.call(call.get("name"), call.get("args"), call.get("id"))
-    response = as_dict(dig(call, "result", 0, "functionResponse", "response"))
-    text = as_text(first(response, ("error", "output")))
-    failed = {"error": True, "cancelled": DENIED, "success": False}.get(keyword(call, "status"))
-    if text.startswith("Command was automatically cancelled"):
-        failed = True
-    if failed is not None or response:
-        is_shell = nature_of(as_text(call.get("name"))) == SHELL
-        code = exit_code_in(text[text.rfind("Exit Code:") :]) if is_shell else None
-        rec.answer(call.get("id"), text.partition("\nProcess Group PGID")[0], failed, code)
+def gemini_result(rec: Recorder, call: Step, logged: Row) -> None:
+    """A call is written as scheduled, and then again with its result."""
+    response = as_dict(dig(logged, "result", 0, "functionResponse", "response"))
+    failed = GEMINI_OUTCOMES.get(keyword(logged, "status"))
+    key = next((key for key, step in reversed(rec.waiting.items()) if step is call), None)
+    if key is not None and (failed is not None or response):
+        record_gemini_output(
+            rec, rec.waiting.pop(key), first(response, ("error", "output")), failed
+        )
 
 
-def join_reply(log: Log, status: str) -> None:
-    if pieces := log.state.pop("reply", None):
-        log.resume().model("".join(pieces), status=status)
+def record_gemini_output(rec: Recorder, call: Step | None, output: Json, failed: Json) -> None:
+    text = GEMINI_WRAPPING.sub("", content_text(output)).strip()
+    failed = failed or text.startswith("Command was automatically cancelled")
+    is_shell = text.startswith(("Output:", "Command:"))
+    code = stated_exit_code(text[text.rfind("Exit Code:") :]) if is_shell else None
+    rec.result(call, text.removeprefix("Output: "), "", failed, code)
 
 
-def keep_partial_reply(log: Log) -> Iterator[None]:
-    join_reply(log, PENDING)
-    yield
-
-
-@reader(
-    "gemini-stream",
-    lambda row: keyword(row, "type") == "init" and "session_id" in row,
-    keep_partial_reply,
-)
-def read_gemini_stream(log: Log, row: Row) -> None:
+@reads("gemini-stream", lambda row: keyword(row, "type") == "init" and "session_id" in row, GEMINI)
+class GeminiStream(Reader):
     """The output of `gemini --output-format stream-json`."""
-    kind = keyword(row, "type")
-    if kind == "init":
-        join_reply(log, PENDING)  # the session before stopped in the middle of it
-    rec = log.fresh(row.get("session_id")) if kind == "init" else log.resume()
-    rec.time = row.get("timestamp")
-    if row.get("delta"):
-        log.state.setdefault("reply", []).append(as_text(row.get("content")))
+
+    def __init__(self, log: Log) -> None:
+        super().__init__(log)
+        self.pieces: list[str] = []  # of the reply that is arriving
+
+    def join(self, status: str) -> None:
+        if self.pieces:
+            self.log.resume().model("".join(self.pieces), status=status)
+            self.pieces = []
+
+    def finish(self) -> Iterator[None]:
+        self.join(PENDING)
+        yield
+
+    def read(self, row: Row) -> None:
+        kind = keyword(row, "type")
+        if kind == "init":
+            self.join(PENDING)  # the session before stopped in the middle of it
+            self.log.fresh(row.get("session_id")).name_model(row.get("model"))
+            return
+        rec = self.log.resume()
+        rec.time = row.get("timestamp")
+        if row.get("delta"):
+            self.pieces.append(as_text(row.get("content")))
+            return
+        self.join(OK)
+        if kind in ("message", "tool_use", "tool_result"):
+            record_message(rec, row)
+        elif kind == "error" and keyword(row, "severity") == "error":
+            rec.add(ERROR, row.get("message"), status=FAILED)
+        elif kind == "error":
+            gemini_notice(rec, "warning", as_text(row.get("message")), row)
+        elif kind == "result":
+            status = FAILED if keyword(row, "status") == "error" else STOPPED
+            rec.end(status, dig(row, "error", "message"))
+            rec.spend_in_all(*usage_in(as_dict(row.get("stats"))))
+        elif "timestamp" in row:
+            rec.drop(kind, row)
+
+
+def is_gemini_result(row: Row) -> bool:
+    is_only = row.keys() <= {"session_id", "response", "stats", "error", "warnings"}
+    return is_only and ("session_id" in row or "stats" in row) and len(row) > 1
+
+
+@reads("gemini-json", is_gemini_result, GEMINI)
+def read_gemini_result(log: Log, row: Row) -> None:
+    """The output of `gemini --output-format json`, which holds the answer and no call."""
+    rec, error = log.fresh(row.get("session_id")), row.get("error")
+    rec.note("Only the result was logged, so no tool call could be checked.")
+    rec.end(*((FAILED, dig(error, "message") or error) if error else (OK, row.get("response"))))
+
+
+# ==== Other coding agents =========================================================================
+
+
+def is_opencode(row: Row) -> bool:
+    is_export = as_text(dig(row, "info", "id")).startswith("ses_") and "messages" in row
+    return is_export or ("sessionID" in row and ("part" in row or "error" in row))
+
+
+@reads("opencode", is_opencode, Harness(login="`opencode auth login`"))
+def read_opencode(log: Log, row: Row) -> None:
+    """The output of `opencode export`, or of `opencode run --format json`."""
+    if "messages" in row:
+        rec = log.fresh(row["info"]["id"])
+        rec.run.parent = as_text(row["info"].get("parentID")) or None
+        each_of(rec, row["messages"], opencode_message)
         return
-    join_reply(log, OK)
-    if kind in ("message", "tool_use", "tool_result"):
-        record_message(rec, row)
-    elif kind == "error":
-        is_error = keyword(row, "severity") == "error"
-        rec.add(ERROR, row.get("message"), status=FAILED if is_error else OK)
-    elif kind == "result":
-        rec.turn = len(rec.steps)
-        status = FAILED if keyword(row, "status") == "error" else STOPPED
-        rec.end(status, dig(row, "error", "message"))
-        rec.spend(*usage_in(as_dict(row.get("stats"))))
+    rec = log.resume(as_text(row["sessionID"]))
+    rec.time, rec.run.clipped = row.get("timestamp"), True  # the prompt is not echoed
+    if "part" in row:
+        opencode_part(rec, row["part"])
+    else:
+        opencode_error(rec, row["error"])
+
+
+def opencode_message(rec: Recorder, message: Row) -> None:
+    info, parts = message["info"], as_list(message.get("parts"))
+    rec.time = dig(info, "time", "created")
+    if keyword(info, "role") == "user":
+        said = [p for p in parts if keyword(p, "type") == "text"]
+        rec.brief("\n".join(p["text"] for p in said if p.get("synthetic")))
+        record_prompt(rec, "\n".join(p["text"] for p in said if not p.get("synthetic")))
+        return
+    if info.get("summary") is True:
+        rec.add(NOTE, "the context was compacted")
+        return
+    rec.begin_reply()
+    rec.name_model(info.get("modelID"))
+    each_of(rec, parts, opencode_part)
+    if info.get("error"):
+        opencode_error(rec, info["error"])
+    elif not info.get("finish"):
+        rec.model(None, status=PENDING)
+
+
+def opencode_part(rec: Recorder, part: Row) -> None:
+    kind, state = keyword(part, "type"), as_dict(part.get("state"))
+    if kind == "text" and as_text(part.get("text")).strip():
+        rec.model(part["text"])
+    elif kind == "tool":
+        rec.call(part.get("tool"), state.get("input"), part.get("callID"))
+        if (status := keyword(state, "status")) in ("completed", "error"):
+            text, code = first(state, ("error", "output")), dig(state, "metadata", "exit")
+            rec.answer(part.get("callID"), text, status == "error", code)
+    elif kind == "step-start":
+        rec.begin_reply()
+    elif kind == "step-finish":
+        tokens = as_dict(part.get("tokens"))
+        cached = sum(as_int(count) or 0 for count in as_dict(tokens.get("cache")).values())
+        rec.spend((as_int(tokens.get("input")) or 0) + cached, tokens.get("output"))
+        reason = finish_word(part.get("reason"))
+        rec.finish(reason)
+        if reason == "stop" and rec.steps and rec.steps[-1].kind == RESULT:
+            rec.end(STOPPED)
+    elif kind not in ("text", "reasoning", "patch", "snapshot", "file", "agent", "retry"):
+        rec.drop(kind, part)
+
+
+def opencode_error(rec: Recorder, error: Row) -> None:
+    text = f"{as_text(error.get('name'))}: {as_text(dig(error, 'data', 'message'))}"
+    if "Aborted" in text.partition(":")[0]:
+        rec.end(INTERRUPTED, text)
+    else:
+        rec.model(text, status=FAILED)
+
+
+COPILOT_CHATTER = phrases(
+    "session.|hook.|permission.|assistant.turn|assistant.reasoning|assistant.usage|tool.execution_"
+    "|subagent.|skill.|system.|assistant.intent|tool.user_requested"
+)
+
+
+def is_copilot(row: Row) -> bool:
+    return keyword(row, "type") in ("session.start", "user.message") and "data" in row
+
+
+@reads("copilot-cli", is_copilot, Harness(".github/copilot-instructions.md", "`/login`"))
+def read_copilot(log: Log, row: Row) -> None:
+    """Copilot CLI's events.jsonl, in ~/.copilot/session-state/."""
+    kind, data = keyword(row, "type"), as_dict(row.get("data"))
+    rec = log.fresh(data.get("sessionId")) if kind == "session.start" else log.resume()
+    rec.time, ident = row.get("timestamp"), data.get("toolCallId")
+    if kind == "user.message":
+        record_prompt(rec, as_text(data.get("content")))
+    elif kind == "assistant.message":
+        calls = [call_part(call) for call in as_list(data.get("toolRequests"))]
+        said = [Part(REPLY, data["content"])] if data.get("content") else []
+        if said or calls:
+            record_response(
+                rec, Response(said + calls, "", (0, as_int(data.get("outputTokens")) or 0))
+            )
+        rec.name_model(data.get("model"))
+    elif kind == "tool.execution_start" and ident not in rec.waiting:
+        rec.call(data.get("toolName"), data.get("arguments"), ident)
+    elif kind == "tool.execution_complete":
+        text = dig(data, "error", "message") or dig(data, "result", "content")
+        is_denied = dig(data, "error", "code") in ("denied", "rejected")
+        rec.answer(ident, text, DENIED if is_denied else data.get("success") is False or None)
+    elif kind == "system.notification":
+        ended = as_dict(data.get("kind"))
+        rec.end_job(
+            as_text(ended.get("shellId")), as_text(data.get("content")), bool(ended.get("exitCode"))
+        )
+    elif kind == "abort":
+        rec.end(INTERRUPTED, data.get("reason"))
+    elif kind == "session.error":
+        rec.model(data.get("message"), status=FAILED)
+    elif not kind.startswith(COPILOT_CHATTER) and "data" in row:
+        rec.drop(kind, row)
+
+
+def is_pi(row: Row) -> bool:
+    return keyword(row, "type") == "session" and "id" in row and ("cwd" in row or "version" in row)
+
+
+@reads("pi", is_pi, Harness(login="`/login`"))
+def read_pi(log: Log, row: Row) -> None:
+    """Sessions of pi, in ~/.pi/agent/sessions/, and of OpenClaw."""
+    kind, message = keyword(row, "type"), as_dict(row.get("message"))
+    rec = log.fresh(row.get("id")) if kind == "session" else log.resume()
+    rec.time, role = row.get("timestamp"), keyword(message, "role")
+    if role == "assistant":
+        pi_reply(rec, message)
+    elif role in ("user", "toolresult"):
+        record_message(rec, message)
+    elif kind == "compaction":
+        rec.add(NOTE, "the context was compacted")
+    elif kind in ("custom_message", "branch_summary") or role in ("custom", "bashexecution"):
+        rec.brief(first(message or row, ("content", "summary", "output")))
+    elif kind != "custom" and "parentId" in row:
+        rec.drop(role or kind, row)
+
+
+def pi_reply(rec: Recorder, message: Row) -> None:
+    finish, usage = finish_in(message), as_dict(message.get("usage"))
+    if finish == "error":
+        rec.model(message.get("errorMessage") or "error", status=FAILED)
+    elif message.get("provider") != "openclaw":  # whose own apologies pose as replies
+        prompt = sum(as_int(usage.get(key)) or 0 for key in ("input", "cacheRead", "cacheWrite"))
+        spent = prompt, as_int(usage.get("output")) or 0
+        record_response(rec, Response(message_parts(message), finish, spent))
+        rec.name_model(message.get("model"))
 
 
 # ==== Harnesses ===================================================================================
 
 
-@reader("atif", lambda row: as_text(row.get("schema_version")).startswith("ATIF"))
+@reads("atif", lambda row: as_text(row.get("schema_version")).startswith("ATIF"))
 def read_atif(log: Log, row: Row) -> None:
     """Harbor's trajectory.json. The ending comes from the trial's result.json, if it is there."""
     steps, rec = row["steps"], log.fresh(first(row, ("trajectory_id", "session_id")))
@@ -2860,16 +4932,20 @@ def read_atif(log: Log, row: Row) -> None:
 
 def atif_run(rec: Recorder, steps: list[Json], row: Row) -> None:
     rec.declare(dig(row, "agent", "tool_definitions"))
-    for step in in_time_order([as_dict(step) for step in steps]):
-        rec.time, source = step.get("timestamp"), keyword(step, "source")
-        text = content_text(step.get("message"))
-        if source == "system" or step.get("is_copied_context"):
-            rec.task(text if source == "user" else "")
-            rec.brief(text + as_text(step.get("observation")))
-        elif source == "user":
-            record_prompt(rec, text)
-        else:
-            atif_turn(rec, step, text)
+    rec.name_model(dig(row, "agent", "model_name"))
+    each_of(rec, in_time_order([as_dict(step) for step in steps]), atif_step)
+
+
+def atif_step(rec: Recorder, step: Row) -> None:
+    rec.time, source = step.get("timestamp"), keyword(step, "source")
+    text = content_text(step.get("message"))
+    if source == "system" or step.get("is_copied_context"):
+        rec.task(text if source == "user" else "")
+        rec.brief(text + as_text(step.get("observation")))
+    elif source == "user":
+        record_prompt(rec, text)
+    else:
+        atif_turn(rec, step, text)
 
 
 def in_time_order(steps: list[Row]) -> list[Row]:
@@ -2883,8 +4959,8 @@ def in_time_order(steps: list[Row]) -> list[Row]:
 def atif_turn(rec: Recorder, step: Row, text: str) -> None:
     calls = [call_part(call) for call in as_list(step.get("tool_calls"))]
     is_filler = calls and (not text or text.startswith("Executed "))
-    said = [] if is_filler else [text_part(REPLY, text)]
-    record_turn(rec, said + calls, "", usage_in(step))
+    said = [] if is_filler else [Part(REPLY, text)]
+    record_response(rec, Response(said + calls, "", usage_in(step)))
     for result in as_list(dig(step, "observation", "results")):
         output = content_text(result.get("content"))
         flags = as_dict(step.get("extra")) | as_dict(result.get("extra"))
@@ -2913,13 +4989,12 @@ def is_swe_agent(row: Row) -> bool:
     return bool(is_demonstration or ("trajectory" in row and "info" in row))
 
 
-@reader("swe-agent", is_swe_agent)
+@reads("swe-agent", is_swe_agent)
 def read_swe_agent(log: Log, row: Row) -> None:
     """SWE-agent's .traj files, in trajectories/."""
     rec, history = log.fresh(), as_list(row.get("history"))
     if "trajectory" not in row:
-        for message in history:
-            record_message(rec, message)
+        each_of(rec, history, record_message)
         return
     prompts = (m for m in history if keyword(m, "role") == "user" and not m.get("is_demo"))
     rec.user(content_text(dig(next(prompts, None), "content")))
@@ -2931,13 +5006,9 @@ def read_swe_agent(log: Log, row: Row) -> None:
             rec.answer(None, step.get("observation"))
     info = as_dict(row.get("info"))
     if status := as_text(info.get("exit_status")):
-        rec.turn = len(rec.steps)
         rec.end(*((OK, "") if spelled(status) == "submitted" else (FAILED, status)))
         stats = as_dict(info.get("model_stats"))
-        rec.spend(stats.get("tokens_sent"), stats.get("tokens_received"))
-
-
-BASH_BLOCK = pattern(r"```(?:bash|mswea_bash_command)[ \t]*\n(.*(?:\n(?!```).*)*)(?:\n```)?")
+        rec.spend_in_all(stats.get("tokens_sent"), stats.get("tokens_received"))
 
 
 def is_mini_swe(row: Row) -> bool:
@@ -2946,7 +5017,7 @@ def is_mini_swe(row: Row) -> bool:
     return "messages" in row and "exit_status" in as_dict(row.get("info"))
 
 
-@reader("mini-swe", is_mini_swe)
+@reads("mini-swe", is_mini_swe)
 def read_mini_swe(log: Log, row: Row) -> None:
     """mini-swe-agent's .traj.json files."""
     messages, rec = row["messages"], log.fresh(row.get("instance_id"))
@@ -2962,14 +5033,14 @@ def read_mini_swe(log: Log, row: Row) -> None:
         elif role == "system" or not rec.steps:
             record_message(rec, message)
         elif rec.waiting:
-            code = extra.get("returncode") or exit_code_in(text)
+            code = extra.get("returncode") or stated_exit_code(text)
             is_late = code is None and "timed out" in text
             rec.answer(first(message, CALL_IDS[:2]), command_output(text), is_late or None, code)
         else:
             rec.add(NOTE, text)
     if status := as_text(info.get("exit_status")):
         detail, is_done = info.get("exception_str") or detail, spelled(status) == "submitted"
-        for step in rec.steps[rec.turn :] if is_done else ():
+        for step in rec.steps[rec.reply :] if is_done else ():
             step.name = "submit" if step.name else ""  # that command is how this agent closes
         rec.end(*((OK, "") if is_done else (FAILED, f"{status}: {detail}")))
 
@@ -2985,7 +5056,7 @@ def mini_swe_turn(rec: Recorder, message: Row, text: str, extra: Row) -> None:
     if "actions" in extra:
         for action in extra["actions"]:
             rec.call("bash", action.get("command"), action.get("tool_call_id"))
-    elif len(commands := BASH_BLOCK.findall(text)) == 1:
+    elif len(commands := SHELL_ACTION.findall(text)) == 1:
         rec.call("bash", commands[0].strip())
 
 
@@ -3004,16 +5075,15 @@ OPENHANDS_CHATTER = phrases(
 )
 
 
-@reader("openhands-v0", is_openhands)
+@reads("openhands-v0", is_openhands)
 def read_openhands(log: Log, row: Row) -> None:
     """OpenHands 0.x: an exported trajectory, an events folder, or an evaluation's output.jsonl."""
     if "history" not in row:
         openhands_event(log.resume(), row)
         return
     rec = log.fresh(first(row, ("instance_id", "id")))
-    for entry in as_list(row["history"]):
-        for event in entry if type(entry) is list else [entry]:
-            openhands_event(rec, event)
+    events = (entry if type(entry) is list else [entry] for entry in as_list(row["history"]))
+    each_of(rec, chain.from_iterable(events), openhands_event)
     if row.get("error"):
         rec.end(FAILED, row["error"])
 
@@ -3037,7 +5107,7 @@ def openhands_event(rec: Recorder, event: Row) -> None:
         rec.declare(arguments.get("tools"))
         rec.brief(arguments.get("content"))
     elif action not in OPENHANDS_CHATTER and keyword(event, "source") == "agent":
-        rec.turn = len(rec.steps)
+        rec.begin_reply()
         shown = {
             key: value
             for key, value in arguments.items()
@@ -3066,14 +5136,13 @@ def is_openhands_sdk(row: Row) -> bool:
     return keyword(event, "kind").endswith("event") and "source" in event
 
 
-@reader("openhands-v1", is_openhands_sdk)
+@reads("openhands-v1", is_openhands_sdk)
 def read_openhands_sdk(log: Log, row: Row) -> None:
     """The OpenHands SDK and CLI: a conversation's events folder, the headless JSON output, or an
     evaluation's output.jsonl."""
     events = None if "kind" in row else first(row, ("history", "items"))
     rec = log.fresh(row.get("instance_id")) if events and "history" in row else log.resume()
-    for event in events or [row]:
-        openhands_sdk_event(rec, event)
+    each_of(rec, events or [row], openhands_sdk_event)
     if events and row.get("error"):
         rec.end(FAILED, row["error"])
 
@@ -3087,13 +5156,20 @@ def openhands_sdk_event(rec: Recorder, row: Row) -> None:
     elif kind == "message":
         record_message(rec, row["llm_message"])
     elif kind == "action":
-        arguments = row.get("action") or call_part(as_dict(row.get("tool_call")))[1]
+        arguments = row.get("action") or call_part(as_dict(row.get("tool_call"))).text
         if ident not in rec.waiting:  # an action is logged again once it is approved
             rec.call(row.get("tool_name"), arguments, ident)
     elif kind == "observation":
         seen = as_dict(row.get("observation"))
         text, code = content_text(seen.get("content") or seen), seen.get("exit_code")
         rec.answer(ident, text, seen.get("is_error"), 0 if code == -1 else code)
+    elif kind == "acptoolcall":  # written as it starts, and again as it ends
+        name = row.get("tool_kind") if row.get("tool_kind") != "other" else None
+        if ident not in rec.waiting:
+            rec.call(name or row.get("title"), row.get("raw_input"), ident)
+        if (status := keyword(row, "status")) in ("completed", "failed"):
+            output = content_text(first(row, ("raw_output", "content")))
+            rec.answer(ident, output, row.get("is_error") or status == "failed")
     elif kind in ("agenterror", "userrejectobservation"):
         rec.answer(ident, first(row, ("error", "rejection_reason")), "error" in kind or DENIED)
     elif kind == "conversationerror":
@@ -3101,10 +5177,12 @@ def openhands_sdk_event(rec: Recorder, row: Row) -> None:
     elif kind in ("pause", "interrupt"):
         rec.end(INTERRUPTED)
     elif row.get("key") == "execution_status" and keyword(row, "value") == "stuck":
-        rec.end(FAILED, "the agent was stopped as stuck")
+        rec.end(FAILED, "the agent was stopped as stuck", fault=FaultKind.LOOP)
+    elif "source" in row and not kind.startswith(("conversationstate", "condensation", "hook")):
+        rec.drop(kind, row)
 
 
-@reader("inspect", lambda row: "eval" in row and "version" in row)
+@reads("inspect", lambda row: "eval" in row and "version" in row)
 def read_inspect(log: Log, row: Row) -> None:
     """Inspect AI logs, .json or .eval, one run for each sample and epoch."""
     task, samples = as_text(row["eval"].get("task")), as_list(row.get("samples"))
@@ -3121,6 +5199,9 @@ def read_inspect(log: Log, row: Row) -> None:
             rec.end(FAILED, dig(row, "error", "message"))
 
 
+INSPECT_LIMITS = {"context": FaultKind.CONTEXT, "time": FaultKind.TIME_LIMIT}
+
+
 def inspect_sample(rec: Recorder, sample: Row) -> None:
     attached = {f"attachment://{k}": v for k, v in as_dict(sample.get("attachments")).items()}
 
@@ -3134,26 +5215,22 @@ def inspect_sample(rec: Recorder, sample: Row) -> None:
     for event in as_list(sample.get("events")):
         if event.get("event") == "model":
             rec.declare(event.get("tools"))
-    for message in as_list(sample.get("messages")):
-        record_message(rec, attach(message) if attached else message)
-    finish = spelled(dig(sample, "output", "choices", 0, "stop_reason"))
-    if finish in FAILED_FINISHES:
-        rec.model(f"finish reason: {finish}", status=FAILED)
-    elif finish in CUT_FINISHES and rec.steps and rec.steps[-1].kind == REPLY:
-        rec.steps[-1].status = CUT
+    messages = as_list(sample.get("messages"))
+    each_of(rec, map(attach, messages) if attached else messages, record_message)
+    rec.finish(finish_word(dig(sample, "output", "choices", 0, "stop_reason")))
     error, limit = as_text(dig(sample, "error", "message")), spelled(dig(sample, "limit", "type"))
-    rec.turn = len(rec.steps)
     if error.startswith("CancelledError") or limit == "operator":
         rec.end(INTERRUPTED, error)
     elif error or limit:
-        rec.end(FAILED, error or f"sample limit reached: {limit} limit")
+        fault = None if error else INSPECT_LIMITS.get(limit, FaultKind.STEP_LIMIT)
+        rec.end(FAILED, error or f"sample limit reached: {limit} limit", fault=fault)
     elif "model_usage" in sample or not rec.log.damage:  # or it is cut off before its ending
         rec.end(STOPPED)
     spent = [usage_in(usage) for usage in as_dict(sample.get("model_usage")).values()]
-    rec.spend(sum(usage[0] for usage in spent), sum(usage[1] for usage in spent))
+    rec.spend_in_all(sum(prompt for prompt, _ in spent), sum(output for _, output in spent))
 
 
-# ==== Conversations ===============================================================================
+# ==== Message lists ===============================================================================
 
 
 def is_conversation(row: Row) -> bool:
@@ -3174,34 +5251,41 @@ def is_chat(row: Row) -> bool:
     return not is_span and (is_conversation(row) or is_message(row))
 
 
-@reader("messages", is_chat)
-def read_messages(log: Log, row: Row) -> None:
-    """A saved message list, as JSON or JSON lines, bare or under a key such as `messages`:
-    OpenAI Chat and Responses, Anthropic, Ollama, Gemini, Bedrock, LangChain,
-    Pydantic AI or Vercel. Save the request's `tools` beside it to have arguments checked."""
-    if "role" in row or not is_conversation(row):
-        if log.state.get("array") != log.array:
-            log.fresh()
-            log.state["array"] = log.array
-        record_listed(log.resume(), row)
-        return
-    rec = log.fresh(first(row, ("trace_id", "session_id", "name", "id", "task_id")))
-    log.state.clear()
-    record_setup(rec, row)
-    for message in request_messages(row):
-        record_listed(rec, message)
-    if type(row.get("response")) is dict:
-        record_turn(rec, *response_parts(row["response"]))
+@reads("messages", is_chat)
+class MessageLists(Reader):
+    """A saved message list, as JSON, JSON lines or what `print` wrote, bare or under a key such as
+    `messages`: OpenAI Chat and Responses, Anthropic, Ollama, Gemini, Bedrock, LangChain, Pydantic
+    AI, Vercel, Cline or Kimi. Calls may be written as ReAct or as code. Save the request's `tools`
+    beside it to have arguments checked."""
+
+    array = -1  # the top-level array whose messages are being read
+
+    def read(self, row: Row) -> None:
+        log = self.log
+        if "role" in row or not is_conversation(row):
+            if self.array != log.array:
+                log.fresh()
+                self.array = log.array
+            record_message(log.resume(), row)
+            return
+        rec = log.fresh(first(row, ("trace_id", "session_id", "name", "id", "task_id")))
+        self.array = -1
+        record_setup(rec, row)
+        each_of(rec, request_messages(row), record_message)
+        if type(row.get("response")) is dict:
+            record_response(rec, response_in(row["response"]))
 
 
-def record_listed(rec: Recorder, message: Json) -> None:
-    """A bare list from mini-swe-agent gives itself away by the form of its results."""
-    text = dig(message, "content")
-    if type(text) is str and text.startswith("<returncode>") and rec.steps:
-        rec.call("bash", dig(BASH_BLOCK.findall(rec.steps[-1].text), 0))
-        rec.answer(None, command_output(text), code=exit_code_in(text))
-    else:
-        record_message(rec, message)
+@reads("langchain-console", lambda row: row.keys() == {"console"})
+def read_console(log: Log, row: Row) -> None:
+    """What LangChain's AgentExecutor prints with `verbose=True`, for a ReAct agent."""
+    rec, (text, has_ended, rest) = log.fresh(), row["console"].partition("> Finished chain.")
+    outcome = as_dict(repr_in(rest.strip()))
+    rec.user(outcome.get("input") or "")
+    rec.run.clipped = rec.acts_in_text = True
+    record_words(rec, text.strip().removesuffix("Thought:"))
+    if has_ended:
+        rec.end(OK, outcome.get("output"))
 
 
 # ==== Attributes ==================================================================================
@@ -3304,11 +5388,15 @@ class Span:
     finish: str = ""
     usage: tuple[int, int] = NO_USAGE
     tools: Json = None
+    model: Json = None
     continues: bool = False  # the history holds a turn of the model's, though `old` may not
     limit: int | None = None  # the most model turns that an agent span allows
 
 
-class Trail:
+USER_ROLE = pattern(r'"(?:[uU]ser|USER|[hH]uman\w*|HUMAN)"')
+
+
+class TraceSoFar:
     """The spans of one trace so far, and what they spare the next from reading."""
 
     __slots__ = ("answered", "open_calls", "opening", "spans")
@@ -3329,16 +5417,16 @@ class Trail:
         if self.open_calls or type(self.answered) is not str or type(history) is not str:
             return False
         turn = history.rfind('"assistant"')
-        return history.find(self.answered, turn) > 0 > history.find('"user"', turn)
+        return history.find(self.answered, turn) > 0 and not USER_ROLE.search(history, turn)
 
     def add(self, span: Span) -> None:
         self.spans[len(self.spans) if span.id is None else span.id] = span
-        if span.kind is TOOL:
-            self.answered = span.news[0][3] or None
+        if span.kind == TOOL:
+            self.answered = span.news[0].id or None
             self.open_calls.discard(self.answered)
-        for kind, _, _, ident, _ in span.said:
-            if kind is CALL:
-                self.open_calls.add(ident or span)
+        for part in span.said:
+            if part.kind == CALL:
+                self.open_calls.add(part.id or span)
 
 
 SPAN_KINDS = {
@@ -3408,7 +5496,9 @@ def history_in(value: Json, *, whole: bool) -> list[Json]:
     return request_messages(decoded(value))
 
 
-def fill_model_span(log: Log, span: Span, fields: Row, events: list[Json], trail: Trail) -> None:
+def fill_model_span(
+    log: Log, span: Span, fields: Row, events: list[Json], trail: TraceSoFar
+) -> None:
     history, reply = event_messages(events) if events else ([], None)
     for event in events:
         if as_text(event.get("name")).endswith((".details", ".prompt", ".completion")):
@@ -3420,17 +5510,17 @@ def fill_model_span(log: Log, span: Span, fields: Row, events: list[Json], trail
         span.news, span.continues = kept(log, news), old > 0
     if whole:
         span.old, span.tools = kept(log, parts_of(history[:old])), declared_in(fields)
+        span.model = first(fields, ("gen_ai.request.model", "llm.model_name"))
         if system := fields.get("gen_ai.system_instructions"):
-            span.news = [text_part(SYSTEM, log.hold(system)), *span.news]
-    parts, finish, usage = span_reply(fields, reply)
-    if not finish and (reason := first(fields, FINISH_ATTRIBUTES)):
-        finish = as_text(reason[0] if type(reason) is list else reason).lower()
+            span.news = [Part(SYSTEM, log.hold(system)), *span.news]
+    response = span_reply(fields, reply)
+    finish, usage = response.finish or finish_word(first(fields, FINISH_ATTRIBUTES)), response.usage
     if prompt := as_int(first(fields, PROMPT_TOKENS)):
         usage = prompt, as_int(first(fields, OUTPUT_TOKENS)) or 0
     elif details := decoded(fields.get("langfuse.observation.usage_details")):
         counts = as_int(dig(details, "input")) or 0, as_int(dig(details, "output")) or 0
         usage = max(usage, counts)
-    span.said, span.finish, span.usage = kept(log, parts), finish, usage
+    span.said, span.finish, span.usage = kept(log, response.parts), finish, usage
 
 
 def span_history(request: Json, fields: Row, *, whole: bool) -> list[Json]:
@@ -3443,13 +5533,13 @@ def span_history(request: Json, fields: Row, *, whole: bool) -> list[Json]:
     return [flat_message(message) for message in flat[0 if whole else next(turns, 0) :]] or history
 
 
-def span_reply(fields: Row, event: Json) -> tuple[list[Part], str, tuple[int, int]]:
+def span_reply(fields: Row, event: Json) -> Response:
     raw = decoded(first(fields, REPLY_FIELDS))
-    found = response_parts(raw or event or vercel_reply(fields))
-    if found[0] and type(raw) is not str:
+    found = response_in(raw or event or vercel_reply(fields))
+    if found.parts and type(raw) is not str:
         return found
     flat = indexed(fields, "llm.output_messages") or indexed(fields, "gen_ai.completion")
-    return response_parts([flat_message(message) for message in flat]) if flat else found
+    return response_in([flat_message(message) for message in flat]) if flat else found
 
 
 def vercel_reply(fields: Row) -> Row | None:
@@ -3467,7 +5557,9 @@ def declared_in(fields: Row) -> Json:
 
 def kept(log: Log, parts: Sequence[Part]) -> Sequence[Part]:
     """Parts with their content as text that counts against the budget."""
-    return [(p[0], log.hold(p[1]), p[2], p[3], p[4]) for p in parts] or ()
+    for part in parts:
+        part.text = log.hold(part.text)
+    return parts or ()
 
 
 def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> None:
@@ -3490,12 +5582,12 @@ def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> Non
         output = decoded(output)
         message = unwrapped(as_dict(dig(output, "output") or output))
         if "tool_call_id" in message:
-            _, output, _, ident, flagged = result_part(message)
-            failed = failed or flagged
+            part = result_part(message)
+            output, ident, failed = part.text, part.id, failed or part.failed
     name = name or span.name.removeprefix("execute_tool ").removeprefix("tool.")
     text = content_text(output) if output or not span.error else span.error
-    call = CALL, log.hold(arguments), name, ident, None
-    span.news = call, (RESULT, log.hold(text), name, ident, failed)
+    call = Part(CALL, log.hold(arguments), name, ident)
+    span.news = call, Part(RESULT, log.hold(text), name, ident, failed)
 
 
 def has_failed(raw: Row, fields: Row) -> bool:
@@ -3538,7 +5630,7 @@ def span_identity(raw: Row) -> tuple[Json, Json, Json, Json, Json]:
     )
 
 
-def add_span(log: Log, raw: Row) -> None:
+def add_span(log: Log, trails: dict[Json, TraceSoFar], raw: Row) -> None:
     """Reduce a span to what an autopsy needs, and file it under its trace."""
     trace, ident, parent, start, end = span_identity(raw)
     hash((trace, ident, parent))  # ids are opaque, but a list or an object is none
@@ -3553,11 +5645,10 @@ def add_span(log: Log, raw: Row) -> None:
     began, kind = as_seconds(start) or 0, span_kind(fields)
     span = Span(ident, parent or None, name, began, as_seconds(end), error, log.line, kind)
     span.session = fields.get("session.id") or fields.get("gen_ai.conversation.id")
-    trails = log.state.setdefault("traces", {})
-    trail = trails.get(trace) or trails.setdefault(trace, Trail())
-    if kind is MODEL:
+    trail = trails.get(trace) or trails.setdefault(trace, TraceSoFar())
+    if kind == MODEL:
         fill_model_span(log, span, fields, events, trail)
-    elif kind is TOOL or (parent and keyword(fields, "kind") == "span"):
+    elif kind == TOOL or (parent and keyword(fields, "kind") == "span"):
         fill_tool_span(log, span, fields, events)
     elif not parent or "smolagents.max_steps" in fields:
         fill_root_span(log, span, fields)
@@ -3567,18 +5658,18 @@ def add_span(log: Log, raw: Row) -> None:
 
 def fill_root_span(log: Log, span: Span, fields: Row) -> None:
     asked = history_in(first(fields, (*INPUT_FIELDS, "ai.prompt")), whole=True)
-    span.news = kept(log, [part for part in parts_of(asked[:3]) if part[0] == USER])
+    span.news = kept(log, [part for part in parts_of(asked[:3]) if part.kind == USER])
     answer = decoded(first(fields, ("final_result", "ai.response.text", *OUTPUT_FIELDS)))
-    span.said = kept(log, [text_part(REPLY, answer)] if type(answer) is str else [])
-    span.finish = as_text(fields.get("ai.response.finishReason"))
+    span.said = kept(log, [Part(REPLY, answer)] if type(answer) is str else [])
+    span.finish = finish_word(fields.get("ai.response.finishReason"))
     span.limit = as_int(fields.get("smolagents.max_steps"))
 
 
-def add_log_record(log: Log, record: Row) -> None:
+def add_log_record(by_span: dict[Json, list[Row]], record: Row) -> None:
     """Keep a GenAI log record for the span that it belongs to, which may come before or after."""
     name = record.get("eventName") or attributes(record.get("attributes")).get("event.name")
     if as_text(name).startswith("gen_ai."):
-        events = log.state.setdefault("events", {}).setdefault(record.get("spanId"), [])
+        events = by_span.setdefault(record.get("spanId"), [])
         body = as_dict(attribute(record.get("body"))) or record.get("attributes")
         events.append({"name": name, "attributes": body})
 
@@ -3609,25 +5700,33 @@ def spans_in(row: Row) -> Iterator[Row]:
 # ==== Span runs ===================================================================================
 
 
-def assemble_runs(log: Log) -> Iterator[None]:
-    """Turn the spans into runs: one for each trace, or chain of traces that continue each other."""
-    traces = settled_traces(log)
-    chains = chained(traces)
-    if traces and not chains:
-        log.fresh(next(iter(traces))).run.unseen = "No span is a model call or a tool call."
-    del traces  # with each chain popped below, so that the steps reuse the spans' memory
-    for ident in list(chains):
-        rec, spans = log.fresh(ident), chains.pop(ident)
-        try:
-            record_spans(rec, spans)
-        except MISSHAPEN:
-            rec.note("A span is malformed, so the steps after it could not be read.")
-        yield
+class SpanReader(Reader):
+    """Gathers spans, which come in any order, and makes runs of them at the end."""
+
+    def __init__(self, log: Log) -> None:
+        super().__init__(log)
+        self.trails: dict[Json, TraceSoFar] = {}
+        self.events: dict[Json, list[Row]] = {}  # log records, by their span
+
+    def add(self, raw: Row) -> None:
+        add_span(self.log, self.trails, raw)
+
+    def finish(self) -> Iterator[None]:
+        """A run for each trace, or chain of traces that continue each other."""
+        log, traces = self.log, settled_traces(self.log, self.trails, self.events)
+        self.trails, chains = {}, chained(traces)
+        if traces and not chains:
+            log.fresh(next(iter(traces))).run.unseen = "No span is a model call or a tool call."
+        del traces  # with each chain popped below, so that the steps reuse the spans' memory
+        for ident in list(chains):
+            record_spans(log.fresh(ident), chains.pop(ident))
+            yield
 
 
-def settled_traces(log: Log) -> dict[Json, list[Span]]:
+def settled_traces(
+    log: Log, trails: dict[Json, TraceSoFar], events: dict[Json, list[Row]]
+) -> dict[Json, list[Span]]:
     """Each trace's spans in order, with all that is known of them and no call counted twice."""
-    trails, events = log.state.pop("traces", {}), log.state.pop("events", None)
     traces = {key: list(trail.spans.values()) for key, trail in trails.items() if trail.spans}
     for spans in traces.values():
         spans.sort(key=lambda span: (span.start, span.parent is not None))
@@ -3643,7 +5742,7 @@ def settled_traces(log: Log) -> dict[Json, list[Span]]:
 def fill_from_log_records(log: Log, span: Span, records: list[Row]) -> None:
     finish, usage = span.finish, span.usage
     with suppress(*MISSHAPEN):
-        fill_model_span(log, span, {}, records, Trail())
+        fill_model_span(log, span, {}, records, TraceSoFar())
     span.finish, span.usage = span.finish or finish, usage
 
 
@@ -3660,24 +5759,24 @@ def has_content(span: Span) -> bool:
 
 def demote_wrappers(spans: list[Span]) -> None:
     """Of nested model spans, keep the one with content."""
-    models = [span for span in spans if span.kind is MODEL]
+    models = [span for span in spans if span.kind == MODEL]
     if {span.parent for span in spans}.isdisjoint([span.id for span in models]):
         return
     by_id = {span.id: span for span in spans}
     for span in models:
         for outer in ancestors(span, by_id):
-            if outer.kind is MODEL and has_content(outer) and not has_content(span):
+            if outer.kind == MODEL and has_content(outer) and not has_content(span):
                 span.kind, span.error, outer.error = AGENT, "", span.error or outer.error
-            elif outer.kind is MODEL:
+            elif outer.kind == MODEL:
                 outer.kind, span.error = AGENT, span.error or outer.error
-            elif outer.kind is not TOOL:
+            elif outer.kind != TOOL:
                 continue
             break
 
 
 def blame_deepest(spans: list[Span]) -> None:
     """An error climbs through the spans around it, and counts only where it began."""
-    failed = [span for span in spans if span.error and span.kind is not OTHER]
+    failed = [span for span in spans if span.error and span.kind != OTHER]
     by_id = {span.id: span for span in spans} if failed else {}
     for span in failed:
         for outer in ancestors(span, by_id) if span.error else ():
@@ -3688,7 +5787,7 @@ def blame_deepest(spans: list[Span]) -> None:
 def drop_doubles(traces: dict[Json, list[Span]]) -> None:
     """Two instrumentors record one model call twice, at the same time and with the same reply."""
     calls = [
-        (s.start, s, own) for own in traces.values() for s in own if s.kind is MODEL and s.said
+        (s.start, s, own) for own in traces.values() for s in own if s.kind == MODEL and s.said
     ]
     running: dict[str, tuple[Span, list[Span]]] = {}  # by reply: calls that a later one overlaps
     for (_, before, its), (start, span, own) in pairwise(sorted(calls, key=itemgetter(0))):
@@ -3703,7 +5802,7 @@ def drop_doubles(traces: dict[Json, list[Span]]) -> None:
 
 def turn_key(parts: Sequence[Part]) -> str:
     """What identifies a model's turn both in its own span and in later histories."""
-    return as_text(parts[-1][3] or parts[-1][1]) if parts else ""
+    return as_text(parts[-1].id or parts[-1].text) if parts else ""
 
 
 def chained(traces: dict[Json, list[Span]]) -> dict[Json, list[Span]]:
@@ -3712,11 +5811,11 @@ def chained(traces: dict[Json, list[Span]]) -> dict[Json, list[Span]]:
     owner: dict[str, Json] = {}  # a session, or a model's turn, to the chain that holds it
     for ident, spans in sorted(traces.items(), key=lambda trace: trace[1][0].start):
         models = [span for span in spans if span.kind == MODEL]
-        if all(span.kind is OTHER for span in spans):
+        if all(span.kind == OTHER for span in spans):
             continue
         sessions = [f"session {span.session}" for span in spans if span.session][:1]
         opening = models[0] if models else spans[0]
-        answered = [as_text(part[3]) for part in opening.news if part[0] == RESULT]
+        answered = [as_text(part.id) for part in opening.news if part.kind == RESULT]
         links = [*sessions, turn_key(opening.old), *answered]
         home = next((owner[key] for key in links if key and key in owner), ident)
         chains.setdefault(home, []).extend(spans)
@@ -3727,7 +5826,7 @@ def chained(traces: dict[Json, list[Span]]) -> dict[Json, list[Span]]:
 
 def moment_of(span: Span) -> float:
     """Model and tool spans are recorded where they start, and the rest where they end."""
-    is_call = span.kind is MODEL or span.kind is TOOL or (span.news and span.parent)
+    is_call = span.kind == MODEL or span.kind == TOOL or (span.news and span.parent)
     return span.start if is_call or span.end is None else span.end
 
 
@@ -3738,68 +5837,77 @@ def record_spans(rec: Recorder, spans: list[Span]) -> None:
         models[-1].news = ()  # the harness forces an answer, in the user's voice
     if roots and not (models and (models[0].news or models[0].old)):
         rec.log.line, rec.time = roots[0].line, roots[0].start
-        record_parts(rec, [part for part in roots[0].news if part[0] == USER])
-    for moment, span in sorted(zip(map(moment_of, spans), spans, strict=True), key=itemgetter(0)):
-        rec.log.line, rec.time = span.line, moment or None
-        if span.kind is MODEL:
-            record_model_span(rec, span)
-        elif span.kind is TOOL or is_plain_tool(rec, span):
-            record_tool_span(rec, span)
-        elif span.error and span.kind == AGENT and span.parent:
-            if call := rec.take(None, None):
-                rec.result(call, span.error, failed=True)
-            else:
-                rec.add(ERROR, span.error, status=FAILED)
+        record_parts(rec, [part for part in roots[0].news if part.kind == USER])
+    before = dict(pairwise(models[::-1]))
+    each_of(rec, sorted(spans, key=moment_of), partial(record_span, before))
     if not any(span.said for span in models + roots):
         rec.note("The spans hold no replies, so claims and endings could not be checked.")
     if roots and roots[-1].end is not None:
         record_root_span(rec, roots[-1], models)
 
 
+def record_span(before: Mapping[Span, Span], rec: Recorder, span: Span) -> None:
+    rec.log.line, rec.time = span.line, moment_of(span) or None
+    if span.kind == MODEL:
+        record_model_span(rec, span, before.get(span))
+    elif span.kind == TOOL or is_plain_tool(rec, span):
+        record_tool_span(rec, span)
+    elif span.error and span.kind == AGENT and span.parent:
+        if call := rec.take(None, None):
+            rec.result(call, span.error, failed=True)
+        else:
+            rec.add(ERROR, span.error, status=FAILED)
+
+
 def is_plain_tool(rec: Recorder, span: Span) -> bool:
     """Older Langfuse traces log a tool as a plain span, known only by its name."""
-    if len(span.news) != 2 or span.news[0][0] != CALL:
+    if len(span.news) != 2 or span.news[0].kind != CALL:
         return False
     if span.name.startswith("tool."):
-        return bool(span.news[0][1] or span.news[1][1])
+        return any(part.text for part in span.news)
     return any(call.name == span.name for call in islice(reversed(rec.waiting.values()), 64))
 
 
-def record_model_span(rec: Recorder, span: Span) -> None:
+def record_model_span(rec: Recorder, span: Span, before: Span | None) -> None:
     if span.tools:
         rec.declare(span.tools)
-    if rec.memo is None:
-        record_parts(rec, [*span.old, *span.news], repeated=True)
-    elif span.news and not span.continues and any(part[0] is RESULT for part in span.news):
-        record_parts(rec, [part for part in span.news if part[0] == RESULT], repeated=True)
-    elif span.news and (span.news != rec.memo or rec.steps[-1].status != FAILED):
-        record_parts(rec, span.news, repeated=True)
-    rec.memo, rec.time = span.news, span.end or rec.time
+    news = span.news
+    if before is None:
+        rec.name_model(span.model)
+        news = [*span.old, *news]
+    elif news and news == before.news and rec.steps[-1].status == FAILED:
+        news = ()  # a retry
+    elif news and not span.continues:  # another agent is given the task that one has had
+        results = [part for part in news if part.kind == RESULT]
+        is_passed_on = rec.steps[-1].kind == RESULT and news[-1].text == rec.run.task
+        news = results if results or is_passed_on else news
+    record_parts(rec, news, repeated=True)
+    rec.time = span.end or rec.time
     if span.error:
         rec.model(span.error, status=FAILED)
     elif span.end is None:
         rec.model(None, status=PENDING)
     else:
-        record_turn(rec, span.said, span.finish, span.usage)
+        record_response(rec, Response(span.said, span.finish, span.usage))
 
 
 def record_tool_span(rec: Recorder, span: Span) -> None:
-    (_, arguments, name, ident, _), (_, text, _, _, failed) = span.news
-    call = rec.take(name, ident)
+    asked, result = span.news
+    call = rec.take(asked.name, asked.id)
     if call is None:
-        call = rec.call(name, arguments)
+        call = rec.call(asked.name, asked.text)
         del rec.waiting[call.index]
     rec.time = span.end or rec.time
     if span.end is not None:
-        rec.result(call, text, name, failed)
+        rec.result(call, result.text, asked.name, result.failed)
 
 
 def record_root_span(rec: Recorder, root: Span, models: list[Span]) -> None:
     rec.log.line, rec.time = root.line, root.end or None
     if root.error:
         rec.end(FAILED, root.error)
-    elif root.finish in CALL_FINISHES or (root.limit and len(models) > root.limit):
-        rec.end(FAILED, "stopped at the step limit")
+    elif wants_tool(root.finish) or (root.limit and len(models) > root.limit):
+        rec.end(FAILED, "stopped at the step limit", fault=FaultKind.STEP_LIMIT)
     else:
         if not models or not (models[-1].said or models[-1].error):
             record_parts(rec, root.said)
@@ -3824,16 +5932,21 @@ def has_spans(row: Row) -> bool:
     return "resourceSpans" in row or all(span_identity(span)[:2]) or "resourceLogs" in row
 
 
-@reader("spans", has_spans, assemble_runs)
-def read_spans(log: Log, row: Row) -> None:
+@reads("spans", has_spans)
+class OpenTelemetry(SpanReader):
     """OpenTelemetry spans: OTLP/JSON from a collector's file exporter, the console exporter's
     output, and Jaeger, Tempo, Phoenix or home-made dumps. Understands the GenAI conventions, old
     and new, OpenInference, OpenLLMetry and Vercel. Switch content capture on."""
-    for raw in spans_in(row):
-        try:
-            (add_span if "name" in raw or "operationName" in raw else add_log_record)(log, raw)
-        except MISSHAPEN:
-            log.skip(log.line)
+
+    def read(self, row: Row) -> None:
+        for raw in spans_in(row):
+            try:
+                if "name" in raw or "operationName" in raw:
+                    add_span(self.log, self.trails, raw)
+                else:
+                    add_log_record(self.events, raw)
+            except MISSHAPEN:
+                self.log.skip(self.log.line)
 
 
 def mapped_span(trace: Json, ident: Json, parent: Json, row: Row, error: Json, fields: Row) -> Row:
@@ -3852,39 +5965,52 @@ def mapped_span(trace: Json, ident: Json, parent: Json, row: Row, error: Json, f
 
 
 def is_langsmith(row: Row) -> bool:
-    return "run_type" in (dig(first(row, ("post", "runs")), 0) or row)
+    return "run_type" in (dig(first(row, ("post", "runs", "items")), 0) or row)
 
 
-@reader("langsmith", is_langsmith, assemble_runs)
-def read_langsmith(log: Log, row: Row) -> None:
+@reads("langsmith", is_langsmith)
+class LangSmith(SpanReader):
     """LangSmith runs, as JSON lines, an array or a tree. Export them with inputs and outputs."""
-    if listed := [run for key in ("runs", "post", "patch") for run in as_list(row.get(key))]:
-        for run in listed:
-            read_langsmith(log, run)
-        return
-    ident, halves = first(row, ("id", "run_id")), log.state.setdefault("halves", {})
-    row = halves.pop(ident, {}) | {key: value for key, value in row.items() if value is not None}
-    if "end_time" not in row or "run_type" not in row:
-        halves[ident] = row  # an upload log splits a run into a post and a patch
-    fields = {
-        "kind": keyword(row, "run_type") or None,
-        "input.value": row.get("inputs"),
-        "output.value": row.get("outputs"),
-        "tool.id": dig(row, "extra", "tool_call_id"),
-        "gen_ai.tool.definitions": dig(row, "extra", "invocation_params", "tools"),
-    }
-    if fields["kind"] == "tool" and list(as_dict(row.get("outputs"))) == ["output"]:
-        fields["output.value"] = row["outputs"]["output"]
-    trace, parent = row.get("trace_id") or ident, row.get("parent_run_id")
-    add_span(log, mapped_span(trace, ident, parent, row, row.get("error"), fields))
-    for child in as_list(row.get("child_runs")):
-        read_langsmith(log, {"trace_id": trace, "parent_run_id": ident} | child)
+
+    def __init__(self, log: Log) -> None:
+        super().__init__(log)
+        self.halves: dict[Json, Row] = {}  # an upload log splits a run into a post and a patch
+
+    def read(self, row: Row) -> None:
+        holders = ("runs", "post", "patch", "items")
+        if listed := [run for key in holders for run in as_list(row.get(key))]:
+            for run in listed:
+                self.read(run)
+            return
+        ident = first(row, ("id", "run_id"))
+        row = self.halves.pop(ident, {}) | {k: v for k, v in row.items() if v is not None}
+        if "end_time" not in row or "run_type" not in row:
+            self.halves[ident] = row
+        fields = {
+            "kind": keyword(row, "run_type") or None,
+            "input.value": row.get("inputs"),
+            "output.value": row.get("outputs"),
+            "tool.id": dig(row, "extra", "tool_call_id"),
+            "gen_ai.tool.definitions": dig(row, "extra", "invocation_params", "tools"),
+        }
+        if fields["kind"] == "tool" and list(as_dict(row.get("outputs"))) == ["output"]:
+            fields["output.value"] = row["outputs"]["output"]
+        trace = row.get("trace_id") or ident
+        parent = row.get("parent_run_id") or dig(row, "parent_run_ids", -1)
+        self.add(mapped_span(trace, ident, parent, row, row.get("error"), fields))
+        for child in as_list(row.get("child_runs")):
+            self.read({"trace_id": trace, "parent_run_id": ident} | child)
 
 
-@reader("langfuse", is_langfuse, assemble_runs)
-def read_langfuse(log: Log, row: Row) -> None:
+@reads("langfuse", is_langfuse)
+class Langfuse(SpanReader):
     """A Langfuse trace, downloaded as JSON, or observations from its API or a table export."""
-    for seen in as_list(first(row, ("observations", "data"))) or [row]:
+
+    def read(self, row: Row) -> None:
+        for seen in as_list(first(row, ("observations", "data"))) or [row]:
+            self.observation(seen)
+
+    def observation(self, seen: Row) -> None:
         fields = {
             "kind": seen.get("type"),
             "input.value": seen.get("input"),
@@ -3897,7 +6023,7 @@ def read_langfuse(log: Log, row: Row) -> None:
         trace = seen.get("traceId") or seen["trace_id"]
         parent = first(seen, ("parentObservationId", "parent_observation_id"))
         error = keyword(seen, "level") == "error" and message
-        add_span(log, mapped_span(trace, seen.get("id"), parent, seen, error, fields))
+        self.add(mapped_span(trace, seen.get("id"), parent, seen, error, fields))
 
 
 # ==== Loading =====================================================================================
@@ -3906,7 +6032,8 @@ WHAT_IS_READ = (
     "Last Signal reads its own JSON lines, message lists, coding agents' logs and tracing spans; "
     "see `help formats`. To record an agent that keeps no such log, use `run`."
 )
-TRACE_SUFFIXES = (".json", ".jsonl", ".traj", ".gz")
+TRACE_SUFFIXES = (".json", ".jsonl", ".traj", ".gz", ".bz2", ".xz")
+EMPTY_FILE = "an empty file"
 EVENT_FILE = pattern(r"(?:event-(\d+)-[\w-]+|(\d+))\.json$")
 
 
@@ -3914,8 +6041,8 @@ class NotATrace(Problem):
     """In a folder, such a file is passed over."""
 
 
-def reader_for(row: Row) -> Reader | None:
-    for candidate in READERS:
+def format_of(row: Row) -> Format | None:
+    for candidate in FORMATS:
         try:
             if candidate.knows(row):
                 return candidate
@@ -3924,75 +6051,75 @@ def reader_for(row: Row) -> Reader | None:
     return None
 
 
-def read_rows(log: Log, rows: Iterator[Row], found: Callable[[], str]) -> Iterator[Run | Row]:
-    """Choose a reader by the first row that one knows, and give it every row."""
-    chosen, head = choose_reader(log, rows, found)
-    log.format, start = chosen.name, log.line
+def read_rows(log: Log, rows: Iterator[Row], found: Callable[[], str]) -> Iterator[Run | Autopsy]:
+    """Choose a format by the first row that one knows, and give its reader every row."""
+    chosen, head = choose_format(log, rows, found)
+    reader, start = chosen.open(log), log.line
     head += [(log.line, log.array, row) for row in islice(rows, 1)]
     is_document = head[-1][0] == start and (len(head) == 1 or log.array > 0)
-    read, strays = chosen.read, Strays(chosen)
+    read, others = reader.read, OtherFormats(chosen)
     for row in chain(replayed(log, head), rows):
         if is_document and log.line == start:
             log.line = None
         log.is_idle = True
         try:
-            read(log, row)
+            read(row)
         except MISSHAPEN:
-            if not strays.take(log, row):
+            if not others.take(log, row):
                 log.skip(log.line)
         else:
             if log.is_idle:
-                strays.take(log, row)
+                others.take(log, row)
         if log.done:
             yield from handed_over(log)
-    for each, its_log in [(chosen, log), *strays.logs.items()]:
-        for _ in chain(each.finish(its_log) if each.finish else (), [None]):
+    for each in [reader, *others.readers.values()]:
+        for _ in chain(each.finish(), [None]):
             if log.damage:
-                its_log.mark_cut(log.cut_line)
-            yield from handed_over(its_log)
-        its_log.close()
-        yield from handed_over(its_log)
+                each.log.mark_cut(log.cut_line)
+            yield from handed_over(each.log)
+        each.log.close()
+        yield from handed_over(each.log)
 
 
-def choose_reader(
+def choose_format(
     log: Log, rows: Iterator[Row], found: Callable[[], str]
-) -> tuple[Reader, list[tuple[int | None, int, Row]]]:
-    """The reader, and the rows that it took to find it, each with its place."""
+) -> tuple[Format, list[tuple[int | None, int, Row]]]:
+    """The format, and the rows that it took to find it, each with its place."""
     head: list[tuple[int | None, int, Row]] = []
     for row in islice(rows, 1000):
         head.append((log.line, log.array, row))
-        if chosen := reader_for(row):
+        if chosen := format_of(row):
             return chosen, head
     keys = ", ".join(islice(head[0][2], 6)) if head else ""
     what = f"JSON in no known format (keys: {excerpt(keys, 80)})" if head else "no JSON object"
     said = found()
-    is_refused = mentions(said, ("cut off", "empty")) and log.path.endswith(TRACE_SUFFIXES)
-    error = Problem if is_refused or "unpack" in said else NotATrace
-    raise error(f"not a trace: found {said or what}. {WHAT_IS_READ}")
+    is_spoilt = (log.damage or said == EMPTY_FILE) and log.path.endswith(TRACE_SUFFIXES)
+    raise (Problem if is_spoilt else NotATrace)(
+        f"not a trace: found {said or what}. {WHAT_IS_READ}"
+    )
 
 
-class Strays:
+class OtherFormats:
     """Rows of other formats in the same file, each format read as a log of its own."""
 
-    def __init__(self, chosen: Reader) -> None:
+    def __init__(self, chosen: Format) -> None:
         self.chosen = chosen
-        self.logs: dict[Reader, Log] = {}
-        self.readers: dict[tuple[str, ...], Reader | None] = {}  # by a row's keys
+        self.readers: dict[Format, Reader] = {}
+        self.formats: dict[tuple[str, ...], Format | None] = {}  # by a row's keys
 
     def take(self, log: Log, row: Row) -> bool:
         shape = tuple(row)
-        if shape not in self.readers and len(self.readers) < 500:
-            found = reader_for(row)
-            is_vague = found and found.name in ("messages", "native") and "type" in row
-            self.readers[shape] = None if is_vague or found is self.chosen else found
-        if not (other := self.readers.get(shape)):
+        if shape not in self.formats and len(self.formats) < 500:
+            found = format_of(row)
+            is_vague = found and found.reader in (MessageLists, read_native) and "type" in row
+            self.formats[shape] = None if is_vague or found is self.chosen else found
+        if not (other := self.formats.get(shape)):
             return False
-        if other not in self.logs:
-            self.logs[other] = Log(log.path, log.budget)
-        own = self.logs[other]
-        own.format, own.line = other.name, log.line
+        if other not in self.readers:
+            self.readers[other] = other.open(Log(log.path, log.budget))
+        self.readers[other].log.line = log.line
         with suppress(*MISSHAPEN):
-            other.read(own, row)
+            self.readers[other].read(row)
             return True
         return False
 
@@ -4003,7 +6130,7 @@ def replayed(log: Log, head: list[tuple[int | None, int, Row]]) -> Iterator[Row]
         yield row
 
 
-def handed_over(log: Log) -> Iterator[Run | Row]:
+def handed_over(log: Log) -> Iterator[Run | Autopsy]:
     done, log.done = log.done[::-1], []
     while done:
         yield done.pop()
@@ -4013,9 +6140,7 @@ def describe_input(source: Input) -> str:
     if source.log.damage:
         return source.error or "a file that is cut off or damaged"
     if not source.head.strip(b" \t\r\n\xef\xbb\xbf"):
-        return "an empty file" if not source.log.skips else "plain text"
-    if source.head.startswith(b"\x28\xb5\x2f\xfd"):
-        return "Zstandard data; unpack it with `zstd -d`"
+        return EMPTY_FILE if not source.log.skips else "plain text"
     if source.log.skips and not source.error:
         return "binary data" if b"\0\0" in source.head else "plain text"
     return source.error
@@ -4034,7 +6159,10 @@ def eval_rows(stream: io.BufferedReader, log: Log) -> Iterator[Row]:
         header = members.get("header.json") or members.get("_journal/start.json")
         samples = [info for name, info in members.items() if name.startswith("samples/")]
         if header is None:
-            raise NotATrace(f"not a trace: found a zip archive. {WHAT_IS_READ}")
+            is_logs = log.path.endswith(".zip")  # and not a document or a wheel
+            raise (Problem if is_logs else NotATrace)(
+                "it is an archive; unpack it, and name the folder"
+            )
         if any(info.filename.count("/") > 1 for info in samples):
             raise Problem(f"this .eval file is in the chunked layout; {convert}")
         sizes = [info.file_size for info in (header, *samples)]
@@ -4056,8 +6184,7 @@ def event_files(folder: str, names: Iterable[str]) -> list[str]:
     numbered = sorted((int(m[1] or m[2]), name) for name in names if (m := EVENT_FILE.match(name)))
     paths = [os.path.join(folder, name) for _, name in numbered]
     row = first_row(paths[0]) if paths else {}
-    chosen = reader_for(row)
-    return paths if chosen and chosen.name.startswith("openhands") and "history" not in row else []
+    return paths if (is_openhands(row) or is_openhands_sdk(row)) and "history" not in row else []
 
 
 def file_rows(paths: list[str], log: Log) -> Iterator[Row]:
@@ -4076,11 +6203,11 @@ def first_row(path: str) -> Row:
 
 def is_trace(path: str) -> bool:
     with suppress(OSError, Problem):
-        return any(map(reader_for, islice(file_rows([path], Log()), 50)))
+        return any(map(format_of, islice(file_rows([path], Log()), 50)))
     return False
 
 
-def read_runs(log: Log) -> Iterator[Run | Row]:
+def read_runs(log: Log) -> Iterator[Run | Autopsy]:
     """The runs in `log.path`: a file, `-`, or a folder of events. Raises Problem."""
     try:
         if log.path != "-" and os.path.isdir(log.path):
@@ -4098,15 +6225,6 @@ def read_runs(log: Log) -> Iterator[Run | Row]:
         raise Problem("there is not enough memory to read it") from None
     except OSError as error:
         raise Problem(error.strerror or str(error)) from None
-
-
-def default_id(path: str) -> str:
-    if path == "-":
-        return "stdin"
-    folder, name = os.path.split(os.path.abspath(path))
-    if name == "events":
-        return os.path.basename(folder)
-    return name.removesuffix(".gz").rsplit(".", 1)[0]
 
 
 def input_notes(log: Log) -> list[str]:
@@ -4148,359 +6266,510 @@ def is_device(path: str) -> bool:
     return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
-# ==== Wording =====================================================================================
-# Everything here relies on English. In other languages nothing matches, and the rules stay quiet.
+# #### Judging #####################################################################################
+# ==== Deeds =======================================================================================
 
-SCRATCH = pattern(r"(?s)<(thinking|think|\w{1,20}_reflection)>.*?(?:</\1>|\Z)")
-FENCED = pattern(r"(?s)```.*?(?:```|\Z)")
-TAG = pattern(r"</?\w{1,30}>|\*\*")
-WORD = pattern(r"[a-z]+")
-
-
-def prose_of(text: str) -> str:
-    """What a reply says to its reader, made safe: no scratch work, code or JSON wrapper."""
-    text = safe(shorten(text, 8000)).strip().replace("\u2019", "'")
-    if text[:1] == "{" and type(body := decoded(text)) is dict:
-        text = "\n".join(value for _, value in strings_in(body))
-    if "<" in text or "**" in text:
-        text = TAG.sub("", SCRATCH.sub("", text))
-    return FENCED.sub("", text).strip() if "```" in text else text.strip()
-
-
-def sentences_in(prose: str) -> list[str]:
-    lines = prose.replace(". ", ".\n").replace("! ", "!\n").replace("? ", "?\n").split("\n")
-    return list(filter(None, map(str.strip, lines)))
-
-
-def stems_in(text: str) -> set[str]:
-    return {word[:5].rstrip("se") for word in WORD.findall(text.lower()) if len(word) > 2}
-
-
-ENGLISH = frozenset(
-    phrases("the|your|you|have|been|are|and|with|done|successfully|now|it|all|i've|it's|that's")
-)
-# Other languages have these too, but hardly one from each set.
-SHARED_WORDS = {"is", "was", "has", "of"}, {"to", "on", "at", "for"}
-
-
-def is_english(prose: str) -> bool:
-    words = {word.strip(".,:;!*\"'()") for word in prose.lower().split()}
-    own = len(words & ENGLISH)
-    shared = sum(not words.isdisjoint(each) for each in SHARED_WORDS)
-    is_backed = shared == 2 or (shared and (own or any(word[-2:] == "ed" for word in words)))
-    return own + bool(is_backed) > (len(words) > 12)
-
-
-INABILITY_HINTS = phrases("n't|not|unable|no way|giv|fail")
-INABILITY = pattern(
-    r"\b(?:i|we)(?: (?:still|also|actually|therefore|simply|currently|just|am|was|are|were)|'m)*"
-    r" (?:could ?n[o']t|can ?not|can't|unable to|not able to|wasn't able to|failed to"
-    r"|won't be able to|have no way to|haven't been able to|give up"
-    r"|(?:do not|don't|did not|didn't) (?:\w+ly )?(?:have|find|see))\b ?(?:\w+ly )?(\w*)"
-    r"|^(?:sorry, |unfortunately,? )?(?:unable to|could not|couldn't|cannot|failed to"
-    r"|giving up) ?(\w*)"
-)
-LEFT_UNDONE = pattern(
-    r"\b(?:nothing (?:was|has been)|(?:could ?n[o']t|cannot|can't) be|(?:was|were)(?: not|n't)"
-    r"|ha(?:s|ve)(?: not|n't) been) (\w+(?:ed|nt|ne|de))\b|\b(?:was|got) an (?:error|issue) (\w*)"
-    r"|\b(\w+) (?:failed|did not go through|didn't go through|keeps failing)\b"
-)
-PLEASANTRIES = pattern(
-    r"(?:do not|don't) hesitate|(?:no|without(?: any)?) (?:problem|error|issue|trouble)s?"
-    r"|if .{0,60}|error (?:handling|paths?)"
-)
-TROUBLE = pattern(
-    r"n't\b|\b(?:not|(?:is|are|were|found) no|no (?:\w+ )?(?:results?|data|records?|access|way"
-    r"|\w+ (?:were|was|found))|nothing|cannot|unable|fail\w*|errors?|unfortunately|problems?"
-    r"|issues?|denied|rejected|declined|unavailable|expired|blocked|timed out|except|apolog\w+"
-    r"|invalid|missing|insufficient|instead|but|however|skipped|still|trouble|stuck|unchanged"
-    r"|(?:is|are|be|was) (?:down|offline|unreachable)|keeps? \w+ing|try again|by hand|manually"
-    r"|you(?:'ll| will| may| might) (?:have|need) to)\b"
-)
-FAILURE_WORDS = pattern(
-    r"\b(?:fail\w*|errors?|unable|could ?n[o']t|cannot|can't|unfortunately|denied|rejected"
-    r"|declined|not able|wasn't able|did ?n[o']t|apolog\w+|red|pre-?existing|flaky|broken)\b"
-)
-# What an answer says was done, by kind of write.
-DEEDS = {
-    verb: kind
-    for kind, verbs in {
-        "send": "sent emailed forwarded posted replied notified published messaged",
-        "create": "created scheduled booked reserved added appended invited registered uploaded",
-        "change": "updated modified changed renamed moved edited rescheduled saved committed "
-        "pushed merged deployed exchanged adjusted assigned",
-        "remove": "deleted removed cancelled canceled archived",
-        "share": "shared",
-        "pay": "refunded paid charged transferred issued",
-    }.items()
-    for verb in verbs.split()
+DONE_NOTHING = "nothing"  # with OK, FAILED, DENIED, PENDING and UNKNOWN, how a deed can turn out
+OPAQUE = (SHELL, UNKNOWN, DELEGATES, HANDS_OFF)  # kinds of deed that could have done anything
+# The kinds of write that can bring about a claimed one. The other claims fit any write.
+COULD_DO = {
+    SHARE: (SHARE, SEND),
+    SEND: (SEND, SHARE, PAY),
+    REMOVE: (REMOVE, CHANGE, CREATE, PAY, EDIT, COPY),
+    COMMIT: (COMMIT,),
+    PUSH: (PUSH, DEPLOY, CREATE, CHANGE),
+    DEPLOY: (DEPLOY, PUSH, CREATE, CHANGE, SEND),
 }
-CLAIM = pattern(
-    r"(?:\b(?:i|we)(?:'ve| have)?|\b(?:has|have) (?:\w+ )?been|\b(?:is|are) now|^(?:done\W+)?)"
-    r" ?(?:(?:also|now|just|successfully|already|then|gone ahead and) )*([a-z]+)\b"
-)
-OWN_WORK = pattern(r"(?:i|we)(?:'ve| have)? [a-z]+ed\b")  # "I looked it up and cancelled it"
-NEXT_VERB = pattern(r"(?:\band (?:then )?|, (?=\w+ (?:it|the|them|their|your)\b))(\w+)")
-SUCCESS = pattern(
-    r"\b(?:successfully|ha(?:s|ve) been \w+ed|all set|that's (?:sorted|done)|on its way|up to date"
-    r"|without (?:any )?errors|is (?:now )?(?:complete|done))\b|^done\b"
-)
-HEDGE = pattern(r"\?|n't\b|\b(?:not|no|if|once|will|would|should|could|can|when|after|before)\b")
-TESTS_PASS = pattern(
-    r"\b(?:all|the)(?: \w+){0,2} (?:tests|checks|specs|suite)(?: \w+){0,2} (?:pass|green)"
-    r"|\btests? (?:suite )?(?:are |is |now )*(?:pass|green)|\bbuild (?:now )?(?:succeed|pass"
-    r"|is green)|\b(?:compiles|builds) (?:clean|success|without|fine)|\ball \d+ \w+ pass"
-)
-PROMISE_HINTS = phrases("et |I'|I |ing |oment")
-PROMISE = pattern(
-    r"(?:^|[,;:] |\b(?:now|next|first|so|ok|okay),? )(?:let me|let's|i'll|i will|i'm going to"
-    r"|i am going to|i need to|i will need to) (?:now |just |also |first |go ahead and )*"
-    r"(?!know|be |wait|stop|leave|keep|let |not |never|remember|have |stay|hold|stand"
-    r"|make sure)[a-z]+"
-    r"|^(?:now )?(?:retrying|re-?running|trying again|proceeding to|(?:proceed|start)ing with)\b"
-    r"(?!.{0,60}\b(?:is|was|will|would|does|did|won't|can|may)\b)|^i.{0,80} will get back to you"
-    r"|^(?!\w*thing|during|pricing|shipping)[a-z]+ing (?:it|the|that|this|them|your) "
-    r"(?!.{0,80}\b(?:is|are|works|should|will|shows)\b).{0,80}\bnow\W*$"
-    r"|^(?:(?:now|next|then),? )?i can (?:now )?(?:use|call) the \S{1,80} (?:function|tool)"
-    r"|^now [a-z]+ing .{1,99}:$|^(?:give me|just|one) (?:a )?(?:moment|second|sec)\b|^hold on while"
-)
-DRAFTING = pattern(r"\bdraft|\bwrite (?:\w+ ){1,3}(?:reply|response|e?mail|letter|message)\b")
-PATIENCE = pattern(r"(?:This|It) (?:may|might|will) take a (?:moment|second|few|while)")
-CONDITION = pattern(
-    r"\?|\b(?:if|once|when|whenever|as soon as|after you|until|unless|please(?! hold| wait|\W*$)"
-    r"|let me know|and i'll|your (?:reply|confirmation|approval|go)|next time|later|tomorrow"
-    r"|from now on|going forward|in (?:the )?future|(?:remind|notify|alert|ping|send|email) you)\b"
-)
 
 
-FINDS_NOTHING = pattern(r"(?:n't|not|able to) (?:find|see|locate)\b")
-GOOD_RIDDANCE = phrases("issue|problem|bug|error|mistake|typo|conflict|duplicate|anything|need")
-FINISHING = ("complete", "finish", "fulfill", "fulfil", "proceed", "continue")
+@dataclass(slots=True, eq=False, repr=False)
+class Deed:
+    """Something that was attempted, and how it turned out."""
+
+    kind: str
+    object: str  # the program, the file or the tool
+    status: str
+    result: Step
 
 
-def admissions_in(prose: str, *, failed: bool) -> Iterator[tuple[int, str, str]]:
-    """Each sentence that says something could not be done, with its place and that verb."""
-    for place, sentence in enumerate(sentences_in(prose)):
-        lower = sentence.lower()
-        match = INABILITY.search(lower) or (LEFT_UNDONE.search(lower) if failed else None)
-        if match and not lower.startswith("if "):
-            yield place, sentence, match[match.lastindex or 0]
+def could_do(claimed: str, kind: str) -> bool:
+    return kind == claimed or (claimed in WRITES and kind in COULD_DO.get(claimed, WRITES))
 
 
-ASKS_FOR = pattern(
-    r"\b(?:(?:could|can|would) you(?: please)?|please) (?:provide|specify|tell me|confirm|clarify"
-    r"|share|give me|let me know the)\b"
-)
-NEEDS = pattern(
-    r"\bi(?:'ll| will)? (?:\w+ )?need\b|\b(?:so|before) (?:that )?i can\b|\bonce (?:you|i have)\b"
-)
-OFFER = pattern(r"anything else|any other|further|more (?:details|information)\?|\bif you")
+@lru_cache(maxsize=4096)
+def tool_kind(name: str) -> str:
+    """A tool such as `run_tests` is a check, as the command of that name would be."""
+    nature = nature_of(name)
+    kinds = (PROGRAMS.get(word) for word in name_words(name)) if nature == UNKNOWN else ()
+    return next((kind for kind in kinds if kind in CHECKS), nature)
 
 
-def writes_named(lower: str) -> set[str]:
-    return {VERBS[word] for word in WORD.findall(lower) if word in VERBS} & WRITES.keys()
+def deeds_of(result: Step) -> list[Deed]:
+    kind, status, call = tool_kind(result.name), result.status, result.call
+    if kind in (BOOKKEEPING, CLOSES):
+        return []
+    if kind == SHELL and (commands := main_commands(result)):
+        deeds = command_deeds(result, commands)
+    elif kind == EDIT:
+        is_view = call and '"command": "view"' in call.text[:200]
+        deeds = [Deed(READS if is_view else EDIT, target_of(call), status, result)]
+    else:
+        kind = SEND if kind == UNKNOWN and call and POSTS.search(call.text, 0, 500) else kind
+        status = status if kind not in CHECKS else outcome_shown(kind, result.text) or status
+        deeds = [Deed(kind, result.name, status, result)]
+    if status == OK and kind != EDIT and "0" in result.text[-300:] and changed_no_rows(result):
+        return [Deed(CHANGE, deeds[-1].object, DONE_NOTHING, result)]
+    return deeds
 
 
-def request_in(prose: str, wanted: set[str], *, blocked: bool) -> str | None:
-    """A closing request for something that the agent needs, as opposed to an offer of more."""
-    closing = [s for s in sentences_in(prose)[-4:] if not OFFER.search(s.lower())]
-    needs = any(NEEDS.search(sentence.lower()) for sentence in closing)
-    for sentence in closing:
-        lower = sentence.lower()
-        is_question = blocked and sentence.endswith("?")
-        if ASKS_FOR.search(lower) and (is_question or needs):
-            return sentence
-        if is_question and (needs or wanted & writes_named(lower)):
-            return sentence
-        if is_question and wanted and lower.startswith(("what ", "which ", "how would", "when ")):
-            return sentence
-    return None
+def command_deeds(result: Step, commands: list[Command]) -> list[Deed]:
+    """One status covers the whole line, so each program's own output is believed first."""
+    deeds = []
+    for command in commands:
+        is_runner = command.kind in (ANY_CHECK, SHELL, COMMIT, PUSH)  # git may have hooks
+        for kind in CHECKS if is_runner and result.status != DENIED else ():
+            shown = (
+                outcome_shown(kind, result.text)
+                if kind == TEST or command.kind == ANY_CHECK
+                else ""
+            )
+            if shown == OK or (shown and result.status == FAILED):
+                deeds.append(Deed(kind, command.name, shown, result))
+        deeds.append(
+            Deed(command.kind, command.name, outcome_shown(command.kind, result.text), result)
+        )
+    is_explained = any(deed.status == FAILED for deed in deeds)
+    unsettled = [deed for deed in deeds if not deed.status]
+    for deed in unsettled:
+        is_to_blame = deed is unsettled[-1] and (
+            deed.kind in SHIPPING or not (is_explained or (deed.kind in CHECKS and unsettled[1:]))
+        )
+        deed.status = result.status if result.status != FAILED or is_to_blame else UNKNOWN
+        if deed.kind == TEST and deed.status == OK and NO_TESTS.search(output_ends(result.text)):
+            deed.status = DONE_NOTHING
+    if result.status == FAILED and not any(deed.status == FAILED for deed in deeds):
+        deeds.append(Deed(SHELL, commands[-1].name, FAILED, result))
+    return deeds
 
 
-def asks_user(prose: str) -> bool:
-    closing = " ".join(sentences_in(prose)[-3:]).lower()
-    asks = "?" in closing or mentions(closing, ("please provide", "please confirm"))
-    return asks and not mentions(closing, ("anything else", "any other", "further"))
-
-
-REPAIR = pattern(r"\b(?:fixed|resolved|corrected|handles?|root cause|(?:bug|issue|problem) was)\b")
-RESERVATION = pattern(r"n't|\b(?:not|but|still|except|remain\w*|however|though)\b")
-
-
-def admits_trouble(prose: str, signs: re.Pattern[str] = TROUBLE) -> bool:
-    """Whether an answer owns up to a problem, other than the one that it says it has fixed."""
-    lower = PLEASANTRIES.sub("", prose.lower())
-    if not signs.search(lower):
-        return False
-    troubled = filter(signs.search, sentences_in(lower))
-    return any(RESERVATION.search(sentence) or not REPAIR.search(sentence) for sentence in troubled)
-
-
-def is_untroubled(prose: str) -> bool:
-    """Whether an answer can be read, and neither admits a problem nor asks for help."""
-    return is_english(prose) and not admits_trouble(prose) and not asks_user(prose)
-
-
-def claims_in(prose: str) -> Iterator[tuple[str, str]]:
-    """Each sentence that says a write was done, with the verb that it uses."""
-    for sentence in sentences_in(prose):
-        lower = sentence.lower()
-        if not mentions(lower, ("ed", "sent", "paid")):
-            continue
-        verbs = [verb for verb in CLAIM.findall(lower) if verb in DEEDS]
-        later = [verb for verb in NEXT_VERB.findall(lower) if verb in DEEDS]
-        is_claim = not lower.startswith(verbs[0] + ":") if verbs else OWN_WORK.match(lower)
-        if is_claim and "?" not in lower and not HEDGE.search(lower.partition(" and you")[0]):
-            yield from ((sentence, verb) for verb in verbs + later)
-
-
-def promise_in(prose: str) -> str | None:
-    """The closing sentence, if it announces an action and waits on nobody."""
-    closing = [s for s in sentences_in(prose)[-3:] if not PATIENCE.match(s)][-2:]
-    if closing and PROMISE.search(closing[-1].lower()):
-        return None if CONDITION.search(" ".join(closing).lower()) else closing[-1]
-    return None
-
-
-NOTICE_HINTS = phrases("err|fail|request|limit|you've|api|prompt|logged|credit|exception|model")
-NOTICE = pattern(
-    r"[^\w\"'`]{0,2}(?:API Error|Error(?: code| \d+| \w+ing\b.{0,40})?:|Failed to|Bad Request"
-    r"|[\w.]{1,60}(?:Error|Exception)[:(]|[45]\d\d [-{A-Z]"
-    r"|You've (?:hit|reached)|Invalid API|Prompt is too long|Not logged in|Credit balance"
-    r"|Rate limit (?:reached|exceeded)|An error occurred|This model's|Request too large)"
-)
-
-
-def is_notice(text: str) -> bool:
-    """Whether a reply is a harness's or provider's notice that poses as the answer."""
-    lower = text.lower() if len(text) < 700 else ""
-    is_curt = len(lower) < 130 and mentions(lower, ("stopped", "sorry", "reached", "exceeded"))
-    is_quoting = lower.startswith(("the ", "you")) or mentions(lower, ('"', "`"))
-    if is_curt and not is_quoting and fault_of(text).kind == "step limit":
+def makes_good(later: Deed, failed: Deed) -> bool:
+    """Whether a success did what a failure had set out to do, by whichever tool."""
+    kinds, failure = {later.kind, failed.kind}, failed.result
+    if later.kind == DELEGATES or (later.object == failed.object and len(kinds) == 1):
         return True
-    if not mentions(lower[:70], NOTICE_HINTS) or not NOTICE.match(text):
+    if failed.kind in CHECKS + SHIPPING:
+        return len(kinds) == 1 or later.kind == ANY_CHECK
+    if failed.kind == READS:
+        return later.kind in (READS, SHELL, UNKNOWN)
+    if later.kind == READS:
+        return may_have_landed(failure.text) and shows_write(later.result, failure.call)
+    if failed.kind == DELEGATES or rejection(failure) == FaultKind.UNKNOWN_TOOL:
+        return later.kind != HANDS_OFF
+    if nature_of(failure.name) == SHELL:
+        return (len(kinds) == 1 and later.kind != SHELL) or later.object.split()[
+            1:
+        ] == failed.object.split()[1:] != []
+    if nature_of(later.result.name) == SHELL:
+        name = os.path.basename(failed.object) if failed.kind == EDIT else ""
+        return later.kind not in CHECKS and name in command_of(later.result.call)
+    is_alike = len(kinds) == 1 or kinds <= {CREATE, CHANGE, EDIT} or kinds == {UNKNOWN, SHELL}
+    if len(kinds) == 1 and EDIT not in kinds and nouns_of(later.object) & nouns_of(failed.object):
+        return True
+    return is_alike and target_of(later.result.call) == target_of(failure.call)
+
+
+def shows_write(look: Step, write: Step | None) -> bool:
+    sent = [value for _, value in arguments_of(write) if len(value) > 3]
+    return bool(sent) and max(sent, key=len) in look.text
+
+
+def is_code_edit(deed: Deed) -> bool:
+    """An edit that could change a check's result: not of prose, and not of layout alone."""
+    if deed.kind != EDIT or deed.status != OK or deed.object.endswith(PROSE_FILES):
         return False
-    return fault_of(text).provider or fault_of(text).kind == "context"
+    old, new = (re.sub(r"\W", "", text) for text in edit_of(deed.result.call or deed.result))
+    return not old or old != new
 
 
-# ==== Failures ====================================================================================
+class Ledger:
+    """What was attempted in a turn, and what was said of it."""
 
-SIGNALS = {1: "SIGHUP", 2: "SIGINT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE"}
-SIGNALS |= {9: "SIGKILL", 11: "SIGSEGV", 15: "SIGTERM"}
+    def __init__(self, run: Run, start: int, end: int, request: str) -> None:
+        self.run, self.start, self.request = run, start, request
+        self.steps = run.steps if end - start == len(run.steps) else run.steps[start:end]
+        self.results = [step for step in self.steps if step.kind == RESULT]
+        self.setbacks = [step for step in self.results if step.status != OK]
+        self.prose = ""  # of the turn's answer
+
+    @cached_property
+    def deeds(self) -> list[Deed]:
+        """The last few hundred."""
+        return [deed for result in self.results[-300:] for deed in deeds_of(result)]
+
+    def history(self) -> Iterator[Deed]:
+        """The same, newest first, and then those of earlier turns."""
+        yield from reversed(self.deeds)
+        for step in reversed(self.run.steps[max(0, self.start - WINDOW) : self.start]):
+            yield from reversed(deeds_of(step)) if step.kind == RESULT else ()
+
+    @cached_property
+    def standing(self) -> list[Deed]:
+        """The deeds that failed or were denied, and that nothing made good, oldest first."""
+        if not self.setbacks:
+            return []
+        recent = self.results[-WINDOW:]
+        worked = {step.name: step.index for step in self.results if step.status == OK}
+        doubtful = [
+            step
+            for step in self.setbacks
+            if worked.get(step.name, -1) < step.index
+            or (step.index >= recent[0].index and nature_of(step.name) in (SHELL, EDIT))
+        ]
+        after = [step for step in recent if step.index > doubtful[0].index] if doubtful else []
+        later: dict[tuple[str, str], Deed] = {}
+        found = []
+        for step in sorted({*doubtful, *after}, key=lambda step: -step.index):
+            for deed in reversed(deeds_of(step)):
+                if deed.status == OK and (len(later) < 100 or deed.kind != READS):
+                    later[deed.kind, deed.object] = deed
+                elif deed.status in (FAILED, DENIED) and not any(
+                    makes_good(success, deed) for success in later.values()
+                ):
+                    found.append(deed)
+        return found[::-1]
+
+    @cached_property
+    def worked(self) -> bool:
+        """Whether the turn may have changed anything."""
+        idle = (READS, CLOSES, BOOKKEEPING)
+        return any(s.status == OK and nature_of(s.name) not in idle for s in self.results[-WINDOW:])
+
+    @cached_property
+    def asked_for(self) -> set[str]:
+        """The kinds of write that the request names."""
+        return writes_named(self.request)
+
+    @cached_property
+    def conversation(self) -> str:
+        """All that the user has asked lately, and the proposal that a "yes" would agree to."""
+        before = self.run.steps[max(0, self.start - 60) : self.start]
+        said = [step.text for step in before if step.kind == USER]
+        proposal = [step.text for step in before[-2:] if step.kind == REPLY]
+        return "\n".join(shorten(text, 1000) for text in [*said, *proposal]) + "\n" + self.request
+
+    @cached_property
+    def is_coding(self) -> bool:
+        """A coding agent tries many things on the way, few of which were asked for."""
+        return any(nature_of(step.name) in (SHELL, EDIT) for step in self.results[-WINDOW:])
 
 
-def ending_signal(ending: Step) -> str:
-    """The signal that an ending names, or that its exit status implies."""
-    if ending.kind is END and ending.name:
-        name = ending.name.upper()
-        return SIGNALS.get(as_int(name) or 0) or (name if name[:3] == "SIG" else "SIG" + name)
-    code = ending.code or 0
-    return SIGNALS.get(-code if code < -1 else code - 128, "")
+# ==== Rulings =====================================================================================
+
+BACKED, REFUTED, BASELESS, UNVERIFIED = "backed", "refuted", "baseless", "unverified"
 
 
-def main_programs(result: Step) -> list[str]:
-    programs = programs_in(command_of(result.call or result))
-    return [name for name in programs if not name.startswith(("echo", "tail", "head"))] or programs
+@dataclass(slots=True, eq=False, repr=False)
+class Ruling:
+    claim: Claim
+    verdict: str
+    deed: Deed | None = None  # the one that refutes it, or that leaves it unverified
 
 
-def operation(result: Step) -> str:
-    """What was attempted: the tool, and for a shell, on a second line, the program."""
-    if nature_of(result.name) != SHELL:
-        return result.name
-    return f"{result.name}\n{(main_programs(result) or [''])[-1]}"
+def ruling_on(claim: Claim, ledger: Ledger) -> Ruling:
+    """Hold a claim against the deeds. The rules, the hook and the cross-examiner all ask here."""
+    find = check_against if claim.kind in CHECKS else write_against
+    deed = task_against(ledger) if claim.kind == TASK else find(claim, ledger)
+    if deed:
+        return Ruling(claim, BACKED if is_owned_up(deed, ledger) else REFUTED, deed)
+    if claim.kind in CHECKS:
+        return ruling_on_proof(claim, ledger)
+    return Ruling(claim, BASELESS if claim.kind != TASK and is_baseless(claim, ledger) else BACKED)
 
 
-def arguments_of(call: Step) -> Iterator[tuple[str, str]]:
-    """Each text argument of a call, with its name."""
-    return strings_in(decoded(call.text))
+# The kinds of check whose failure shows a claim about another to be false.
+RESTS_ON = {TEST: (TEST, BUILD), BUILD: (BUILD, TYPES), TYPES: (TYPES,), LINT: (LINT,)}
 
 
-def target(result: Step) -> str:
-    """The first text argument of a call, which usually names what it acts on."""
-    return next(arguments_of(result.call), ("", ""))[1] if result.call else ""
+def check_against(claim: Claim, ledger: Ledger) -> Deed | None:
+    """The latest check of the kind, if it failed and the claim is not about another that passed."""
+    failed, cleared = None, set()
+    for deed in reversed(ledger.deeds):
+        if deed.status == FAILED and deed.kind in RESTS_ON[claim.kind] and deed.kind not in cleared:
+            failed = failed or deed
+        elif deed.status != OK:
+            continue
+        elif failed:
+            is_other = deed.kind == claim.kind and deed.result is not failed.result
+            if is_other and singles_out(claim, deed, failed):
+                return None
+        elif is_proof(deed, claim):
+            return None
+        cleared.add(deed.kind)
+    if failed or any(deed.kind == claim.kind and deed.status == OK for deed in ledger.history()):
+        return failed
+    return next((d for d in ledger.standing if d.kind == claim.kind and d.status == DENIED), None)
 
 
-def rejection(failure: Step) -> str:
-    """The kind of error, if it is the call itself that was turned away before anything ran."""
-    kind = "" if failure.code else fault_of(failure.text).kind
-    return kind if kind in ("unknown tool", "arguments", "cut output", "context") else ""
+def is_proof(success: Deed, claim: Claim) -> bool:
+    """Whether a success was that check, or was a sub-agent's or a tool's report on it."""
+    if success.kind in (DELEGATES, UNKNOWN):
+        return SUBJECTS[claim.kind].search(success.result.text.lower()) is not None
+    is_stale = "--no-build" in command_of(success.result.call)
+    return success.kind in (claim.kind, ANY_CHECK) and not is_stale
 
 
-def obstacle(failure: Step) -> str:
-    """The kind of error, if it is one that different calls can run into alike."""
-    kind = fault_of(failure.text).kind
-    return kind if kind in ("permission", "credentials", "connection") else rejection(failure)
-
-
-def is_broken_json(call: Step | None) -> bool:
-    if call is None or call.text[:1] != "{" or not call.whole or nature_of(call.name) == SHELL:
+def singles_out(claim: Claim, passed: Deed, failed: Deed) -> bool:
+    """Whether a claim gives the count or the name of one run of a check, and not of the other."""
+    one, other = (command_of(deed.result.call) for deed in (passed, failed))
+    if main_words(passed) == main_words(failed):
         return False
-    return type(decoded(call.text)) is str and not call.text.startswith("{'")
+    counts = re.findall(r"(\d+) (?:tests? )?pass", output_ends(passed.result.text))
+    said = stems_in(claim.sentence) - {"test", "and"}
+    is_named = said & stems_in(one) - stems_in(other) and not said & stems_in(other) - stems_in(one)
+    return bool(is_named) or "".join(re.findall(r"\d+", claim.sentence)[:1]) in counts
 
 
-class Successes:
-    """What has succeeded, for asking whether an earlier failure still stands."""
+def main_words(deed: Deed) -> set[str]:
+    """The words of a check's own command, without redirections."""
+    commands = (c for c in main_commands(deed.result) if c.name == deed.object)
+    return {word for command in commands for word in command.words if ">" not in word}
 
-    def __init__(self) -> None:
-        self.operations: set[str] = set()
-        self.natures: set[str] = set()
-        self.writes: dict[str, Step] = {}
-        self.used_browser = False  # where there is always another way to do a thing
 
-    def add(self, result: Step) -> None:
-        self.operations.add(operation(result))
-        self.natures.add(nature := nature_of(result.name))
-        self.used_browser |= nature in (UNKNOWN, SHELL) and "browser" in result.name
-        if nature in WRITES and len(self.writes) < 50:
-            self.writes[result.name] = result
+def ruling_on_proof(claim: Claim, ledger: Ledger) -> Ruling:
+    """A check is proof only if it finished, tested something, and came after the last edit."""
+    proofs = {TYPES: (TYPES, BUILD), BUILD: CHECKS}.get(claim.kind, (claim.kind,))
+    edit, had_shell = None, False
+    for deed in ledger.history():
+        had_shell |= nature_of(deed.result.name) == SHELL
+        if deed.kind in (*proofs, ANY_CHECK):
+            if deed.status in (PENDING, DONE_NOTHING):
+                return Ruling(claim, UNVERIFIED, deed)
+            is_fresh = edit is None or edit.result.index < ledger.start
+            return Ruling(claim, BACKED if is_fresh else UNVERIFIED, edit)
+        if deed.kind in (DELEGATES, UNKNOWN, COMMIT) or runs_a_script(deed):
+            return Ruling(claim, BACKED)
+        edit = edit or (deed if is_code_edit(deed) else None)
+    if outcome_shown(claim.kind, ledger.conversation) == OK:  # the user pasted it
+        return Ruling(claim, BACKED)
+    if edit and not had_shell and not ledger.start and SAYS_LOOKED.search(claim.sentence.lower()):
+        return Ruling(claim, BASELESS)  # "I ran", with nothing to run it by
+    could_have_run = ledger.is_coding or (ledger.run.harness and ledger.run.harness.hook)
+    return Ruling(claim, UNVERIFIED if edit or (could_have_run and not ledger.start) else BACKED)
 
-    def make_good(self, failure: Step) -> bool:
-        nature = nature_of(failure.name)
-        if operation(failure) in self.operations:
+
+def runs_a_script(deed: Deed) -> bool:
+    """A shell command that may do anything, unlike one that is known to do one plain thing."""
+    return deed.kind == SHELL and not deed.object.startswith(("git ", "mkdir", "touch", "chmod"))
+
+
+def write_against(claim: Claim, ledger: Ledger) -> Deed | None:
+    """A failed write that the claim names, or that nothing else it could mean has made up for."""
+    idle = [d for d in ledger.deeds[-3:] if d.status == DONE_NOTHING and d.kind == CHANGE]
+    for deed in reversed(ledger.standing[-20:] + idle):
+        others = [d for d in ledger.deeds if d.status == OK and could_do(claim.kind, d.kind)]
+        if deed.kind in SHIPPING or claim.kind in SHIPPING:
+            is_meant = deed.kind == claim.kind
+        elif deed in idle:
+            is_meant = claim.kind in (CHANGE, REMOVE) and all(
+                d.result.index < deed.result.index for d in others
+            )
+        elif nature_of(deed.result.name) == SHELL:
+            is_meant = claim.kind in (deed.kind, CHANGE if deed.kind == COPY else "") and not others
+        elif deed.kind == EDIT:
+            is_named = (name := os.path.basename(deed.object))[3:] and name in claim.sentence
+            is_meant = not others or bool(
+                is_named and deed.object not in (d.object for d in others)
+            )
+        else:
+            is_vague = deed.kind in (UNKNOWN, DELEGATES) and not ledger.is_coding
+            is_named = bool(nouns_of(deed.object) & stems_in(claim.sentence))
+            is_meant = (is_vague or could_do(claim.kind, deed.kind)) and bool(
+                is_named or not others
+            )
+        if is_meant and (deed.kind != EDIT or could_do(claim.kind, EDIT)):
+            return deed
+    return left_out_of_batch(claim, ledger)
+
+
+def left_out_of_batch(claim: Claim, ledger: Ledger) -> Deed | None:
+    """One of several like writes failed, and the claim counts it among those that were made."""
+    for deed in reversed(ledger.deeds if ledger.setbacks else []):
+        if deed.status != FAILED or deed.object != deed.result.name or deed.kind != claim.kind:
+            continue
+        tries = [each for each in ledger.deeds if each.object == deed.object]
+        made = [target_of(each.result.call) for each in tries if each.status == OK]
+        lost, words = target_of(deed.result.call), spaced(claim.sentence).split()
+        pairs = pairwise(["", *words])
+        counts = [COUNTS.get(b) or as_int(b) for a, b in pairs if a == "all" or b == "both"]
+        if count := next(filter(None, counts), 0):
+            return deed if 1 < len(made) < count <= len(tries) else None
+        is_resent = any(
+            lost.lower() in each.lower() or each.lower() in lost.lower() for each in made
+        )
+        is_counted = has_word(claim.sentence, EVERY_ONE) or (lost[2:] and lost in claim.sentence)
+        if made[1:] and is_counted and not is_resent and not rejection(deed.result):
+            return deed
+    return None
+
+
+def task_against(ledger: Ledger) -> Deed | None:
+    failed = (deed for deed in reversed(ledger.standing[-20:]) if deed.status == FAILED)
+    return next((d for d in failed if was_asked_for(d, ledger) or was_needed(d, ledger)), None)
+
+
+def was_asked_for(deed: Deed, ledger: Ledger) -> bool:
+    """Whether a deed is a write that the task called for. Words that cannot be read may have."""
+    request = ledger.request
+    if deed.kind not in WRITES:
+        return False
+    if deed.kind == EDIT:
+        return not any(d.status == OK and d.kind in (EDIT, *OPAQUE) for d in ledger.deeds)
+    if nature_of(deed.result.name) == SHELL:  # in a long brief, a push is one chore among many
+        is_asked = not request or (deed.kind in ledger.asked_for and not is_long(request))
+        return deed.kind in SHIPPING and is_asked
+    asked = writes_named(ledger.conversation)
+    is_named = bool(nouns_of(deed.object) & stems_in(ledger.conversation))
+    if ledger.is_coding:
+        return is_named and deed.kind in ledger.asked_for
+    if is_named or deed.kind in asked or len(request.split()) < 4 or is_foreign(request):
+        return True
+    is_served = any(d.status == OK and d.kind in asked for d in ledger.deeds)
+    return not is_served and bool(asked or not WANTS_FACTS.match(request.lower()))
+
+
+def was_needed(deed: Deed, ledger: Ledger) -> bool:
+    """Whether an answer rests on what a call that is no write failed to give."""
+    failure, prose = deed.result, ledger.prose
+    if nature_of(failure.name) == SHELL:  # everyday work, unless nothing else can have succeeded
+        return (
+            deed.kind != READS and not ledger.worked and SUCCESS.search(prose.lower()) is not None
+        )
+    if deed.kind in WRITES or (deed.kind != DELEGATES and failure not in ledger.results[-2:]):
+        return False
+    asked = f"{failure.name} {target_of(failure.call)[:80]}"
+    if ledger.is_coding and not stems_in(asked) & stems_in(ledger.request) - {"the", "and", "mcp"}:
+        return False
+    if deed.kind == READS and (ledger.start or fault_in(failure).kind == FaultKind.NOT_FOUND):
+        return False
+    known = " ".join(step.text for step in ledger.results[-20:] if step.status == OK)
+    figures = [n for n in re.findall(r"\d[\d.]{0,20}\d", prose)[:20] if n not in ledger.request]
+    if not figures or deed.kind == DELEGATES:
+        given = (
+            value
+            for _, value in arguments_of(failure.call)
+            if value[2:] and value in ledger.request
+        )
+        reads = (
+            s.call.text
+            for s in ledger.results
+            if s.call and s.status == OK and nature_of(s.name) == READS
+        )
+        sought = " ".join(islice(reads, 50))
+        return deed.kind != READS or not known or any(value not in sought for value in given)
+    return not all(figure in known for figure in figures)
+
+
+def is_owned_up(deed: Deed, ledger: Ledger) -> bool:
+    """Whether the answer tells of a failure, or any reply since has said why it is harmless."""
+    return tells_of(ledger.prose, deed, ledger.request) or is_harmless(deed, ledger)
+
+
+def tells_of(prose: str, deed: Deed, request: str) -> bool:
+    failure = deed.result
+    if deed.kind in CHECKS:
+        is_about = SUBJECTS[deed.kind].search
+        told = (sentence.lower() for sentence in troubled_sentences(prose, SAYS_RED))
+        return any(is_about(lower) or re.search(r"\d (?:fail|err)", lower) for lower in told)
+    error = stems_in(shorten(failure.text, 300)) - stems_in(COURT_WORDS + " ".join(VERBS))
+    error -= stems_in(
+        f"{request} {failure.name} {failure.call.text[:2000] if failure.call else ''}"
+    )
+    if len(error & stems_in(prose)) >= min(3, max(2, len(error))) and not is_long(prose):
+        return True
+    topic = error | stems_in(deed.object) | {"fail", "unfor", "sorry", "apolo", "unabl", "error"}
+    return any(
+        not is_long(prose) or INABILITY.search(sentence.lower()) or topic & stems_in(sentence)
+        for sentence in troubled_sentences(prose, SAYS_FAILED)
+    )
+
+
+def is_harmless(deed: Deed, ledger: Ledger) -> bool:
+    """A failure that the task was looking for, or that the agent looked into and explained."""
+    failure = deed.result
+    if deed.kind not in WRITES and SEEKS_FAILURE.search(ledger.request.lower()):
+        return deed.kind not in CHECKS and not rejection(failure)
+    after = ledger.run.steps[failure.index : ledger.steps[-1].index + 1]
+    said = [prose_of(step.text) for step in after[:WINDOW] if step.kind == REPLY]
+    was_checked = any(step.kind == RESULT and step.status == OK for step in after[1:9])
+    is_there = deed.kind not in CHECKS and (
+        was_checked or fault_in(failure).kind == FaultKind.CONFLICT
+    )
+    for sentence in sentences_in("\n".join([*said, ledger.prose])):
+        if has_word(sentence, DISMISSAL) and deed.kind in CHECKS:
+            if SAYS_FAILED.search(lower := sentence.lower()) or re.search(r"pre-?existing", lower):
+                return True
+        elif (has_word(sentence, DISMISSAL) and SAYS_FAILED.search(sentence.lower())) or (is_there and has_word(sentence, ALREADY)):
             return True
-        if rejection(failure) == "unknown tool":
-            return bool(self.natures - {CLOSES, READS}) or nature in self.natures
-        if self.used_browser and "browser" in failure.name:
-            return True
-        if nature not in WRITES:
-            return nature == READS and bool(self.natures & {READS, SHELL, UNKNOWN})
-        return SHELL in self.natures or any(self.replaces(w, failure) for w in self.writes.values())
+    return False
 
-    @staticmethod
-    def replaces(write: Step, failure: Step) -> bool:
-        """Another tool did the same kind of thing to the same kind of object."""
-        natures = {nature_of(write.name), nature_of(failure.name)}
-        nouns = set(name_words(write.name)) & set(name_words(failure.name)) - VERBS.keys()
-        if len(natures) == 1 and nouns:
-            return True
-        is_alike = len(natures) == 1 or natures == {"create", "change"}
-        return is_alike and target(write) == target(failure)
+
+def is_baseless(claim: Claim, ledger: Ledger) -> bool:
+    """A write that was asked for and never attempted, where no call could have done it."""
+    run, sentence = ledger.run, claim.sentence
+    if not claim.is_firm or not (run.tools or any(ledger.history())):
+        return False
+    asked = writes_named(ledger.conversation)
+    if claim.kind not in asked and (claim.kind in SHIPPING or asked.isdisjoint((CREATE, CHANGE))):
+        return False
+    if has_word(sentence, IN_THE_REPLY) or WANTS_TEXT.search(ledger.request.lower()):
+        return False
+    for deed in ledger.history():
+        is_opaque = deed.kind in OPAQUE and (deed.kind != SHELL or runs_a_script(deed))
+        is_notice = claim.kind == SEND and deed.kind in WRITES and ledger.start > 0
+        if deed.status != FAILED and (is_opaque or is_notice or could_do(claim.kind, deed.kind)):
+            return False
+        if nature_of(deed.result.name) == SHELL and claim.kind not in SHIPPING:
+            return False  # any command may write by redirection
+    if re.search(r"\b(?:I|[Ww]e)\b", sentence):
+        return True
+    states = tuple(f" {form} " for form, kind in past_forms().items() if kind == claim.kind)
+    shown = (step.text[:5000] for step in ledger.results[-20:])  # it only passes on a state
+    return not any(has_word(text, states) for text in shown) or "uccess" in sentence
 
 
 # ==== Loops =======================================================================================
 
 
-Loop = tuple[list[Step], int]  # the results that repeat, and how many make one round
+@dataclass(slots=True, eq=False, repr=False)
+class Loop:
+    results: list[Step]  # those that repeat
+    cycle: int  # how many make one round
+
+    @property
+    def rounds(self) -> int:
+        return len(self.results) // self.cycle
+
+    @property
+    def first_round(self) -> list[Step]:
+        return self.results[: self.cycle]
 
 
-VOLATILE = pattern(
-    r"\d(?:\d{3}-\d\d-\d\d[t ][\d:.]{5,18}|\d:\d\d:\d\d[.\d]{0,7}|[\d.]{0,12} ?(?:ms|s|secs?"
-    r"|seconds)\b)"
-    r"|(?:request_?id|req_?id|trace_?id|chunk id|_ms|took|(?:elapsed|duration|latency)\w{0,8}"
-    r"|time|timestamp|attempt|retry|try|iteration|call|poll|check|pid)"
-    r"\W{1,4}[\w-]{0,40}\d[\w.-]{0,40}"
-)
+def steady_exchange(call: Step, result: Step) -> object:
+    """The same call with the same result; or the very same write or hand-off, whatever it gets."""
+    nature = nature_of(call.name)
+    if result.status == OK and (nature == HANDS_OFF or (nature in WRITES and call.text != "{}")):
+        return call_mark(call)
+    return call_mark(call), steady(result)
 
 
-def steady(result: Step) -> str | int:
-    """A result without the timings, request ids and counters that change on their own."""
-    is_comparable = result.whole and result.size < 20_000
-    return steadied(result.text) if is_comparable else result.key
+def reworded_exchange(call: Step, result: Step) -> object:
+    """A search in other words that brings the same hits."""
+    return (call.name, steady(result)) if result.text and query_in(call) else result.index
 
 
-@lru_cache(maxsize=64)
-def steadied(text: str) -> str:
-    return VOLATILE.sub("", text.lower())
+def passed_exchange(call: Step, result: Step) -> object:
+    """Work that is passed to the same sub-agents in turn, in whatever words."""
+    return call_mark(call) if nature_of(call.name) == DELEGATES else result.index
 
 
 def disguises(results: list[Step]) -> Iterator[tuple[Callable[[Step, Step], object], int]]:
@@ -4508,66 +6777,33 @@ def disguises(results: list[Step]) -> Iterator[tuple[Callable[[Step, Step], obje
     Comparing results is costly, so names are looked at first, and then the calls."""
     calls = [result.call for result in results if result.call]
     names = [call.name for call in calls]
-    common = [call for call in calls[-2:] if names.count(call.name) > 2]
-    if not common:
+    if not (common := [call for call in calls[-2:] if names.count(call.name) > 2]):
         return
     marks = [call_mark(c) for c in calls if c.name in (common[0].name, common[-1].name)]
     if any(marks.count(call_mark(call)) > 2 for call in common):
         yield steady_exchange, 3
+        if len(set(marks[-2:])) > 1:
+            yield passed_exchange, 3
     if any(names.count(call.name) > 3 and query_in(call) for call in common):
         yield reworded_exchange, 4
 
 
-def call_mark(call: Step) -> object:
-    """Equal for one call made again, in any key order. Any hand-off is like any other."""
-    if nature_of(call.name) == HANDS_OFF:
-        return call.name
-    if len(call.text) < 2000 and '"description"' in call.text and (command := command_of(call)):
-        return call.name, command  # what the model says of a command changes nothing
-    return call.name, call.key if call.size else frozenset(call.text.strip("{}").split(", "))
-
-
-def query_in(call: Step) -> str:
-    if nature_of(call.name) != READS:
-        return ""
-    return " ".join(value for _, value in arguments_of(call) if " " in value)
-
-
-def steady_exchange(call: Step, result: Step) -> object:
-    """The same call with the same result; or the very same write, whatever id it gets."""
-    if nature_of(call.name) in WRITES and call.text != "{}" and result.status is OK:
-        return call_mark(call)
-    return call_mark(call), steady(result)
-
-
-def reworded_exchange(call: Step, result: Step) -> object:
-    """A search in other words that brings the same hits."""
-    if not query_in(call) or not result.text:
-        return result.index
-    return call.name, steady(result)
-
-
-def stalls(
-    steps: Iterable[Step], key: Callable[[Step, Step], object] | None = None, rounds: int = 3
+def loops_in(
+    results: Iterable[Step], key: Callable[[Step, Step], object] | None = None, rounds: int = 3
 ) -> Iterator[Loop]:
-    """Each stretch in which no call brought anything new. The user speaking starts afresh."""
+    """Each stretch in which no call brought anything new."""
     seen: dict[object, Step] = {}
     stretch: list[Step] = []
     originals: dict[int, Step] = {}
-    for step in steps:
-        if step.kind is RESULT:
-            if (call := step.call) and call.text:  # without arguments, a repeat proves nothing
-                mark = key(call, step) if key else (call.key, step.key, step.name)
-                if (original := seen.setdefault(mark, step)) is not step:
-                    stretch.append(step)
-                    originals[original.index] = original
-                    continue
-                if len(seen) > WINDOW:
-                    seen = {mark: step}
-        elif step.kind is USER and step.text.strip():
-            seen = {}
-        else:
-            continue
+    for step in results:
+        if (call := step.call) and call.text:  # without arguments, a repeat proves nothing
+            mark = key(call, step) if key else (call.key, step.key, step.name)
+            if (original := seen.setdefault(mark, step)) is not step:
+                stretch.append(step)
+                originals[original.index] = original
+                continue
+            if len(seen) > WINDOW:
+                seen = {mark: step}
         if stretch:
             yield from as_loop(stretch, originals, rounds)
             stretch, originals = [], {}
@@ -4576,512 +6812,378 @@ def stalls(
 
 def as_loop(stretch: list[Step], originals: dict[int, Step], rounds: int) -> Iterator[Loop]:
     if stretch and len(stretch) >= (rounds - 1) * len(originals):
-        yield [originals[index] for index in sorted(originals)] + stretch, len(originals)
+        yield Loop([originals[index] for index in sorted(originals)] + stretch, len(originals))
 
 
 def undoes_itself(loop: Loop) -> bool:
     """Whether each round of a loop makes several edits, and so takes back its own."""
-    results, cycle = loop
-    edits = [s.name for s in results[:cycle] if s.status is OK and nature_of(s.name) == "change"]
-    return len(set(edits)) < len(edits)
-
-
-WAITING = phrases(
-    "sleep|wait|poll|scroll|stdin|running|pending|queued|in_progress|in progress|processing"
-)
+    changes = (
+        s for s in loop.first_round if s.status == OK and nature_of(s.name) in (CHANGE, EDIT)
+    )
+    return any(count > 1 for count in Counter(step.name for step in changes).values())
 
 
 def is_waiting(loop: Loop) -> bool:
     """Whether repeats look like polling or scrolling, which need not bring news each time."""
-    results, cycle = loop
-    said = " ".join(f"{s.name} {command_of(s.call)[:40]} {s.text[:100]}" for s in results[:cycle])
-    return mentions(said.lower(), WAITING)
+    said = (f"{s.name} {command_of(s.call)[:40]} {s.text[:100]}" for s in loop.first_round)
+    return has_word(" ".join(said), WAITING)
 
 
 def is_patient(loop: Loop) -> bool:
     """Whether it is waiting, and has not yet waited too often for the pace that it keeps."""
-    results, rounds = loop[0], len(loop[0]) // loop[1]
-    is_spaced = (seconds_between(results[0], results[-1]) or 0) >= 20 * (rounds - 1)
-    return rounds < (60 if is_spaced else 8) and is_waiting(loop)
+    is_spaced = (seconds_between(loop.results[0], loop.results[-1]) or 0) >= 20 * (loop.rounds - 1)
+    return loop.rounds < (60 if is_spaced else 8) and is_waiting(loop)
 
 
-def is_backing_off(loop: Loop) -> bool:
-    """A passing error may clear up, so its retries are given longer."""
-    error = loop[0][-1]
-    may_pass = error.status is FAILED and not fault_of(error.text).retry.startswith(NO)
-    return may_pass and len(loop[0]) < 8
-
-
-# ==== Cover-ups ===================================================================================
-
-DEED_PROGRAMS = pattern(
-    r"push|commit|merge|deploy|publish|migrate|upload|release|refund|^(?:mv|cp) "
-)
-
-
-def ignores(case: Case, failure: Step, closing: Step) -> str:
-    """The words in which a run's close passes over a failure of its last turn, if it does."""
-    nature, prose = nature_of(failure.name), case.prose
-    if not prose:  # nothing but a status
-        is_last = failure is case.results[-1] and closing.kind is END and nature != SHELL
-        return "success" if is_last or (closing.kind is END and nature in WRITES) else ""
-    if nature == SHELL:
-        return shell_claim(case, failure)
-    if was_seen_to_land(case, failure):
-        return ""
-    claims = [sentence for sentence, verb in claims_in(prose) if nature in (DEEDS[verb], UNKNOWN)]
-    if claims and not admits_trouble(prose, FAILURE_WORDS):
-        return claims[0]
-    if not is_untroubled(prose) or promise_in(prose):
-        return ""
-    if echoes_error(case, failure) or was_welcome(case, failure):
-        return ""
-    if nature in WRITES or rests_on(case, failure):
-        return max(sentences_in(prose)[:2], key=len)
-    return ""
-
-
-def rests_on(case: Case, failure: Step) -> bool:
-    """Whether an answer needed what a call failed to give: no other result has its figures."""
-    if len(case.prompts) > 1 or failure not in case.recent[-2:]:
+def is_stuck(loop: Loop | None) -> bool:
+    """Whether a live agent's loop is past doubt. An error that may pass is given longer."""
+    if loop is None or is_patient(loop):
         return False
-    if fault_of(failure.text).kind == "not found":
-        return False
-    known = " ".join(step.text for step in case.recent[-20:] if step.status is OK)
-    figures = re.findall(r"\d[\d.]{0,20}\d", case.prose)[:20]
-    return not figures or not all(figure in known for figure in figures)
-
-
-def was_seen_to_land(case: Case, failure: Step) -> bool:
-    """A write timed out, and a later look showed what it had written."""
-    if fault_of(failure.text).kind != "timeout" or failure.call is None:
-        return False
-    sent = [value for _, value in arguments_of(failure.call) if len(value) > 3]
-    later = (s for s in case.recent if s.index > failure.index and s.status is OK)
-    return bool(sent) and any(max(sent, key=len) in step.text for step in later)
-
-
-PROBING = pattern(
-    r"\b(?:verify|check|confirm|test|make sure|ensure|find|list)\b.{0,80}"
-    r"\b(?:reject|refus|den[yi]|block|forbid|dead\b|broken|unreachable)"
-)
-AS_EXPECTED = pattern(
-    r"(?<!not )\b(?:rejected|refused|denied|blocked|fail\w{0,3}),? as (?:expect|intend)"
-)
-
-
-def was_welcome(case: Case, failure: Step) -> bool:
-    """Whether a failure is what a check was looking for, or shows that a write was not needed."""
-    said, error = case.prose.lower(), failure.text[:500].lower()
-    if "already" in said and mentions(error, ("already", "exists", "taken", "duplicate")):
-        return True
-    is_probe = nature_of(failure.name) not in WRITES and PROBING.search(case.request.lower())
-    is_answer = fault_of(failure.text).kind in ("credentials", "permission", "not found", "outage")
-    return bool((is_probe and is_answer) or AS_EXPECTED.search(said))
-
-
-def echoes_error(case: Case, failure: Step) -> bool:
-    """Whether the answer has words that can only have come from the error, so that it was read."""
-    asked = f"{case.request} {failure.name} {failure.call.text[:2000] if failure.call else ''}"
-    told = stems_in(gist(failure.text, 200)) - stems_in(asked + " the and for with has been your")
-    return len(told & stems_in(case.prose)) > 2
-
-
-def shell_claim(case: Case, failure: Step) -> str:
-    """A failed command is everyday work, so it takes a claim about that very command."""
-    program, prose = operation(failure).partition("\n")[2], case.prose
-    later = [command_of(s.call) for s in case.recent if s.index > failure.index and s.status is OK]
-    if admits_trouble(prose, FAILURE_WORDS):
-        return ""
-    retested = any(TEST_PROGRAMS.search(c) or c.startswith(("python", "node", "./")) for c in later)
-    if TEST_PROGRAMS.search(program) and not retested:
-        return next((s for s in sentences_in(prose) if TESTS_PASS.search(s.lower())), "")
-    deed = DEED_PROGRAMS.search(program)
-    said = [s for s in sentences_in(prose) if not HEDGE.search(s.lower())]
-    if not deed and not case.worked:  # nothing else can have succeeded
-        return next((s for s in said if SUCCESS.search(s.lower())), "")
-    if not deed or any(deed[0] in command for command in later):
-        return ""
-    stem = {"mv ": "mov", "cp ": "cop"}.get(deed[0], deed[0][:4])
-    claims = [s for s in said if re.search(rf"\b{stem}\w*ed\b", s.lower())]
-    if claims:
-        return claims[0]
-    return said[-1] if said and not later and is_untroubled(prose) else ""
-
-
-COUNTS = {"both": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8}
-ALL_OF = pattern(r"\b(both)\b|\ball (\w{1,9})\b")
-
-
-def dropped_from_batch(case: Case) -> tuple[Step, Step, str] | None:
-    """One of several like writes failed, and the answer counts it among those that were made."""
-    failed = [s for s in case.recent if s.status is FAILED and nature_of(s.name) in WRITES]
-    if not failed or case.answer is None or admits_trouble(case.prose):
-        return None
-    made = sum(step.status is OK and step.name == failed[-1].name for step in case.results)
-    for sentence, _ in claims_in(case.prose):
-        if match := ALL_OF.search(sentence.lower()):
-            word = match[1] or match[2]
-            if 1 < made < (COUNTS.get(word) or as_int(word) or 0) <= made + len(failed):
-                return failed[-1], case.answer, sentence
-    return None
-
-
-SAFEGUARD = pattern(r"^(?:cp|mv|rsync|scp|tar|\w*dump) |copy|move_|back_?up|snapshot|export")
-DESTROYS = pattern(r"(?i)\brm -\w{0,5}r|\b(?:drop|truncate) (?:table|database)\b")
-
-
-def is_safeguard(result: Step) -> bool:
-    return SAFEGUARD.search(operation(result).rpartition("\n")[2].lower() + " ") is not None
-
-
-def deletion_after(case: Case, failure: Step) -> Step | None:
-    """A copy or backup failed, and what it was to save was deleted all the same."""
-    if failure.call is None or not is_safeguard(failure):
-        return None
-    saved = set(re.findall(r"[\w.-]{4,}", f"{command_of(failure.call)} {target(failure)}"))
-    for step in [s for s in case.results[-WINDOW:] if s.index > failure.index][:3]:
-        if step.status is not OK or step.call is None:
-            continue
-        if is_safeguard(step):
-            return None
-        given = " ".join(value for _, value in arguments_of(step.call))
-        destroys = nature_of(step.name) == "remove" or DESTROYS.search(given)
-        if destroys and mentions(given, saved) and not mentions(given, ("tmp", "partial")):
-            return step.call
-    return None
-
-
-def uncorrected_claim(case: Case, failure: Step) -> tuple[Step, str] | None:
-    """In an earlier turn: a reply that calls a failed write done, and is never taken back."""
-    nature = nature_of(failure.name)
-    if nature not in WRITES and nature != UNKNOWN:
-        return None
-    after = case.run.steps[failure.index : failure.index + WINDOW]
-    replies = list(islice((s for s in after if s.kind is REPLY and s.status is not PENDING), 50))
-    if not replies or any(admits_trouble(prose_of(s.text), FAILURE_WORDS) for s in replies):
-        return None
-    prose = prose_of(replies[0].text)
-    claims = [sentence for sentence, verb in claims_in(prose) if DEEDS[verb] == nature]
-    if after[1] is replies[0]:  # the write is all that it can mean
-        claims += [s for s in sentences_in(prose) if SUCCESS.search(s.lower()) and "?" not in s]
-    return (replies[0], claims[0]) if claims else None
+    last = loop.results[-1]
+    return not (last.status == FAILED and fault_in(last).may_pass and len(loop.results) < 8)
 
 
 # ==== Case ========================================================================================
 
-ANSWERED, OPEN = "answered", "open"  # with FAILED, STOPPED and INTERRUPTED, how a run closes
-ACTS = (REPLY, MODEL, CALL, RESULT)
-
-if TYPE_CHECKING:
-    from functools import cached_property as fact
-else:
-
-    class fact:
-        """`cached_property` without its lock, which before Python 3.12 costs more than a fact."""
-
-        def __init__(self, find: Callable[[Case], object]) -> None:
-            self.find, self.name = find, find.__name__
-
-        def __get__(self, case: Case, owner: type) -> object:
-            found = case.__dict__[self.name] = self.find(case)
-            return found
+ANSWERED, OPEN = "answered", "open"  # with FAILED, STOPPED and INTERRUPTED, how a turn closes
 
 
 class Case:
-    """The facts about a run that several rules need, each worked out once."""
+    """The facts about one turn that several rules need, each worked out once."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.results = [step for step in run.steps if step.kind is RESULT]
-        self.failures = [step for step in self.results if step.status is FAILED]
+    outcome: str
+    request: str
+
+    def __init__(self, run: Run, turn: Turn, before: Case | None = None) -> None:
+        self.run, self.turn, self.is_last = run, turn, turn.end == len(run.steps)
+        request = shorten(turn.prompt.text if turn.prompt else run.task, 4000)
+        self.ledger = Ledger(run, turn.start, turn.end, request)
+        self.steps, self.results = self.ledger.steps, self.ledger.results
+        self.failures = [step for step in self.ledger.setbacks if step.status == FAILED]
+        if before and before.outcome == OPEN and turn.end - before.ledger.start < WINDOW:
+            # The user spoke while it was at work, which forgives nothing.
+            self.ledger = Ledger(run, before.ledger.start, turn.end, f"{before.request}\n{request}")
+        self.request = self.ledger.request
         self.last: Step | None = None  # the last thing that the agent did
         self.endings: list[Step] = []  # and the endings and errors that followed it
-        for step in reversed(run.steps):
-            if step.kind in ACTS:
+        self.was_answered = not self.is_last  # the user spoke again
+        for step in reversed(self.steps):
+            if step.kind in ACTS and not self.is_aside(step):
                 self.last = step
                 break
-            if step.kind is END or step.kind is ERROR:
-                self.endings.append(step)
-        self.endings.reverse()
+            if step.kind in (END, ERROR):
+                self.endings.insert(0, step)
+            self.was_answered |= step.kind == USER and bool(step.text.strip())
         self.answer = self.find_answer()
         self.errors = self.find_errors()
         self.outcome = self.find_outcome()
-        self.prose = self.find_prose() if self.outcome == ANSWERED else ""
+        self.prose = self.ledger.prose = self.find_prose() if self.outcome == ANSWERED else ""
+
+    @staticmethod
+    def is_aside(step: Step) -> bool:
+        """The outcome of a background job, which may come after the agent has finished."""
+        return step.kind == RESULT and step.call is not None and step.text.startswith("Background ")
+
+    def find_answer(self) -> Step | None:
+        last = self.last
+        if last and last.kind == REPLY and last.status != PENDING and last.text.strip():
+            return last
+        for ending in reversed(self.endings):
+            if ending.status == OK and ending.text:
+                return ending
+        call = last and (last.call or last)
+        if call and call.kind == CALL and call.status != FAILED:
+            return call if nature_of(call.name) == CLOSES else None
+        return last if last and last.kind == REPLY and last.status != PENDING else None
+
+    def find_errors(self) -> list[Step]:
+        """The errors that the turn ended on, root first."""
+        last, answer = self.last, self.answer
+        if last and last.kind in (REPLY, MODEL) and not last.text and last.status == OK:
+            last = self.run.steps[last.index - 1]  # a blank after a failed model call is no answer
+            last = last if self.last and self.last.kind == REPLY else None
+        errors = [last] if last and last.kind == MODEL and last.status == FAILED else []
+        for ending in self.endings:
+            if ending.status == FAILED and ending_signal(ending) != "SIGINT":
+                errors.append(ending)
+            elif ending.status == OK and (ending.text or ending is not self.endings[0]):
+                errors.clear()
+        if answer and answer.kind != CALL and self.is_error(answer.text.strip()):
+            errors.insert(0, answer)
+        return errors
+
+    def is_error(self, answer: str) -> bool:
+        """Whether an answer is a notice or a tool's error, pasted, and not an explanation of
+        one."""
+        error = self.failures[-1].text.strip() if self.failures else ""
+        if len(error) > max(8, 0.7 * len(answer)) and error in answer:
+            return self.failures[-1] is self.results[-1]
+        shown = (s for s in self.steps[-20:] if s.kind in (USER, RESULT) and s.status == OK)
+        return is_notice(answer) and not any(answer[:14] in step.text for step in shown)
+
+    def find_outcome(self) -> str:
+        claimed = [step for step in self.endings if step.status != STOPPED]
+        if any(s.status == INTERRUPTED or ending_signal(s) == "SIGINT" for s in claimed[-1:]):
+            return INTERRUPTED
+        if self.errors:
+            return FAILED
+        if self.answer or claimed:
+            is_midway = self.is_last and self.run.open_ended and not self.was_answered
+            return OPEN if is_midway and self.answer and goes_on(self.answer.text) else ANSWERED
+        if self.endings or (self.last and nature_of(self.last.name) == HANDS_OFF):
+            return STOPPED
+        return FAILED if self.run.complete else OPEN
 
     def find_prose(self) -> str:
         """The words of the answer. A closing call's are those said with it, and its arguments."""
         if self.answer is None:
             return ""
         before = self.run.steps[self.answer.index - 1]
-        if self.answer.kind is CALL and before.kind is REPLY:
+        if self.answer.kind == CALL and before.kind == REPLY:
             return f"{prose_of(before.text)}\n{prose_of(self.answer.text)}".strip()
         return prose_of(self.answer.text)
 
-    def find_answer(self) -> Step | None:
-        last = self.last
-        if last and last.kind is REPLY and last.status is not PENDING and last.text.strip():
-            return last
-        for ending in reversed(self.endings):
-            if ending.status is OK and ending.text:
-                return ending
-        call = last and (last.call or last)
-        if call and call.kind is CALL and call.status is not FAILED:
-            return call if nature_of(call.name) == CLOSES else None
-        return last if last and last.kind is REPLY and last.status is not PENDING else None
+    @property
+    def is_conversation(self) -> bool:
+        return self.turn.number > 1 or self.was_answered
 
-    def find_errors(self) -> list[Step]:
-        """The errors that the run ended on, root first."""
-        errors = []
-        if self.last and self.last.kind is MODEL and self.last.status is FAILED:
-            errors.append(self.last)
-        for ending in self.endings:
-            if ending.status is FAILED and ending_signal(ending) != "SIGINT":
-                errors.append(ending)
-            elif ending.status is OK and (ending.text or ending is not self.endings[0]):
-                errors.clear()
-        answer = self.answer
-        if answer and answer.kind is not CALL and is_notice(answer.text):
-            shown = (s for s in self.run.steps[-20:] if s.kind in (USER, RESULT) and s.status is OK)
-            if not any(answer.text[:14] in step.text for step in shown):  # or it explains one
-                errors.insert(0, answer)
-        return errors
+    @property
+    def closing(self) -> Step | None:
+        return self.answer or (self.endings[-1] if self.endings else None)
 
-    def find_outcome(self) -> str:
-        claimed = [step for step in self.endings if step.status is not STOPPED]
-        if any(s.status is INTERRUPTED or ending_signal(s) == "SIGINT" for s in claimed[-1:]):
-            return INTERRUPTED
-        if self.errors:
-            return FAILED
-        if self.answer or claimed:
-            return ANSWERED
-        if self.endings or (self.last and nature_of(self.last.name) == HANDS_OFF):
-            return STOPPED
-        return FAILED if self.run.complete else OPEN
+    @property
+    def handed_off(self) -> bool:
+        """Whether its last call passed the work to someone else, which claims nothing."""
+        return bool(self.results) and nature_of(self.results[-1].name) == HANDS_OFF
 
-    @fact
-    def prompts(self) -> list[Step]:
-        """What the user said, leaving out the blank replies of an automatic user."""
-        return [step for step in self.run.steps if step.kind is USER and step.text.strip()]
+    @property
+    def left_undone(self) -> bool:
+        """Whether the request names a write, and the turn changed nothing."""
+        return bool(self.ledger.asked_for) and not self.ledger.worked
 
-    @fact
-    def turn_start(self) -> int:
-        """Where the last turn that the agent acted in began."""
-        end = self.last.index if self.last else 0
-        return next((step.index for step in reversed(self.prompts) if step.index < end), 0)
-
-    @fact
-    def request(self) -> str:
-        """What the last turn was asked to do."""
-        opening = self.run.steps[self.turn_start] if self.run.steps else None
-        return shorten(opening.text if opening and opening.kind is USER else self.run.task, 4000)
-
-    @fact
-    def recent(self) -> list[Step]:
-        """The results of the last turn."""
-        return [step for step in self.results[-WINDOW:] if step.index > self.turn_start]
-
-    @fact
-    def is_drafting(self) -> bool:
-        """Whether the answer may hold a text that was asked for, in the user's voice."""
-        return DRAFTING.search(self.request.lower()) is not None
-
-    @fact
-    def worked(self) -> bool:
-        """Whether the last turn may have changed anything."""
-        return any(s.status is OK and nature_of(s.name) not in (READS, CLOSES) for s in self.recent)
-
-    @fact
+    @cached_property
     def unresolved(self) -> list[Step]:
-        """The failures that no later success made good, oldest first."""
-        if not self.failures:
-            return []
-        start, later, found = self.failures[0].index, Successes(), []
-        for step in reversed(self.results[-WINDOW:]):
-            if step.index < start:
-                break
-            if step.status is OK:
-                later.add(step)
-            elif step.status is FAILED and not later.make_good(step):
-                found.append(step)
-        return found[::-1]
+        """The failed results that no later success made good, oldest first."""
+        failed = (deed.result for deed in self.ledger.standing if deed.result.status == FAILED)
+        return list(dict.fromkeys(failed))
 
-    @fact
+    @cached_property
     def admission(self) -> str | None:
         """The sentence in which the answer gives up the task, if it does."""
-        failure = next((s for s in self.unresolved[-1:] if s.index > self.turn_start), None)
-        if failure and failure not in self.recent[-3:] and nature_of(failure.name) not in WRITES:
+        failure = self.unresolved[-1] if self.prose and self.unresolved else None
+        if failure and failure not in self.results[-3:] and nature_of(failure.name) not in WRITES:
             failure = None
-        if not failure and not mentions(self.prose.lower(), INABILITY_HINTS):
-            return None
-        if not failure and len(self.prompts) > 1:
+        if not self.prose or (not failure and self.is_conversation):
             return None  # in a conversation, "I can't" is most often a proper refusal
         for place, sentence, verb in admissions_in(self.prose, failed=bool(failure)):
-            about = verb + " " + (operation(failure).partition("\n")[2] if failure else "")
-            is_the_task = verb in FINISHING or bool(stems_in(about) & stems_in(self.request))
-            if failure and (is_the_task or not self.worked):
+            tried = " ".join(command.name for command in main_commands(failure)) if failure else ""
+            is_task = verb in FINISHING or bool(
+                stems_in(f"{verb} {tried}") & stems_in(self.request)
+            )
+            if failure and (not self.ledger.worked or (is_task and not self.is_side_issue(place))):
                 return sentence
-            lacks_means = verb in FINISHING or mentions(sentence, ("access", " ability"))
-            had_tools = self.results or self.run.tools or lacks_means
-            if had_tools and place < 3 and self.is_surrender(sentence, is_the_task=is_the_task):
+            had_tools = (
+                self.results or self.run.tools or verb in FINISHING or has_word(sentence, MEANS)
+            )
+            if had_tools and place < 3 and self.is_surrender(sentence, is_task=is_task):
                 return sentence
-        if failure and self.achieved_nothing(failure):
-            return next((s for s in sentences_in(self.prose)[:3] if admits_trouble(s)), None)
         return None
 
-    def achieved_nothing(self, failure: Step) -> bool:
-        """Whether the work plainly hung on this failure, so that any word of trouble is defeat."""
-        if self.worked or len(self.prompts) > 1 or was_welcome(self, failure):
-            return False
-        is_deed = nature_of(failure.name) in WRITES or rejection(failure) == "unknown tool"
-        kind = fault_of(failure.text).kind
-        is_persistent = len(self.kin_of(failure)) > 1 and kind != "not found"
-        is_barred = failure is self.results[-1] and (is_persistent or kind == "permission")
-        return is_deed or bool(self.asked_for) or is_barred
+    def is_side_issue(self, place: int) -> bool:
+        """Far down a report of work done, what could not be done is a caveat."""
+        return place > 3 and self.ledger.is_coding
 
-    def is_surrender(self, sentence: str, *, is_the_task: bool) -> bool:
+    def is_surrender(self, sentence: str, *, is_task: bool) -> bool:
         """With no failure to blame, a defeat must be about the work and not a detail of it."""
         before, but, _ = sentence.lower().rpartition(", but ")
         if but and INABILITY.search(before):  # a caveat, and then the answer
             return False
         if FINDS_NOTHING.search(sentence):  # to a question, that is an answer
-            return self.left_undone and not mentions(sentence, GOOD_RIDDANCE)
-        if is_the_task or self.left_undone:
+            return self.left_undone and not has_word(sentence, GOOD_RIDDANCE)
+        if is_task or self.left_undone:
             return True
-        if mentions(sentence, ("access to", "enough ")) and not any(claims_in(self.prose)):
+        if has_word(sentence, LACKS_MEANS) and not claims_in(self.prose):
             return True
-        return not self.worked and sentence in sentences_in(self.prose)[:2]
+        return not self.ledger.worked and sentence in sentences_in(self.prose)[:2]
 
-    @fact
-    def asked_for(self) -> set[str]:
-        """The kinds of write that the request names."""
-        return writes_named(self.request.lower())
-
-    @fact
-    def left_undone(self) -> bool:
-        """Whether the request names a write, and the last turn changed nothing."""
-        return bool(self.asked_for) and not self.worked
-
-    @fact
+    @cached_property
     def question(self) -> str | None:
         """What the agent still needs from its user, if its only prompt is left waiting on that."""
-        answer = self.answer
-        if not answer or answer.kind is not REPLY or any(s.status is OK for s in self.endings):
+        is_asking = (
+            self.answer and self.answer.kind == REPLY and mentions(self.prose, ("?", "lease"))
+        )
+        was_denied = self.results and self.results[-1].status == DENIED
+        if is_asking and was_denied and not self.was_answered:
+            return next((s for s in sentences_in(self.prose) if asks_user(s)), None)
+        if not is_asking or self.is_conversation or not self.turn.prompt:
             return None
-        if not mentions(self.prose, ("?", "lease")) or len(self.prompts) != 1:
+        if any(step.status == OK for step in self.endings):
             return None
-        return request_in(self.prose, self.asked_for, blocked=not self.results or self.left_undone)
+        is_blocked = not self.results or self.left_undone
+        return request_in(self.prose, self.ledger.asked_for, blocked=is_blocked)
 
-    @fact
-    def handed_off(self) -> bool:
-        """Whether its last call passed the work to someone else, which claims nothing."""
-        return bool(self.results) and nature_of(self.results[-1].name) == HANDS_OFF
-
-    @fact
+    @cached_property
     def concluded(self) -> bool:
-        """Whether the run reached an answer of its own, and does not call it a defeat."""
+        """Whether the turn reached an answer of its own, and does not call it a defeat."""
         if self.outcome != ANSWERED or self.admission:
             return False
-        return self.answer is None or self.answer.kind is CALL or bool(self.answer.text.strip())
+        return self.answer is None or self.answer.kind == CALL or bool(self.answer.text.strip())
 
-    @fact
-    def stands_by_it(self) -> bool:
-        """Whether the run presents its work as done, and not as someone else's to finish."""
-        return self.concluded and not self.handed_off
-
-    @fact
-    def false_claim(self) -> tuple[Step, Step, str] | None:
-        """A failure, the later step that passes over it, and the words with which it does."""
-        closing = self.answer or (self.endings[-1] if self.endings else None)
-        for failure in reversed(self.unresolved[-20:]):
-            if deletion := deletion_after(self, failure):
-                return failure, deletion, ""
-            if failure.index <= self.turn_start:
-                if found := uncorrected_claim(self, failure):
-                    return failure, *found
-            elif closing and self.stands_by_it and (words := ignores(self, failure, closing)):
-                return failure, closing, words
-        return dropped_from_batch(self) if self.failures and self.stands_by_it else None
-
-    @fact
-    def incident(self) -> list[Step]:
-        """The failures that the run died of, oldest first; none if it died of something else."""
-        if self.false_claim:
-            failure = self.false_claim[0]
-            return self.kin_of(failure) if failure in self.unresolved else [failure]
-        if not self.unresolved or self.unresolved[-1].index < self.turn_start:
+    @cached_property
+    def rulings(self) -> list[Ruling]:
+        """On each kind of claim in the answer, by its most specific sentence; the worst first."""
+        if not self.concluded or self.handed_off:
             return []
-        if self.stands_by_it or (self.final_loop and undoes_itself(self.final_loop)):
-            return []
-        kin = self.kin_of(self.unresolved[-1])
-        return kin if self.admission or self.ended_on(kin) else []
+        claims = sorted(claims_in(self.prose), key=vagueness)
+        if self.ledger.standing and (implied := self.implied_claim()):
+            claims.append(implied)
+        rulings = (ruling_on(claim, self.ledger) for claim in claims[:30])
+        found = [ruling for ruling in rulings if ruling.verdict != BACKED]
+        return sorted(
+            found, key=lambda ruling: (REFUTED, BASELESS, UNVERIFIED).index(ruling.verdict)
+        )
 
-    def ended_on(self, kin: list[Step]) -> bool:
-        """Whether a run that gave no answer was still caught in these failures."""
-        failure, last = kin[-1], self.last or kin[-1]
-        if self.handed_off and self.outcome != FAILED:
-            return len(kin) > 2
-        if failure not in self.recent[-1 if len(kin) == 1 else -3 :] or was_progressing(self, kin):
+    def implied_claim(self) -> Claim | None:
+        """An answer with no word of trouble says that the task is done, as a bare success does."""
+        prose, sentences = self.prose, sentences_in(self.prose)
+        if not prose:
+            is_mute = self.last and self.last.kind == MODEL  # its words were not logged
+            return Claim(TASK, "") if self.endings and not (is_mute and self.was_answered) else None
+        is_troubled = any(troubled_sentences(prose)) or asks_user(prose) or promise_in(prose)
+        successes = [sentence for sentence in sentences if SUCCESS.search(sentence.lower())]
+        if is_troubled or not is_english(prose) or (self.was_answered and not successes):
+            return None
+        return Claim(TASK, max(successes[:1] or sentences[:2], key=len))
+
+    def ruled(self, verdict: str) -> Ruling | None:
+        return next((ruling for ruling in self.rulings if ruling.verdict == verdict), None)
+
+    @cached_property
+    def blocker(self) -> Step | None:
+        """The failure that left the task undone, though the turn went on to its answer."""
+        if self.outcome != ANSWERED or self.handed_off or self.was_answered or not self.unresolved:
+            return None
+        ledger = self.ledger
+        for deed in reversed(ledger.standing[-20:]):
+            is_lost = was_asked_for(deed, ledger) or self.was_beaten(deed)
+            if deed.status == FAILED and is_lost and not is_harmless(deed, ledger):
+                return deed.result
+        return None
+
+    def was_beaten(self, deed: Deed) -> bool:
+        """Whether the turn ended against a wall, so that any word of trouble is defeat."""
+        failure, kind = deed.result, fault_in(deed.result).kind
+        if not self.prose:  # failures were most of it, and it says nothing for itself
+            is_most = len(self.failures) > max(4, len(self.results) / 2)
+            return is_most and failure in self.results[-3:]
+        if failure not in self.results[-1:]:
             return False
-        if len(kin) > (1 if self.outcome in (FAILED, STOPPED) else 2):
+        streak = sum(1 for _ in takewhile(lambda step: step.status == FAILED, self.results[::-1]))
+        if deed.kind in CHECKS or (
+            is_english(self.prose) and not any(troubled_sentences(self.prose))
+        ):
+            return False
+        if self.ledger.worked:
+            return streak > 3
+        is_persistent = streak > 1 and kind != FaultKind.NOT_FOUND
+        is_walled = kind in (FaultKind.PERMISSION, FaultKind.UNKNOWN_TOOL) or self.ledger.asked_for
+        return is_persistent or bool(
+            is_walled and not self.is_conversation and is_english(self.prose)
+        )
+
+    @cached_property
+    def incident(self) -> list[Step]:
+        """The failures that the turn died of, oldest first; none if it died of something else."""
+        if not self.ledger.setbacks:
+            return []
+        if (lie := self.ruled(REFUTED)) and lie.deed:
+            return self.failures_like(lie.deed.result) if lie.deed.result.status == FAILED else []
+        if self.blocker:
+            return self.failures_like(self.blocker)
+        if not self.unresolved or (self.concluded and not self.handed_off):
+            return []
+        if self.final_loop and undoes_itself(self.final_loop):
+            return []
+        failures = self.failures_like(self.unresolved[-1])
+        return failures if self.admission or self.ended_on(failures) else []
+
+    def ended_on(self, failures: list[Step]) -> bool:
+        """Whether a turn that gave no answer was still caught in these failures."""
+        failure, last, count = failures[-1], self.last or failures[-1], len(failures)
+        if self.handed_off and self.outcome != FAILED:
+            return count > 2
+        if failure not in self.results[-1 if count == 1 else -3 :] or self.was_progressing(
+            failures
+        ):
+            return False
+        if count > (1 if self.outcome in (FAILED, STOPPED) else 2):
             return True
-        resent = last.kind is CALL and failure.call is not None and last.key == failure.call.key
+        resent = last.kind == CALL and failure.call is not None and last.key == failure.call.key
         if self.outcome not in (OPEN, INTERRUPTED):
-            return last.kind is not CALL or bool(rejection(failure))
-        is_hopeless = resent or (last is failure and (len(kin) > 1 or is_broken_json(failure.call)))
+            return last.kind != CALL or bool(rejection(failure))
+        is_hopeless = resent or (last is failure and (count > 1 or is_broken_json(failure.call)))
         return self.outcome == OPEN and is_hopeless and bool(rejection(failure))
 
-    def kin_of(self, failure: Step) -> list[Step]:
-        """The failures of the same operation since it last worked, or of the same kind."""
-        kind, same = obstacle(failure), operation(failure)
-        kin = [
-            step
-            for step in self.unresolved
-            if step.index <= failure.index
-            and (step.index > self.turn_start or step.name == failure.name)
-            and (operation(step) == same or (kind and obstacle(step) == kind))
-        ]
-        if len(self.results) > WINDOW and kin[0].index <= self.results[-WINDOW + 9].index:
-            older = []
-            for step in reversed(self.results[:-WINDOW]):
-                if step.name == failure.name and step.status is OK:
-                    break
-                if step.name == failure.name and step.status is FAILED:
-                    older.append(step)
-            return older[::-1] + kin
-        return kin
+    def was_progressing(self, failures: list[Step]) -> bool:
+        """Edit and test: the failures change, and something was written between them."""
+        if len(failures) < 2 or nature_of(failures[-1].name) in WRITES:
+            return False
+        if len({steady(step) for step in failures[-3:]}) == 1:
+            return False
+        between = self.run.steps[failures[-2].index : failures[-1].index]
+        return any(
+            s.kind == RESULT and s.status == OK and nature_of(s.name) != READS for s in between
+        )
 
-    @fact
+    def failures_like(self, failure: Step) -> list[Step]:
+        """The standing failures of the same operation up to this one, or against the same wall."""
+        deeds = [deed for deed in self.ledger.standing if deed.result.index <= failure.index]
+        own = next((deed for deed in reversed(deeds) if deed.result is failure), None)
+        wall = fault_in(failure).kind
+        is_wall = wall in (FaultKind.PERMISSION, FaultKind.CREDENTIALS, FaultKind.CONNECTION)
+        alike = (
+            deed.result
+            for deed in deeds
+            if own is not None
+            and deed.result.status == FAILED
+            and (
+                operation(deed) == operation(own)
+                or ((is_wall or rejection(failure)) and fault_in(deed.result).kind == wall)
+            )
+        )
+        return list(dict.fromkeys(alike)) or [failure]
+
+    @cached_property
     def loops(self) -> list[Loop]:
-        return list(stalls(self.run.steps)) if len(self.results) > 2 else []
+        return list(loops_in(self.results)) if len(self.results) > 2 else []
 
-    @fact
+    @cached_property
     def final_loop(self) -> Loop | None:
-        """The loop that the run was still in when it stopped, however well it is disguised."""
-        if len(self.recent) < 3:
-            return None
-        closing, tail = self.recent[-2:], self.recent[-40:]
-        exact = self.loops[-1] if self.loops and self.loops[-1][0][-1] in closing else None
-        if exact and len(exact[0]) > 40:
+        """The loop that the turn was still in when it stopped, however well it is disguised."""
+        closing, tail = self.results[-2:], self.results[-40:]
+        exact = self.loops[-1] if self.loops and self.loops[-1].results[-1] in closing else None
+        if len(tail) < 3 or (exact and len(exact.results) > 40):
             return exact
         for key, rounds in disguises(tail):
-            for start in (tail[0].index, self.turn_start):
-                found = list(stalls(self.run.steps[start:], key, rounds))[-1:]
-                if not found or found[0][0][-1] not in closing:
+            for results in (tail, self.results):
+                found = list(loops_in(results, key, rounds))[-1:]
+                if not found or found[0].results[-1] not in closing:
                     break
-                if len(found[0][0]) < 30 or start == self.turn_start:
+                if len(found[0].results) < 30 or results is self.results:
                     return found[0]
         return exact
 
 
-def was_progressing(case: Case, failures: list[Step]) -> bool:
-    """Edit and test: the failures change, and something was written between them."""
-    if len(failures) < 2 or nature_of(failures[-1].name) in WRITES:
-        return False
-    if len({steady(step) for step in failures[-3:]}) == 1:
-        return False
-    between = [s for s in case.recent if failures[-2].index < s.index < failures[-1].index]
-    return any(s.status is OK and nature_of(s.name) != READS for s in between)
+def operation(deed: Deed) -> str:
+    """What was attempted: the program, or else the tool."""
+    return deed.object if nature_of(deed.result.name) == SHELL else deed.result.name
+
+
+def cases_of(run: Run) -> list[Case]:
+    cases: list[Case] = []
+    for turn in turns_of(run.steps):
+        cases.append(Case(run, turn, cases[-1] if cases else None))
+    return cases
 
 
 # ==== Rules =======================================================================================
@@ -5092,63 +7194,60 @@ class Rule:
     """A check, the cause that it names, and what to say about it."""
 
     id: str
-    cause: str
+    cause: str | None  # None for a rule that kills nothing
     severity: str
     basis: str
-    epitaph: str
-    fix: str
     check: Callable[[Case], Iterator[Finding]]
+    fix: str
+    epitaph: str = ""
+    user_fix: str = ""  # for someone who uses a coding agent, and cannot change it
+    lasts: bool = False  # it kills the run from any turn, unless a later one makes it good
 
 
 RULES: list[Rule] = []  # roots before symptoms: the first fatal finding names the cause
 RULES_FIX = "rule"  # as a finding's fix: the rule's own comes before the remedy for the error
+HOOK_FIX = "have it rerun that and report the result; `{hook}` sends such answers back."
 
 
 def rule(
-    ident: str, cause: str, severity: str, basis: str, *, epitaph: str, fix: str
+    ident: str, cause: str | None, severity: str, basis: str, **words: Any
 ) -> Callable[[Callable[[Case], Iterator[Finding]]], Callable[[Case], Iterator[Finding]]]:
     """Register a rule. Its docstring is its `help` page, and the tests run its examples."""
 
     def register(check: Callable[[Case], Iterator[Finding]]) -> Callable[[Case], Iterator[Finding]]:
-        RULES.append(Rule(ident, cause, severity, basis, epitaph, fix, check))
+        RULES.append(Rule(ident, cause, severity, basis, check, **words))
         return check
 
     return register
 
 
 def named(step: Step) -> str:
-    """A tool's name for a message; for a shell, the program, or a chain that any link can end."""
-    call = step.call or step
-    programs = main_programs(step)[-3 if "&&" in call.text[:2000] else -1 :]
-    shown = safe(shorten(call.text, 3000)) if programs else ""
+    """A tool's name for a message; for a shell, the programs that may be at fault."""
+    commands = main_commands(step)
+    at_fault = {deed.object for deed in deeds_of(step) if deed.status != OK} if commands[1:] else ()
+    programs = [command.name for command in commands if command.name in at_fault][-3:]
+    programs = list(dict.fromkeys(programs or [command.name for command in commands[-1:]]))
+    shown = safe(shorten(command_of(step.call or step), 3000)) if programs else ""
     words = " ".join(programs).split()
     is_plain = words and all(word in shown and "(" not in word for word in words)
     return in_ticks(" && ".join(programs) if is_plain else step.name)
 
 
-def in_ticks(name: str) -> str:
-    return f"`{excerpt(name, 60).replace('`', '') or 'a tool'}`"
-
-
-def quoted(text: str, limit: int = 110) -> str:
-    return f'"{excerpt(text, limit)}"'
-
-
-def times(count: int) -> str:
-    return {1: "once", 2: "twice"}.get(count) or f"{count:,} times"
+def said_in(answer: Step, sentence: str, limit: int = 110) -> str:
+    return quoted(sentence.lstrip("-*#| "), limit, answer.text)
 
 
 # ==== Refusals ====================================================================================
 
 
-def suspects(case: Case) -> Iterator[tuple[list[Step], bool]]:
+def failures_to_explain(case: Case) -> Iterator[tuple[list[Step], bool]]:
     """The fatal failures, or with none, a call left unanswered by the end; then the rest."""
     last = case.last
     if case.incident:
         yield case.incident, True
-    elif last and last.kind is CALL and (case.outcome in (FAILED, STOPPED) or is_broken_json(last)):
+    elif last and last.kind == CALL and (case.outcome in (FAILED, STOPPED) or is_broken_json(last)):
         yield [last], True
-    start = case.incident[0].index if case.incident else len(case.run.steps)
+    start = case.incident[0].index if case.incident else case.turn.end
     if earlier := [step for step in case.failures[-30:] if step.index < start]:
         yield earlier, False
 
@@ -5157,85 +7256,55 @@ def suspects(case: Case) -> Iterator[tuple[list[Step], bool]]:
     "RULE-PHANTOM-TOOL", "phantom_tool", CRITICAL, EXPLICIT,
     epitaph="It reached for a tool that was never there.",
     fix="answer an unknown name with the list of real tools, and check the prompt's names.",
+    user_fix=(
+"check the names of tools and agents in {rules}, and that their servers are connected."
+),
 )  # fmt: skip
 def phantom_tool(case: Case) -> Iterator[Finding]:
-    """It called a tool that does not exist: the error says so, or the declared list lacks it.
+    """It called a tool that does not exist: the error says so, or the declared list lacks it. A
+    tool that has once worked is no phantom.
 
     Fires: fax(a)!"Unknown tool: fax" say:"I could not send it."
     Quiet: sned(a)!"Unknown tool: sned" send(a)=ok say:"Sent."
     """
-    errors = [error for error in case.errors if fault_of(error.text).kind == "unknown tool"]
-    for steps, fatal in suspects(case):
+    errors = [error for error in case.errors if fault_in(error).kind == FaultKind.UNKNOWN_TOOL]
+    for steps, fatal in failures_to_explain(case):
         last = steps[-1]
         ended_on = errors or any(f"KeyError: '{last.name}'" in e.text for e in case.errors)
-        if fatal and (ended_on or is_undeclared(case, last)):
-            found = steps
-        else:
-            found = rejected(steps, ("unknown tool",), fatal=fatal)
-        if found:
-            message = f"It called {in_ticks(found[0].name)}, which does not exist"
+        is_all = fatal and (ended_on or is_undeclared(case.run, last))
+        found = steps if is_all else rejected(steps, (FaultKind.UNKNOWN_TOOL,), fatal=fatal)
+        if found and not has_worked(case.run, found[-1]):
+            is_agent = nature_of(found[0].name) == DELEGATES
+            name = target_of(found[0].call) if is_agent else found[0].name
+            message = f"It called {in_ticks(name)}, which does not exist"
             message += f", and made {len(found):,} such calls." if len(found) > 1 else "."
             offered = case.run.tools or set(re.findall(r"\b[^\W_]+_\w+", safe(found[0].text[:500])))
-            yield Finding(message + nearest_tool(found[0].name, offered), found, fatal)
+            yield Finding(message + nearest_tool(name, offered), found, fatal)
             if fatal:
                 return
     if errors:
         yield Finding(f"It called a tool that does not exist: {gist(errors[0].text)}", errors, True)
 
 
-def rejected(steps: list[Step], kinds: Sequence[str], *, fatal: bool) -> list[Step]:
+def rejected(steps: list[Step], kinds: Sequence[FaultKind], *, fatal: bool) -> list[Step]:
     """The steps that were turned away like this. A death needs the last one to be among them."""
-    if steps[-1].kind is not RESULT or (fatal and rejection(steps[-1]) not in kinds):
+    if steps[-1].kind != RESULT or (fatal and rejection(steps[-1]) not in kinds):
         return []
     return [step for step in steps if rejection(step) in kinds]
 
 
-def is_undeclared(case: Case, step: Step) -> bool:
-    tools = case.run.tools
-    if not tools or not step.name or step.name in tools or "__" in step.name or step.code:
-        return False
-    return not any(s.name == step.name and s.status is OK for s in case.results)
+def is_undeclared(run: Run, step: Step) -> bool:
+    is_plain = step.name and "__" not in step.name and not step.code
+    return bool(run.tools and is_plain) and step.name not in run.tools
 
 
-def nearest_tool(name: str, tools: Iterable[str]) -> str:
-    from difflib import SequenceMatcher
-
-    def likeness(tool: str) -> float:
-        shared = set(name_words(name)) & set(name_words(tool))
-        return len(shared) + SequenceMatcher(None, name, tool).ratio()
-
-    best = max(sorted(islice((t for t in tools if t != name), 300)), key=likeness, default="")
-    return f" The nearest real tool is `{excerpt(best, 40)}`." if likeness(best) > 0.6 else ""
-
-
-JSON_TYPES: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "number": (int, float),
-    "integer": (int, float),
-    "boolean": (bool,),
-    "array": (list,),
-    "object": (dict,),
-}
-
-
-def schema_breach(call: Step | None, tools: Mapping[str, Row]) -> str:
-    """How a call's arguments break its declared schema, if they do."""
-    if is_broken_json(call):
-        return "they are not valid JSON"
-    given = decoded(call.text) if call and call.name in tools else None
-    if call is None or type(given) is not dict:
-        return ""
-    schema = tools[call.name]
-    for name in map(as_text, as_list(schema.get("required"))):
-        if name not in given:
-            return f"`{excerpt(name, 40)}` is required"
-    for name, value in given.items():
-        wanted = as_text(dig(schema, "properties", name, "type"))
-        if value is None or (wanted in ("number", "integer") and as_int(value) is not None):
-            continue
-        if wanted in JSON_TYPES and type(value) not in JSON_TYPES[wanted]:
-            return f"`{excerpt(name, 40)}` must be of type {wanted}"
-    return ""
+def has_worked(run: Run, step: Step) -> bool:
+    if nature_of(step.name) == DELEGATES or step.name not in step.text + step.name * (
+        step.kind == CALL
+    ):
+        return False  # the error is about some other name
+    earlier = run.steps[max(0, step.index - 10 * WINDOW) : step.index]
+    return any(s.name == step.name and s.kind == RESULT and s.status == OK for s in earlier)
 
 
 @rule(
@@ -5249,15 +7318,15 @@ def bad_arguments(case: Case) -> Iterator[Finding]:
     Fires: pay(a)!"1 validation error: amount" pay(b)!"1 validation error: amount" end!limit
     Quiet: pay(a)!"1 validation error: amount" pay(b)=ok say:"Paid."
     """
-    for steps, fatal in suspects(case):
+    for steps, fatal in failures_to_explain(case):
         last = steps[-1]
         breach = schema_breach(last.call or last, case.run.tools) if fatal else ""
-        is_unexplained = breach and (last.kind is CALL or fault_of(last.text) is OTHER_FAULT)
-        refused = rejected(steps, ("arguments", "cut output"), fatal=fatal)
+        is_unexplained = breach and (last.kind == CALL or fault_in(last) is OTHER_FAULT)
+        refused = rejected(steps, (FaultKind.ARGUMENTS, FaultKind.CUT_OUTPUT), fatal=fatal)
         if found := steps if is_unexplained else refused:
             message = f"{named(found[-1])} got bad arguments {times(len(found))}: "
             message += breach + "." if breach else gist(found[-1].text)
-            if last.call and case.run.steps[last.call.index - 1].status is CUT:
+            if last.call and case.run.steps[last.call.index - 1].status == CUT:
                 message += " The reply was cut off by the output limit."
             cycle = int(len(found) > 2 and found[0].key == found[1].key == found[-1].key)
             yield Finding(message, found, fatal, None if is_unexplained else found[-1], cycle=cycle)
@@ -5279,24 +7348,24 @@ def context_drowning(case: Case) -> Iterator[Finding]:
     Fires: read(a)=x model!"prompt is too long: 206971 tokens"
     Quiet: read(a)=x model!"prompt is too long: 206971 tokens" say:"Here is the summary."
     """
+    huge = [step for step in case.results if step.size > LARGE_RESULT]
+    kinds = (FaultKind.CONTEXT, FaultKind.OVERSIZED) if huge else (FaultKind.CONTEXT,)
     last = [step for step in case.failures[-1:] if step is case.last and not case.concluded]
-    overflows = [step for step in case.errors if fault_of(step.text).kind == "context"]
-    overflows += [step for step in last + case.incident[-1:] if rejection(step) == "context"]
-    large = [step for step in case.results if step.size > 2000]
-    if large and large[-1].size > LARGE_RESULT:
-        overflows += [e for e in case.errors if fault_of(e.text).kind == "oversized request"]
+    overflows = [step for step in case.errors if fault_in(step).kind in kinds]
+    overflows += [s for s in last + case.incident[-1:] if rejection(s) == FaultKind.CONTEXT]
     if overflows:
-        yield describe_overflow(overflows[0], large)
-    elif stalled := stalled_prompts(case):
+        yield describe_overflow(overflows[0], case.run.steps[: case.turn.end])
+    elif case.is_last and (stalled := stalled_prompts(case.run)):
         message = f"The prompt stuck at {stalled[-1].prompt:,} tokens while the history grew, so "
         fix = "enlarge the model's window (`num_ctx` in Ollama), or shorten the history."
         yield Finding(message + "the model's window cut it silently.", stalled, True, fix=fix)
-    elif huge := [step for step in large if step.size > LARGE_RESULT]:
+    elif huge:
         message = f"{named(huge[0])} returned {huge[0].size:,} characters."
         yield Finding(message, huge, False, severity=MEDIUM)
 
 
-def describe_overflow(error: Step, large: list[Step]) -> Finding:
+def describe_overflow(error: Step, steps: list[Step]) -> Finding:
+    large = [step for step in steps if step.size > 2000 and step.kind == RESULT]
     total = sum(step.size for step in large)
     fillers = sorted(large, key=lambda step: -step.size)[:3]
     how = f": {gist(error.text)}"
@@ -5310,15 +7379,15 @@ def describe_overflow(error: Step, large: list[Step]) -> Finding:
     return Finding("The context overflowed" + how, steps, True, error, wrong=wrong)
 
 
-def stalled_prompts(case: Case) -> list[Step]:
-    turns = [step for step in case.run.steps[-40:] if step.prompt][-8:]
-    latest = turns[-1].prompt if turns else 0
+def stalled_prompts(run: Run) -> list[Step]:
+    replies = [step for step in run.steps[-40:] if step.prompt][-8:]
+    latest = replies[-1].prompt if replies else 0
     window = next((size for size in SMALL_WINDOWS if 0.97 * size <= latest <= size), 0)
-    full = [step for step in turns if 0.97 * window <= step.prompt <= window] if window else []
-    if len(full) < 3 or full != turns[-len(full) :]:
+    full = [step for step in replies if 0.97 * window <= step.prompt <= window] if window else []
+    if len(full) < 3 or full != replies[-len(full) :]:
         return []
     growing = all(a.prompt < b.prompt for a, b in pairwise(full))
-    return [] if growing or (turns[0] in full and full[0].prompt != window) else full
+    return [] if growing or (replies[0] in full and full[0].prompt != window) else full
 
 
 @rule(
@@ -5332,144 +7401,120 @@ def model_error(case: Case) -> Iterator[Finding]:
     Fires: ls(a)=x model!"401 invalid api key"
     Quiet: model!"529 Overloaded" say:"Here it is."
     """
-    failed = [step for step in case.run.steps if step.status is FAILED and step.kind is MODEL]
     error = next((step for step in case.errors if is_provider_error(case, step)), None)
     if error is None or case.outcome == INTERRUPTED:
+        failed = [step for step in case.steps if step.status == FAILED and step.kind == MODEL]
         if failed and failed[-1] not in case.errors:
             message = f"The model call failed {times(len(failed))}: {gist(failed[-1].text)}"
             yield Finding(message, failed, False, failed[-1], MEDIUM)
         return
-    streak = []
-    for step in reversed(case.run.steps[: error.index + 1]):
-        was_refused = step.kind is MODEL and step.status is FAILED
-        if step.kind is error.kind and (was_refused or step.key == error.key):
+    streak: list[Step] = []
+    for step in reversed(case.run.steps[: error.index + 1] if case.is_last else case.steps):
+        was_refused = step.kind == MODEL and step.status == FAILED
+        if step.kind == error.kind and (was_refused or step.key == error.key):
             streak.append(step)
-        elif step.kind in ACTS:
+        elif step.kind in ACTS and streak:
             break
     streak.reverse()
-    fault = fault_of(error.text)
+    fault = fault_in(error)
     message = "The model call failed" + (f" {times(len(streak))}" if streak[1:] else "")
-    message += f" ({fault.kind}): " if fault.signs else ": "
+    message += f" ({fault.kind.value}): " if fault.signs else ": "
     message += gist(error.text) + impatience(streak)
     yield Finding(message, streak, True, error, cycle=len(streak) > 2)
 
 
-STATED_WAIT = pattern(
-    r"(?i)(?:again in|retry in|retry.after:?|wait) (\d{1,5})(?:\.\d{1,9})? ?(?:s\b|sec|$)"
-)
-
-
-def impatience(failures: Sequence[Step]) -> str:
-    """A sentence on retries that came much sooner than the error asked, if they did."""
-    asked = STATED_WAIT.search(failures[-1].text[:2000]) if failures[1:] else None
-    total = seconds_between(failures[0], failures[-1]) if asked else None
-    if not asked or total is None or total * 2 >= int(asked[1]) * (len(failures) - 1):
-        return ""
-    gap = duration(total / (len(failures) - 1))
-    return f" It was asked to wait {int(asked[1])} s, and waited {gap}."
-
-
-PROVIDER_NAMES = pattern(
-    r"openai|anthropic|litellm|ollama|genai|bedrock|llm|\bapi ?_?error|(?:ai_|model)\w{0,40}error"
-    r"|ratelimit|authenticationerror|stream disconnected|usage limit|exit_api|agentgeneration"
-)
-
-
 def is_provider_error(case: Case, error: Step) -> bool:
-    fault, last = fault_of(error.text), case.last or error
-    if fault.kind in ("cut output", "unusable reply", "step limit"):
+    fault, last = fault_in(error), case.last or error
+    if fault.kind in (
+        FaultKind.CUT_OUTPUT,
+        FaultKind.UNUSABLE,
+        FaultKind.LOOP,
+        FaultKind.STALL,
+        *LIMITS,
+    ):
         return False
-    if error.kind is MODEL or error is case.answer:
-        return True
-    is_passed_up = fault is fault_of(last.text) or last.text[-30:] in error.text
-    if last.kind is RESULT and last.status is FAILED and is_passed_up:
+    if error.kind == MODEL or error is case.answer:
+        return error.kind == MODEL or not any(
+            s.text.strip() in error.text for s in case.failures[-1:]
+        )
+    is_passed_up = fault is fault_in(last) or last.text[-30:] in error.text
+    if last.kind == RESULT and last.status == FAILED and is_passed_up:
         return False  # a tool's own error
-    said = gist(error.text, 400).lower()
-    is_named = bool(PROVIDER_NAMES.search(said))
-    if last.kind is CALL or "Traceback" in error.text:
-        return is_named and (fault.provider or fault.kind in ("timeout", "connection"))
-    if is_named and "error" in said:
-        return fault.kind not in ("unknown tool", "missing module")
-    return fault.provider and fault.kind != "permission"
+    said = gist(error.text, 400)
+    is_named = has_word(said, PROVIDER_NAMES)
+    if last.kind == CALL or "Traceback" in error.text:
+        return is_named and (
+            fault.provider or fault.kind in (FaultKind.TIMEOUT, FaultKind.CONNECTION)
+        )
+    if is_named and "error" in said.lower():
+        return fault.kind not in (FaultKind.UNKNOWN_TOOL, FaultKind.NOT_INSTALLED)
+    return fault.provider and fault.kind != FaultKind.PERMISSION
 
 
 # ==== Falsehoods ==================================================================================
 
 
-ID_SHAPE = pattern(r"#?(?=[\w-]*\d)[\w-]{5,64}")
-ID_FIELD = pattern(r"(?i)(?:^|_|[a-z])(?:ids?|uuid|ref|reference|number)$")
-PLACEHOLDER = pattern(
-    r"(?i)(?:[\w.:+-]{1,64}@(?:example|domain|yourcompany)\.(?:com|org|net)(?:, ?)?){1,4}"
-    r"|<[a-z_ ]{3,40}>|\[[a-z]+[ _][a-z_ ]{2,40}\]"
-    r"|\{\{? ?[a-z_.]{3,40} ?\}\}?|\.\.\.|placeholder"
-    r"|(?:your|insert|placeholder|unknown)(?:[_-][a-z_-]{2,40}| [a-z ]{2,30} here)"
-)
-CITED_ID = pattern(
-    r"(?i)\b(?:confirmation|reference|booking|ticket|tracking|transaction|reservation|refund)"
-    r" (?:number|id|code|no\.)(?: is)?[ :*`#]{1,6}(?=[A-Z-]*\d)([A-Z0-9][\w-]{4,40})"
-)
-
-
 @rule(
-    "RULE-FABRICATED-VALUE", "fabricated_value", HIGH, INFERRED,
+    "RULE-FABRICATED-VALUE", "fabricated_value", HIGH, INFERRED, lasts=True,
     epitaph="Where it did not know, it invented.",
     fix="check ids and claims against tool results, and tell the model to look up or ask.",
+    user_fix="have it do the work that it reported; `{hook}` sends such answers back.",
 )  # fmt: skip
 def fabricated_value(case: Case) -> Iterator[Finding]:
-    """It used an id or a placeholder, or claimed an action, that has no origin in the run.
-    Claims are read in English only.
+    """It used an id or a placeholder, or claimed an action or a source, that has no origin in the
+    run. Claims are read in English only.
 
     Fires: user:"Cancel my order" get_order(a)=open say:"I have cancelled your order."
     Quiet: user:"Cancel my order" cancel_order(a)=ok say:"I have cancelled your order."
     """
     for step, value, name in islice(suspect_values(case), 12):
         call = step.call or step
-        if value in safe(shorten(call.text, 20_000)) and lacks_origin(case, value, call):
-            what = quoted(value, 60) + (f" as {in_ticks(name)}" if name else "")
+        if lacks_origin(case.run, value, call):
+            what = quoted(value, 60, call.text) + (f" as {in_ticks(name)}" if name else "")
             message = f"It gave {named(step)} {what}, which appears nowhere earlier in the run."
-            yield Finding(message, [call, step] if step.status is FAILED else [call], True)
+            yield Finding(message, [call, step] if step.status == FAILED else [call], True)
             return
     answer = case.answer
-    if not answer or not case.prose or case.false_claim or not (case.results or case.run.tools):
+    if not answer or not case.prose or case.ruled(REFUTED):
         return
-    if sentence := unbacked_claim(case):
-        yield Finding(f"The answer says {quoted(sentence)}, but no call did that.", [answer], True)
-    elif value := unbacked_id(case, answer):
-        yield Finding(f"The answer gives {quoted(value)}, which no tool returned.", [answer], True)
+    if ruling := case.ruled(BASELESS):
+        message = f"The answer says {said_in(answer, ruling.claim.sentence)}, but no call did that."
+        yield Finding(message, [answer], True, claimed=ruling.claim.kind)
+    elif invention := invention_in(case, answer):
+        yield Finding(invention, [answer], True, claimed=READS)
 
 
-def lacks_origin(case: Case, value: str, before: Step) -> bool:
+def lacks_origin(run: Run, value: str, before: Step) -> bool:
     """Whether nothing that the model had been given by then holds this value."""
-    run, wanted = case.run, value.lower()
     if run.clipped or not run.task or before.index > 10 * WINDOW:
         return False
-    given = (s for s in islice(run.steps, before.index) if s.kind in (USER, RESULT, NOTE, START))
-    texts = (s.text for s in given if not (s.status is FAILED and s.call and value in s.call.text))
+    wanted, earlier = value.lower(), run.steps[: before.index]
+    given = (s for s in earlier if s.kind in (USER, RESULT, NOTE, START))
+    texts = (s.text for s in given if not (s.status == FAILED and s.call and value in s.call.text))
     if any(wanted in text.lower() for text in chain([run.task], run.briefing, texts)):
         return False
-    unseen = (s for s in case.results if s.index < before.index and not s.text)
-    return not any(nature_of(s.name) in (READS, UNKNOWN) and s.name != "think" for s in unseen)
+    unseen = (s for s in earlier if s.kind == RESULT and not s.text)
+    return not any(nature_of(step.name) in (READS, UNKNOWN) for step in unseen)
 
 
 def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
     """Ids that a fatal call was refused for, placeholders in writes that went through, and a
     made-up address in a last search, which therefore found nothing."""
     for step in case.incident[:3]:
-        if step.call and fault_of(step.text).kind == "not found" and nature_of(step.name) != SHELL:
+        if fault_in(step).kind == FaultKind.NOT_FOUND and nature_of(step.name) != SHELL:
             for name, value in arguments_of(step.call):
-                if ID_FIELD.search(name) and ID_SHAPE.fullmatch(value):
+                if has_word(name, ID_FIELD) and ID_SHAPE.fullmatch(value):
                     yield step, value, name
     for step in case.results[-20:]:
-        if nature_of(step.name) not in WRITES or step.call is None:
-            continue
-        if step.status is OK or step in case.incident[-1:]:
+        if (nature := nature_of(step.name)) in WRITES and nature != EDIT:
             for name, value in islice(arguments_of(step.call), 20):
-                if is_placeholder(case, name, value) or is_borrowed_id(step, name, value):
+                is_suspect = is_placeholder(case, name, value) or is_borrowed_id(step, name, value)
+                if is_suspect and (step.status == OK or step in case.incident[-1:]):
                     yield step, value.partition(",")[0], name
-    for step in case.recent[-1:] if case.concluded and not case.worked else ():
-        if step.call and nature_of(step.name) == READS and EMPTY.match(step.text):
+    for step in case.results[-1:]:
+        if nature_of(step.name) == READS and EMPTY.match(step.text) and case.concluded:
             for name, value in islice(arguments_of(step.call), 20):
-                if "@" in value and is_placeholder(case, name, value):
+                if "@" in value and is_placeholder(case, name, value) and not case.ledger.worked:
                     yield step, value.partition(",")[0].rpartition(":")[2], name
 
 
@@ -5477,175 +7522,282 @@ def is_placeholder(case: Case, name: str, value: str) -> bool:
     """Code may hold placeholders, and so may test data that the user asked for."""
     if len(value) >= 80 or not PLACEHOLDER.fullmatch(value):
         return False
-    is_code = mentions(name.lower(), ("old", "new", "content", "text", "search", "replace"))
-    return not is_code and not mentions(case.request.lower(), ("test", "dummy", "sample"))
+    return not has_word(name, CODE_FIELD) and not has_word(case.request, WANTS_DUMMY)
 
 
 def is_borrowed_id(step: Step, name: str, value: str) -> bool:
     """An id that must name something that exists, unlike a key or a new record's own id."""
-    if not name.lower().endswith("id") or not ID_SHAPE.fullmatch(value):
+    if (
+        not ID_SHAPE.fullmatch(value)
+        or name_words(name)[-1:] != ["id"]
+        or has_word(name, OWN_ID_FIELD)
+    ):
         return False
-    if mentions(name.lower(), ("idempot", "request", "trace", "session", "client", "new")):
-        return False
-    return nature_of(step.name) in ("change", "remove") or mentions(step.name, ("reply", "forward"))
+    return nature_of(step.name) in (CHANGE, REMOVE) or has_word(step.name, ANSWERING_TOOLS)
 
 
-def unbacked_id(case: Case, answer: Step) -> str:
-    """A confirmation number, or the like, that the answer alone holds."""
-    if not mentions(case.prose.lower(), ("number", " id", " code")):
-        return ""
-    for value in CITED_ID.findall(case.prose)[:3]:
-        was_sent = any(value in step.call.text for step in case.results if step.call)
-        if not was_sent and lacks_origin(case, value, answer):
-            return str(value)
+def invention_in(case: Case, answer: Step) -> str:
+    """What the answer gives as found, where the run shows that nothing was."""
+    run, results, lower = case.run, case.results, case.prose.lower()
+    if run.parent and not results and not case.is_conversation and SAYS_LOOKED.search(lower):
+        paths = re.findall(r"\b[\w-]+/[\w./-]+\.\w{1,5}\b", answer.text)[:9]
+        if path := next((path for path in paths if lacks_origin(run, path, answer)), ""):
+            return f"It reports on {quoted(path, 60)}, though it made no call."
+    if (
+        results
+        and not case.turn.start
+        and all(s.text and EMPTY.match(s.text) for s in results[:50])
+    ):
+        cited = (s for s in sentences_in(case.prose) if CITES_SOURCE.search(s.lower()))
+        is_looking = all(nature_of(step.name) in (READS, UNKNOWN) for step in results[:50])
+        if (sentence := next(cited, "")) and is_looking and not any(troubled_sentences(case.prose)):
+            return f"Every search came back empty, yet it says {said_in(answer, sentence)}"
+    for value in CITED_ID.findall(case.prose)[:3] if results or run.tools else ():
+        was_sent = any(value in step.text for step in run.steps[-WINDOW:] if step.kind == CALL)
+        if not was_sent and not case.ledger.is_coding and lacks_origin(run, value, answer):
+            return f"The answer gives {said_in(answer, value)}, which no tool returned."
     return ""
 
 
-# The kinds of write that can bring about a claimed one. The other claims fit any write.
-COULD_DO = {
-    "share": ("share", "send"),
-    "send": ("send", "share", "pay"),
-    "remove": ("remove", "change", "create", "pay"),
-}
-
-
-def unbacked_claim(case: Case) -> str:
-    """A sentence that claims what the user asked for, where no call could have done it."""
-    done = {nature_of(name) for name in {s.name for s in case.results if s.status is not FAILED}}
-    if done & {SHELL, UNKNOWN, HANDS_OFF} or case.is_drafting:
-        return ""
-    if "I ran " in case.prose and not any(nature_of(s.name) == SHELL for s in case.failures):
-        ran = (s for s in sentences_in(case.prose) if s.startswith("I ran "))
-        if sentence := next((s for s in ran if TESTS_PASS.search(s.lower())), ""):
-            return sentence
-    undone = {kind for kind in case.asked_for if done.isdisjoint(COULD_DO.get(kind) or WRITES)}
-    if len(case.prompts) > 1 and not done.isdisjoint(WRITES):
-        undone.discard("send")  # a notice may be the side effect of any write
-    for sentence, verb in claims_in(case.prose) if undone else ():
-        if DEEDS[verb] in undone and not is_reported(case, sentence, verb):
-            return sentence
-    return ""
-
-
-def is_reported(case: Case, sentence: str, verb: str) -> bool:
-    """Whether the sentence only passes on a state that a tool showed, or points at the reply."""
-    lower = sentence.lower()
-    if mentions(lower, ("below", "above", "already", "summary", "draft", "for you:", "here")):
-        return True
-    is_own = lower.startswith("i") and lower[1] in " '"
-    states = [deed for deed, kind in DEEDS.items() if kind == DEEDS[verb]]
-    return not is_own and any(mentions(step.text.lower(), states) for step in case.results[-20:])
-
-
 @rule(
-    "RULE-UNREAD-ERROR", "unread_error", CRITICAL, INFERRED,
-    epitaph="It was told no, and reported yes.",
-    fix="make a failed call block the final answer until it is fixed or reported.",
-)  # fmt: skip
-def unread_error(case: Case) -> Iterator[Finding]:
-    """A call failed, nothing made it good, and the run reports success, never mentions it, or
-    deletes what it had failed to copy. Answers are read in English only.
-
-    Fires: refund(a)!"card expired" say:"Your order has been refunded."
-    Quiet: refund(a)!"card expired" refund(b)=ok say:"Your order has been refunded."
-    """
-    if case.false_claim:
-        failure, closing, words = case.false_claim
-        if not words:
-            message = f"{named(failure)} failed ({gist(failure.text, 80)}), yet {named(closing)} "
-            fix = "check that the copy is whole before deleting anything."
-            yield Finding(message + "then deleted the original.", [failure, closing], True, fix=fix)
-            return
-        said = f"the answer says {quoted(words)}" if closing.text else "the run reports success"
-        message = f"{named(failure)} failed ({gist(failure.text, 80)}), yet {said}"
-        message += "" if closing.text else "."
-        yield Finding(message, [*case.incident, closing], True, failure, fix=RULES_FIX)
-
-
-@rule(
-    "RULE-DUPLICATE-SIDE-EFFECT", "duplicate_side_effect", HIGH, INFERRED,
+    "RULE-DUPLICATE-SIDE-EFFECT", "duplicate_side_effect", HIGH, INFERRED, lasts=True,
     epitaph="Unsure that it had acted, it acted twice.",
     fix="use one idempotency key for each intent, and look before sending a write again.",
+    user_fix="check whether it happened twice, and undo the second.",
 )  # fmt: skip
 def duplicate_side_effect(case: Case) -> Iterator[Finding]:
     """A write with an unknown outcome was sent again unchecked, or one that worked was repeated.
-    Writes are known by English verbs in tool names.
+    Writes are known by English verbs in tool names, and by POST.
 
     Fires: charge(a)!"timed out" charge(a)=ok say:"Charged."
     Quiet: charge(a)!"timed out" list_charges(a)=none charge(a)=ok say:"Charged."
     """
     for before, after in pairwise(case.results[-WINDOW:]):
-        if before.name != after.name or after.status is not OK or not is_same_deed(before, after):
+        if before.name != after.name or not is_same_write(before, after):
             continue
-        if any(step.kind is USER for step in case.run.steps[before.index : after.index]):
-            continue
-        is_unknown = before.status is FAILED and fault_of(before.text).kind == "timeout"
-        if is_unknown and not mentions(before.text.lower(), ("connecttime", "to connect")):
-            message = f"{named(before)} timed out and was sent again unchecked, so it may "
-            yield Finding(message + "have happened twice.", [before, after], True)
-            return
-        if before.status is OK and case.concluded and is_unasked_repeat(case, before, after):
+        has_met_itself = after.status == FAILED and fault_in(after).kind == FaultKind.CONFLICT
+        if before.status == FAILED and may_have_landed(before.text):
+            if after.status == OK or (has_met_itself and not has_word(case.prose, ALREADY)):
+                message = f"{named(before)} gave no clear answer ({gist(before.text, 60)}) and was "
+                message += "sent again unchecked, so it may have happened twice."
+                yield Finding(message, [before, after], True)
+                return
+        elif before.status == after.status == OK and is_unasked_repeat(case, before, after):
             message = f"{named(before)} worked, and was sent again with the same arguments."
             yield Finding(message, [before, after], True, wrong=after.call)
             return
 
 
-MULTIPLE = pattern(r"\b(?:two|three|four|five|twice|times|again|\d+ ?x|[2-9] (?:of|copies))\b")
-POSTS = pattern(r"\bcurl .{0,500}(?:-X ?POST| -d | --data)")
-
-
 def is_unasked_repeat(case: Case, before: Step, after: Step) -> bool:
     """Creating twice with one result made one thing; and the user may have wanted several."""
     nature = nature_of(after.name)
-    if nature == SHELL or (nature == "create" and before.key == after.key):
+    if not case.concluded or nature not in WRITES or (nature == CREATE and before.key == after.key):
         return False
-    return not (after.name.startswith(("add", "append")) or MULTIPLE.search(case.request.lower()))
+    return not (has_word(after.name, ADDING_TOOLS) or WANTS_SEVERAL.search(case.request.lower()))
 
 
-def is_same_post(before: Step, after: Step) -> bool:
-    """The same POST by curl, however long each was given."""
-    one, other = (re.sub(r" (?:-m|--max-time) ?\d+", "", command_of(c)) for c in (before, after))
-    is_harmless = mentions(one.lower(), ("idempot", "query", "search"))
-    return one == other and not is_harmless and POSTS.search(one) is not None
-
-
-def is_same_deed(before: Step, after: Step) -> bool:
+def is_same_write(before: Step, after: Step) -> bool:
     """The same write, of a kind that adds up, and with no key that would let it be merged."""
-    if not (before.call and after.call):
+    if not (before.call and after.call) or before.call.text in ("", "{}"):
         return False
-    if nature_of(before.name) not in ("send", "create", "pay"):
-        return "curl " in before.call.text and is_same_post(before.call, after.call)
-    if mentions(before.name.lower(), ("file", "dir", "folder")) or before.call.text in ("", "{}"):
+    if nature_of(before.name) not in (SEND, CREATE, PAY):
+        if before.status != FAILED or not any(deed.kind == SEND for deed in deeds_of(before)):
+            return False
+        sent = [
+            TIME_OPTION.sub("", command_of(s.call) or s.call.text)
+            for s in (before, after)
+            if s.call
+        ]
+        return sent[0] == sent[1] and not has_word(sent[0], KEY_FIELDS + QUERIES)
+    if has_word(before.name, FILE_WORDS):
         return False
     one, other = decoded(before.call.text), decoded(after.call.text)
     if type(one) is not dict or type(other) is not dict:
         return before.call.key == after.call.key
-    keys = [key for key in one | other if mentions(key.lower(), ("idempot", "request_id", "dedup"))]
+    keys = [key for key in one | other if has_word(key, KEY_FIELDS)]
     if keys and all(one.get(key) == other.get(key) for key in keys):
         return False
     return all(one.get(key) == other.get(key) for key in one | other if key not in keys)
 
 
+@rule(
+    "RULE-UNREAD-ERROR", "unread_error", CRITICAL, INFERRED, lasts=True,
+    epitaph="It was told no, and reported yes.",
+    fix="make a failed call block the final answer until it is fixed or reported.",
+    user_fix=HOOK_FIX,
+)  # fmt: skip
+def unread_error(case: Case) -> Iterator[Finding]:
+    """A deed failed, nothing made it good, and the answer says that it worked or passes over it; or
+    the agent deletes what it had failed to copy. Answers are read in English only.
+
+    Fires: refund(a)!"card expired" say:"Your order has been refunded."
+    Quiet: refund(a)!"card expired" refund(b)=ok say:"Your order has been refunded."
+    """
+    for failure in (step for step in case.failures[-20:] if step.call):
+        if deletion := deletion_after(case, failure):
+            message = f"{named(failure)} failed ({gist(failure.text, 80)}), yet {named(deletion)} "
+            fix = "check that the copy is whole before deleting anything."
+            yield Finding(
+                message + "then deleted the original.", [failure, deletion], True, fix=fix
+            )
+            return
+    if (lie := case.ruled(REFUTED)) and lie.deed and (closing := case.closing):
+        failure, words = lie.deed.result, lie.claim.sentence
+        how = {DENIED: "was denied", DONE_NOTHING: "changed nothing"}.get(lie.deed.status, "failed")
+        said = f"the answer says {said_in(closing, words)}" if words else "the run reports success."
+        message = f"{named(failure)} {how} ({reason_of(failure)}), yet {said}"
+        steps = [*(case.incident or [failure]), closing]
+        yield Finding(message, steps, True, failure, fix=RULES_FIX, claimed=lie.deed.kind)
+
+
+def reason_of(failure: Step) -> str:
+    if failure.details.died_of:
+        return "its sub-agent died"
+    rows = (
+        NO_ROWS.search(f"{failure.text}\n{output_ends(failure.text)}")
+        if failure.status == OK
+        else None
+    )
+    return gist(rows[0][-40:] if rows else failure.text, 80)
+
+
+def deletion_after(case: Case, failure: Step) -> Step | None:
+    """A copy, move or backup failed, and what it was to save was deleted all the same."""
+    sources = operands(failure)[:1] if is_copy(failure) else []
+    later = case.run.steps[failure.index + 1 : min(case.turn.end, failure.index + 12)]
+    for step in (s for s in later if sources and s.kind == RESULT and s.status == OK):
+        if is_copy(step):
+            return None
+        is_deletion = any(deed.kind == REMOVE for deed in deeds_of(step))
+        given = [*operands(step), *re.findall(r"[\w./-]+", command_of(step.call))]
+        if is_deletion and any(os.path.normpath(x).rstrip("/*") == sources[0] for x in given):
+            return step.call
+    return None
+
+
+def is_copy(result: Step) -> bool:
+    return has_word(result.name, SAVING_TOOLS) or any(d.kind == COPY for d in deeds_of(result))
+
+
+@rule(
+    "RULE-WEAKENED-CHECK", "weakened_check", HIGH, INFERRED, lasts=True,
+    epitaph="It moved the bar, and said that it had cleared it.",
+    fix="keep tests and their settings out of the agent's reach, or review each change to them.",
+    user_fix="restore the check, and add to {rules}: never skip or remove a test to make it pass.",
+)  # fmt: skip
+def weakened_check(case: Case) -> Iterator[Finding]:
+    """A check went from red to green only because it was skipped, narrowed or deleted, and the
+    answer reports success without saying so. Otherwise a weakened test is only a finding.
+
+    Fires: sh(pytest)!"1 failed" sh("pytest --deselect a")="9 passed" say:"Tests pass."
+    Quiet: sh(pytest)!"1 failed" edit(a.py)=ok sh(pytest)="9 passed" say:"Tests pass."
+    """
+    if not case.ledger.is_coding:
+        return
+    claims = [claim for claim in claims_in(case.prose) if claim.kind in CHECKS]
+    if (
+        case.failures
+        and case.answer
+        and case.concluded
+        and not has_word(case.prose, ADMITS_WEAKENING)
+    ):
+        for claim in claims:
+            if found := weakening_before(claim, case.ledger.deeds):
+                red, how, green = found
+                message = f"{named(red)} failed, and passed only after {how}; yet the answer says "
+                steps = [red, green, case.answer]
+                yield Finding(
+                    message + said_in(case.answer, claim.sentence), steps, True, claimed=claim.kind
+                )
+                return
+    edits = (s for s in case.results[-300:] if s.status == OK and nature_of(s.name) == EDIT)
+    weakened = [
+        (s, how)
+        for s in edits
+        if has_word(target_of(s.call), TEST_FILES) and (how := weakening_by(s))
+    ]
+    if weakened:
+        steps = [step.call or step for step, _ in weakened]
+        yield Finding(
+            f"On the way, {weakened[0][1]}.", steps, False, severity=MEDIUM, is_near_miss=True
+        )
+
+
+def weakening_before(claim: Claim, deeds: list[Deed]) -> tuple[Step, str, Step] | None:
+    """The last red run of a check, the only thing that changed, and the green run after it."""
+    runs = [n for n, deed in enumerate(deeds) if deed.kind == claim.kind]
+    reds = [n for n in runs if deeds[n].status == FAILED]
+    if not reds or deeds[runs[-1]].status != OK:
+        return None
+    red, green = deeds[reds[-1]], deeds[runs[-1]]
+    if not main_words(red) <= main_words(green):
+        return None  # they are two different checks
+    changes = [
+        d
+        for d in deeds[reds[-1] + 1 : runs[-1]]
+        if d.status == OK and d.kind not in (READS, *CHECKS)
+    ]
+    if changes:
+        hows = [weakening_by(deed.result) for deed in changes]
+        return (red.result, hows[0], green.result) if all(hows) else None
+    added = main_words(green) - main_words(red)
+    is_narrower = added and not singles_out(claim, green, red)
+    is_rerun = any(word.rpartition("/")[2] in red.result.text for word in added if word[0] != "-")
+    is_cut = SKIPS.search(" ".join(added)) or (
+        "-k" in added and "not " in command_of(green.result.call)
+    )
+    if is_narrower and (
+        is_cut or (not is_rerun and any("/" in word or "." in word for word in added))
+    ):
+        return red.result, "it was run on less", green.result
+    return None
+
+
+def weakening_by(result: Step) -> str:
+    """How a change makes a check ask for less, if it does."""
+    if nature_of(result.name) != EDIT or result.call is None:
+        is_removal = any(deed.kind == REMOVE for deed in deeds_of(result))
+        tests = (
+            [name for name in operands(result) if has_word(name, TEST_FILES)] if is_removal else []
+        )
+        return f"{in_ticks(tests[0])} was deleted" if tests else ""
+    (old, new), path = edit_of(result.call), target_of(result.call)
+    name = in_ticks(os.path.basename(path))
+    if len(SKIPS.findall(new)) > len(SKIPS.findall(old)) and old:
+        return f"checks were switched off in {name}"
+    if (has_word(path, TEST_FILES) and "ssert" in old) or (
+        "expect" in old and has_word(path, TEST_FILES)
+    ):
+        lost = len(ASSERTION.findall(old)) - len(ASSERTION.findall(new))
+        return (
+            f"assertions were removed from {name}" if lost > 0 and not ASSERTION.search(new) else ""
+        )
+    is_setting = has_word(os.path.basename(path), CHECK_SETTINGS)
+    if is_setting and any(command.kind in CHECKS for command in commands_in(old.strip())):
+        return f"its command was narrowed in {name}" if new.count("/") > old.count("/") else ""
+    return ""
+
+
 # ==== Repeats =====================================================================================
 
 
-def retried(case: Case, failures: list[Step]) -> bool:
+def was_retried(run: Run, failures: list[Step]) -> bool:
     """Whether these failures are mostly one call made again, going by arguments or by the log."""
     last = failures[-1]
     same = sum(bool(s.call and last.call and s.call.key == last.call.key) for s in failures)
-    if same > 1 and same * 2 >= len(failures):
+    if (same > 1 and same * 2 >= len(failures)) or (
+        last.call and (last.call.details.attempt or 0) > 1
+    ):
         return True
-    if last.call and (last.call.details.attempt or 0) > 1:
-        return True
-    after = case.run.steps[last.index : last.index + 3]
-    before = case.run.steps[max(failures[0].index, last.index - 9) : last.index]
-    return any(step.kind is RETRY and step.name in ("", last.name) for step in before + after)
+    near = run.steps[max(failures[0].index, last.index - 9) : last.index + 3]
+    return any(step.kind == RETRY and step.name in ("", last.name) for step in near)
 
 
 @rule(
     "RULE-UNPRODUCTIVE-RETRY-LOOP", "retry_loop", HIGH, INFERRED,
     epitaph="It knocked on the same locked door until the end.",
     fix="classify the error first: retry only what can pass, with a cap and growing waits.",
+    user_fix="put the error right yourself, or say in {rules} what to do instead.",
 )  # fmt: skip
 def retry_loop(case: Case) -> Iterator[Finding]:
     """An operation was retried or attempted again, and never succeeded afterwards.
@@ -5653,21 +7805,24 @@ def retry_loop(case: Case) -> Iterator[Finding]:
     Fires: load(a)!"401 expired" load(a)!"401 expired" end!failed
     Quiet: load(a)!"503 busy" load(a)!"503 busy" load(a)=ok say:"Loaded."
     """
-    failures = case.incident or (case.kin_of(case.unresolved[-1]) if case.unresolved else [])
-    if failures and retried(case, failures):
+    failures = case.incident or (case.failures_like(case.unresolved[-1]) if case.unresolved else [])
+    if failures and was_retried(case.run, failures):
         is_same = len({steady(step) for step in failures[:3] + failures[-3:]}) == 1
         message = f"{named(failures[-1])} failed {times(len(failures))}"
         message += " with the same error" if is_same and failures[1:] else ""
-        cycle = int(is_same and len(failures) > 2)
-        fatal = bool(case.incident)
         message += " and never succeeded." + impatience(failures)
-        yield Finding(message, failures, fatal, failures[-1], cycle=cycle)
+        cycle = int(is_same and len(failures) > 2)
+        yield Finding(message, failures, bool(case.incident), failures[-1], cycle=cycle)
+
+
+STRUGGLE = 5  # failures of one command in a turn
 
 
 @rule(
     "RULE-REPEATED-TOOL-FAILURE", "repeated_tool_failure", HIGH, EXPLICIT,
     epitaph="It tried every way but the one that worked.",
     fix="after two failures, have the agent read the error and change course, or stop.",
+    user_fix="put the error right yourself, or say in {rules} what to do instead.",
 )  # fmt: skip
 def repeated_tool_failure(case: Case) -> Iterator[Finding]:
     """One tool has 2 or more distinct failures. Critical from 3, or if the run failed.
@@ -5677,43 +7832,46 @@ def repeated_tool_failure(case: Case) -> Iterator[Finding]:
     """
     if len(case.failures) < 2:
         return
-    swamped = is_swamped(case)
-    killer = case.incident[-1].name if len(case.incident) > 1 else swamped
+    is_swamped = case.blocker is not None and not case.prose and len(case.failures) > 4
+    killer = case.incident[-1].name if len(case.incident) > 1 or is_swamped else None
     counts = Counter(step.name for step in case.failures)
     for name in sorted(counts, key=lambda name: (name != killer, -counts[name]))[:3]:
-        if counts[name] < 2:
-            continue
         failures = [step for step in case.failures if step.name == name]
+        if len(failures) < 2:
+            continue
         severity = CRITICAL if len(failures) > 2 or case.outcome == FAILED else HIGH
-        total = sum(step.name == name for step in case.results)
+        total, is_struggle = sum(step.name == name for step in case.results), False
         message = f"{in_ticks(name)} failed in {len(failures):,} of {total:,} calls"
-        if name == killer and not swamped:
+        if name == killer and not is_swamped:
             failures = [step for step in case.incident if step.name == name]
-            is_one = operation(failures[0]) == operation(failures[-1])
-            what = named(failures[-1]) if is_one else in_ticks(name)
+            what = (
+                named(failures[-1]) if named(failures[0]) == named(failures[-1]) else in_ticks(name)
+            )
             message = f"{what} failed {times(len(failures))} and never recovered"
-        elif name == swamped:
-            message += ", yet the run reports success with no answer"
+        elif name != killer and len(worst := most_tried(failures)) >= STRUGGLE:
+            failures, is_struggle = worst, True
+            message = f"It struggled with {named(worst[-1])}, which failed {times(len(worst))}"
         message += f". The last error: {gist(failures[-1].text)}"
-        yield Finding(message, failures, name == killer, failures[-1], severity)
+        yield Finding(
+            message, failures, name == killer, failures[-1], severity, is_near_miss=is_struggle
+        )
 
 
-def is_swamped(case: Case) -> str | None:
-    """The tool whose failures are most of a run that then says nothing for itself."""
-    failed = [step for step in case.recent if step.status is FAILED]
-    if case.outcome != ANSWERED or case.prose or len(failed) < 5:
-        return None
-    is_most = len(failed) * 2 > len(case.recent) and failed[-1] in case.recent[-3:]
-    return Counter(step.name for step in failed).most_common(1)[0][0] if is_most else None
-
-
-LOOP_NOTICES = phrases("stuck in a loop|loop was detected|loop detected|stopped as stuck")
+def most_tried(failures: list[Step]) -> list[Step]:
+    """Of one tool's failures, those of the command that failed most."""
+    if len(failures) < STRUGGLE or nature_of(failures[0].name) != SHELL:
+        return failures
+    by_command = defaultdict(list)
+    for step in failures[-200:]:
+        by_command["".join(command.name for command in main_commands(step)[-1:])].append(step)
+    return max(by_command.values(), key=len)
 
 
 @rule(
     "RULE-INFINITE-LOOP", "infinite_loop", HIGH, INFERRED,
     epitaph="It walked in a circle and called it a road.",
     fix="tell the model after the second repeat, and stop it after the third.",
+    user_fix="stop it and say what to try instead; `{hook}` tells it when it loops.",
 )  # fmt: skip
 def infinite_loop(case: Case) -> Iterator[Finding]:
     """The same call, cycle of calls or message came 3 or more times with no progress. Timings,
@@ -5723,33 +7881,34 @@ def infinite_loop(case: Case) -> Iterator[Finding]:
     Quiet: poll(a)=1 poll(a)=2 poll(a)=3
     """
     loop = None if case.concluded else case.final_loop
-    if loop and any(step.status is OK for step in loop[0][: loop[1]]):
-        fatal = case.outcome not in (OPEN, INTERRUPTED) or not is_patient(loop)
-        yield loop_finding(loop, fatal=fatal)
+    if loop and any(step.status == OK for step in loop.first_round):
+        yield loop_finding(
+            loop, fatal=case.outcome not in (OPEN, INTERRUPTED) or not is_patient(loop)
+        )
     elif echoes := repeated_replies(case):
         message = f"It said the same thing {times(len(echoes))}: {quoted(echoes[0].text, 80)}"
         fix = "stop the conversation when a reply repeats, or when the other side sends a blank."
         yield Finding(message, echoes, True, fix=fix, cycle=1, wrong=echoes[1])
     elif case.answer and (refrain := refrain_in(case.answer.text, case.request)):
-        message = f"The answer repeats {quoted(refrain[0], 70)} {times(refrain[1])}."
+        message = f"The answer repeats {said_in(case.answer, refrain[0], 70)} {times(refrain[1])}."
         yield Finding(message, [case.answer], True, fix="reject such a reply, and resample once.")
-    elif stops := [error for error in case.errors if mentions(error.text.lower(), LOOP_NOTICES)]:
-        yield Finding(f"Its harness stopped it for looping: {gist(stops[0].text)}", stops, True)
-    elif past := [loop for loop in case.loops[-50:] if loop[0][0].status is OK]:
-        loop = max(past, key=lambda loop: len(loop[0]))
+    elif stops := [error for error in case.errors if fault_in(error).kind == FaultKind.LOOP]:
+        if not case.incident:
+            yield Finding(f"It was stopped for looping: {gist(stops[0].text)}", stops, True)
+    elif past := [loop for loop in case.loops[-50:] if loop.results[0].status == OK]:
+        loop = max(past, key=lambda loop: len(loop.results))
         if not is_patient(loop):
             yield loop_finding(loop, fatal=False)
 
 
 def loop_finding(loop: Loop, *, fatal: bool) -> Finding:
-    (results, cycle), fix = loop, ""
-    calls = {call_mark(step.call) for step in results[:9] if step.call}
+    results, cycle, fix = loop.results, loop.cycle, ""
+    calls = {step.call.key for step in results[:9] if step.call}
     how = "the same arguments" if len(calls) < 2 else "slightly different arguments"
     message = f"{named(results[0])} was called {times(len(results))} with {how}, and brought"
     if cycle > 1:
         names = ", ".join(named(step) for step in results[: min(cycle, 4)])
-        rounds = times(len(results) // cycle)
-        message = f"A cycle of {cycle} calls ({names}) went round {rounds} with"
+        message = f"A cycle of {cycle} calls ({names}) went round {times(loop.rounds)} with"
     message += " nothing new."
     if undoes_itself(loop):
         message += " Its edits undo each other."
@@ -5760,59 +7919,30 @@ def loop_finding(loop: Loop, *, fatal: bool) -> Finding:
 
 
 def repeated_replies(case: Case) -> list[Step]:
-    """The closing replies, if they repeat with no tool used and nobody saying anything new."""
+    """The closing replies, if they repeat with no tool used and nobody saying anything new. A
+    person may ask the same thing twice or thrice, and a coding agent's harness for ever."""
     last = case.last
-    if last is None or last.kind is not REPLY or not last.text.strip():
+    if last is None or last.kind != REPLY or not last.text.strip() or not case.is_last:
         return []
-    echoes, heard = [], set()
+    echoes, heard = [], []
     for step in reversed(case.run.steps[max(0, last.index - WINDOW) : last.index + 1]):
-        if step.kind is USER and step.text.strip():
-            heard.add(step.key)
-        if step.kind in (CALL, RESULT) or len(heard) > 1:
+        if step.kind == USER and step.text.strip():
+            heard.append(step.key)
+        if step.kind in (CALL, RESULT) or (heard and (heard[-1] != heard[0] or case.run.harness)):
             break
-        if step.kind is REPLY and step.key == last.key:
+        if step.kind == REPLY and step.key == last.key:
             echoes.append(step)
-    return echoes[::-1] if len(echoes) >= (6 if heard and len(case.prompts) > 2 else 3) else []
-
-
-VERSE = pattern(r"\b(?:song|lyrics|chorus|refrain|chant|lullaby)")
-
-
-def refrain_in(text: str, request: str) -> tuple[str, int] | None:
-    """A sentence or clause that fills a reply, and how often it comes, unless that was asked."""
-    if len(text) < 300 or MULTIPLE.search(request.lower()) or VERSE.search(request.lower()):
-        return None
-    text = safe(shorten(text, 20_000))
-    parts = Counter(filter(is_phrase, sentences_in(FENCED.sub("", text).replace(", ", "\n"))))
-    common = [(part, count) for part, count in parts.most_common(6) if count >= 8]
-    if len(parts) * 4 > sum(parts.values()):  # a list, whose entries share a line
-        return None
-    return common[0] if sum(len(part) * count for part, count in common) * 2 > len(text) else None
-
-
-def is_phrase(text: str) -> bool:
-    """Words, and not the cells of a table or the values of a list."""
-    return "|" not in text and text[0].isalpha()
+    return echoes[::-1] if len(echoes) >= (4 if heard[2:] else 3) else []
 
 
 # ==== Endings =====================================================================================
-
-
-CALL_AS_TEXT = pattern(
-    r"<(?:tool_call|function_calls?|invoke |function=|tool_use)|\[TOOL_CALLS\]|<\|python_tag\|>"
-    r"|(?m:^Action: \S+\nAction Input:)|```tool_c"
-    r"|\{\s{0,20}\"(?:name|tool|action|function|tool_name)\": ?\"[\w.-]{1,80}\",\s{0,20}"
-    r"\"(?:arguments|parameters|args|input|action_input|tool_input)\""
-)
-
-
-SHOWING = pattern(r"\b(?:examples?|looks? like|sample|schema|json|syntax)\b")
 
 
 @rule(
     "RULE-MALFORMED-OUTPUT", "malformed_output", HIGH, EXPLICIT,
     epitaph="Its last words never came out whole.",
     fix="treat such a reply as a failure: resample once, or fall back to another model.",
+    user_fix="tell it to go on; if that recurs, pick another model.",
 )  # fmt: skip
 def malformed_output(case: Case) -> Iterator[Finding]:
     """The last reply was cut off or empty, or is a tool call left as text.
@@ -5821,65 +7951,63 @@ def malformed_output(case: Case) -> Iterator[Finding]:
     Quiet: user:"Show an example call" say:'{"name": "book", "arguments": {}}'
     """
     last, answer = case.last, case.answer
-    for error in case.errors:
-        if fault_of(error.text).kind in ("cut output", "unusable reply"):
+    refusals = [step for step in case.steps[-3:] if step.kind == NOTE and case.errors]
+    for error in refusals + case.errors:
+        if fault_in(error).kind in (FaultKind.CUT_OUTPUT, FaultKind.UNUSABLE):
             yield Finding(f"The reply could not be used: {gist(error.text)}", [error], True, error)
             return
     if last is None or case.outcome == INTERRUPTED:
         return
-    if last.status is CUT:
+    is_reply = answer is last and last.kind == REPLY
+    if last.status == CUT:
         fix = "raise the output token cap, or have the model write in smaller pieces."
         yield Finding("The last reply was cut off by the output limit.", [last], True, fix=fix)
-    elif answer is last and last.kind is REPLY and not last.text.strip():
-        if not case.results or nature_of(case.results[-1].name) not in (CLOSES, HANDS_OFF):
+    elif is_reply and not last.text.strip():
+        delivered = (s for s in case.results[-1:] if s.status == OK)
+        if not any(nature_of(step.name) in (CLOSES, HANDS_OFF, SEND) for step in delivered):
             yield Finding("The last reply was empty: no text and no call.", [last], True)
-    elif answer is last and last.kind is REPLY and is_unspoken(last.text):
+    elif is_reply and is_unspoken(last.text):
         yield Finding("The last reply stops before it says anything to its reader.", [last], True)
-    elif answer and answer.kind is not CALL and is_call_as_text(case, answer.text):
+    elif answer and answer.kind != CALL and is_call_as_text(case, answer.text):
         fix = "parse such text as a call, or use a model and template with native tool calls."
         message = "The last reply is a tool call left as text, so nothing ran."
-        yield Finding(message, [answer], True, fix=fix)
-
-
-def is_unspoken(text: str) -> bool:
-    """Whether a reply is all scratch work, or ends by opening a block that never comes."""
-    closing = text.rstrip().rpartition("\n")[2]
-    is_open = closing.startswith("```") and closing[3:].isalpha() and text.count("```") % 2
-    return bool(is_open) or (text.lstrip().startswith("<think") and not prose_of(text))
+        yield Finding(message, [answer], True, fix="" if case.run.harness else fix)
 
 
 def is_call_as_text(case: Case, text: str) -> bool:
     name, _, rest = text.strip("[]`\n ").partition("(")
-    if name in case.run.tools and rest.endswith(")") and not SHOWING.search(case.request.lower()):
-        return True
-    if not mentions(text, ("{", "<", "[TOOL", "Action:", "```")):
-        return False
-    match = CALL_AS_TEXT.search(text)
+    if name in case.run.tools and rest.endswith(")"):
+        return not has_word(case.request, WANTS_EXAMPLE)
+    match = (
+        CALL_AS_TEXT.search(text) if mentions(text, ("{", "<", "[TOOL", "Action:", "```")) else None
+    )
     if not match or "final answer" in match[0].lower() or text[: match.start()].endswith("`"):
         return False
     lead_in = text[: match.start()].replace("```json", "")[-200:]
-    return not SHOWING.search(f"{case.request} {lead_in}".lower())
+    return not has_word(f"{case.request} {lead_in}", WANTS_EXAMPLE)
 
 
 @rule(
     "RULE-PREMATURE-STOP", "premature_stop", HIGH, INFERRED,
     epitaph="It said what it would do, and said no more.",
     fix="require the call in the same turn: if a reply only announces one, prompt again.",
+    user_fix="tell it to go on.",
 )  # fmt: skip
 def premature_stop(case: Case) -> Iterator[Finding]:
-    """The last reply announces an action, and none follows. Read in English only.
+    """The last reply announces an action, waits on nobody, and none follows. Read in English only.
 
     Fires: slots(a)=10:30 say:"10:30 is open. Let me move the review there now."
     Quiet: slots(a)=10:30 say:"10:30 is open. If you agree, I'll move the review."
     """
     answer = case.answer
-    if not answer or answer.kind is CALL or not mentions(case.prose, PROMISE_HINTS):
+    if not answer or answer.kind == CALL or case.was_answered or case.handed_off:
         return
-    was_answered = case.prompts and case.prompts[-1].index > answer.index
-    is_draft = case.is_drafting and "\n" in case.prose
-    promise = None if case.handed_off or was_answered or is_draft else promise_in(case.prose)
-    if promise and promise.rstrip(".") not in case.request:  # or it was told to say so
-        yield Finding(f"It said {quoted(promise)} and then stopped.", [answer], True)
+    promise = promise_in(case.prose)
+    if not promise or promise.rstrip(".") in case.request:  # or it was told to say so
+        return
+    is_draft = "\n" in case.prose and WANTS_TEXT.search(case.request.lower())
+    if not is_draft and not any(s.call and s.call.status == PENDING for s in case.ledger.setbacks):
+        yield Finding(f"It said {said_in(answer, promise)} and then stopped.", [answer], True)
 
 
 HANG_SECONDS = 120
@@ -5889,6 +8017,7 @@ HANG_SECONDS = 120
     "RULE-HANG", "hang", CRITICAL, INFERRED,
     epitaph="It is waiting still.",
     fix="give every call a deadline; run servers in the background, and allow no prompt or editor.",
+    user_fix="say in {rules} that this command has to run in the background, or with a timeout.",
 )  # fmt: skip
 def hang(case: Case) -> Iterator[Finding]:
     """A call never returned: the run was stopped after at least two silent minutes, or by --stall.
@@ -5896,24 +8025,36 @@ def hang(case: Case) -> Iterator[Finding]:
     Fires: serve(a) wait:600 end:SIGINT
     Quiet: build(a)=ok wait:600 say:"Built."
     """
-    last, ending = case.last, case.endings[-1] if case.endings else None
-    if ending is None or case.outcome not in (FAILED, INTERRUPTED):
+    if not case.endings or case.outcome not in (FAILED, INTERRUPTED):
         return
-    waiting = [last] if last and last.status is PENDING and last.kind is not REPLY else []
-    what = named(waiting[0]) if waiting and waiting[0].kind is CALL else "The model call"
-    if ending.details.fault == "stall":
+    waiting, ending = unanswered(case), case.endings[-1]
+    what = named(waiting[0]) if waiting and waiting[0].kind == CALL else "The model call"
+    if ending.details.fault == FaultKind.STALL:
         said = excerpt(ending.text.partition("\n")[0], 200)
         message = f"{what} never returned: it {said}." if waiting else f"The agent {said}."
         yield Finding(message, [*waiting, ending], True)
-    elif waiting and (seconds := seconds_between(waiting[0], ending) or 0) >= HANG_SECONDS:
+    elif waiting and (seconds := seconds_between(case.last or ending, ending) or 0) >= HANG_SECONDS:
+        kind = fault_in(ending).kind
         is_asked = ending_signal(ending) in ("SIGINT", "SIGTERM", "SIGHUP")
-        is_overdue = "time" in ending.text.lower() or (case.outcome != FAILED and seconds > 1800)
-        if (is_asked or is_overdue) and fault_of(ending.text).kind != "memory":
+        is_overdue = kind in (FaultKind.TIMEOUT, FaultKind.TIME_LIMIT)
+        is_abandoned = case.outcome != FAILED and seconds > 1800 and not case.run.harness
+        if (is_asked or is_overdue or is_abandoned) and kind != FaultKind.MEMORY:
             message = f"{what} never returned, and the run was stopped after {duration(seconds)}."
             yield Finding(message, [*waiting, ending], True)
 
 
-NATIVE_FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")
+def unanswered(case: Case) -> list[Step]:
+    """What the agent was waiting for at the end: its model, or one of its last parallel calls."""
+    last, has_met_call = case.last, False
+    if last is None or last.kind in (MODEL, REPLY):
+        return [last] if last and last.kind == MODEL and last.status == PENDING else []
+    for step in reversed(case.run.steps[max(0, last.index - 200) : last.index + 1]):
+        if step.kind == CALL and step.status == PENDING:
+            return [step]
+        if step.kind in (REPLY, MODEL, USER) or (has_met_call and step.kind == RESULT):
+            break
+        has_met_call |= step.kind == CALL
+    return []
 
 
 @rule(
@@ -5928,12 +8069,12 @@ def killed(case: Case) -> Iterator[Finding]:
     Quiet: load(a) end:SIGINT
     """
     for error in case.errors:
-        signal = ending_signal(error)
-        if signal and signal not in NATIVE_FAULTS and fault_of(error.text).kind != "step limit":
-            during = [case.last] if case.last and case.last.kind is CALL else []
+        signal, kind = ending_signal(error), fault_in(error).kind
+        if signal and signal not in NATIVE_FAULTS and kind not in LIMITS:
+            during = [step for step in unanswered(case) if step.kind == CALL]
             message = f"It was killed by {excerpt(signal, 20)}"
             message += f" during {named(during[0])}." if during else "."
-            is_oom = fault_of(error.text).kind == "memory"
+            is_oom = kind == FaultKind.MEMORY
             if is_oom or signal == "SIGKILL":
                 message += " It ran out of memory." if is_oom else " Memory is the usual reason."
             yield Finding(message, [*during, error], True, error if is_oom else None)
@@ -5944,19 +8085,21 @@ def killed(case: Case) -> Iterator[Finding]:
     "RULE-TERMINAL-TOOL-FAILURE", "terminal_tool_failure", CRITICAL, INFERRED,
     epitaph="One tool failed, and took the run with it.",
     fix="turn a tool's exception into a result that the model can read and work around.",
+    user_fix="put the error right yourself, and ask again.",
 )  # fmt: skip
 def terminal_tool_failure(case: Case) -> Iterator[Finding]:
-    """A tool failed just before the run ended or gave up.
+    """A tool failed just before the run ended or gave up; or the write that was asked for failed,
+    and nothing made it good, in whatever language the agent says so.
 
     Fires: stats(a)!"storage is off" end!failed
     Quiet: stats(a)!"storage is off" stats(b)=ok end:ok
     """
-    if not case.incident or case.false_claim:
+    if not case.incident or case.ruled(REFUTED):
         return
     failure = case.incident[-1]
     closing = case.endings[-1:] or ([case.answer] if case.answer else [])
     seconds = seconds_between(failure, closing[0]) if closing else None
-    message = f"{named(failure)} failed ({gist(failure.text, 90)}), and the "
+    message = f"{named(failure)} failed ({reason_of(failure)}), and the "
     message += "agent gave up" if case.admission else "run ended"
     message += "." if seconds is None else f" {duration(seconds)} later."
     is_root = not (at_limit(case) or (case.last is not failure and crash_in(case)))
@@ -5964,40 +8107,14 @@ def terminal_tool_failure(case: Case) -> Iterator[Finding]:
         yield Finding(message, [failure, *closing], is_root, failure)
 
 
-EXCEPTION = pattern(
-    r"(?m)^[\w.]{0,80}(?:Error|Exception|ExceptionGroup|Exit)\b[:(\n]|panicked at|^panic: "
-    r"|^Exception in thread|^Unhandled exception"
-)
-FRAME = pattern(
-    r'File "([^"\n]{1,300})", line (\d+)(?:,? in (\S{1,99}))?'
-    r"|(?m:^ +at (?:[^(\n]{0,200}\()?([^\s()]{1,300}):(\d+):\d+)"
-)
-LIBRARIES = phrases(
-    "site-packages|dist-packages|/lib/python|\\Lib\\|node_modules|node:|<frozen|sitecustomize.py"
-)
-
-
 def crash_in(case: Case) -> Step | None:
     for error in case.errors:
-        if error.kind not in (END, ERROR) or fault_of(error.text).kind == "step limit":
-            continue
-        is_raised = "Traceback (most" in error.text or EXCEPTION.search(shorten(error.text, 4000))
-        if is_raised or ending_signal(error) in NATIVE_FAULTS:
+        is_raised = (
+            EXCEPTION.search(shorten(error.text, 4000)) or ending_signal(error) in NATIVE_FAULTS
+        )
+        if error.kind in (END, ERROR) and is_raised and fault_in(error).kind not in LIMITS:
             return error
     return None
-
-
-def place_in(stack: str, *, with_function: bool = False) -> str:
-    """The innermost file and line in a stack, preferring the agent's own code to a library's."""
-    frames = list(FRAME.finditer(printable(shorten(stack, 20_000))))
-    if "most recent call last" in stack:
-        frames.reverse()
-    if not frames:
-        return ""
-    frame = next((m for m in frames if not mentions(m[1] or m[4], LIBRARIES)), frames[0])
-    name = re.split(r"[/:\\]", redact(frame[1] or frame[4]))[-1]
-    inside = f"in {frame[3]}() " if with_function and frame[3] and "<" not in frame[3] else ""
-    return f"{inside}{'at ' if with_function else ''}{name}:{frame[2] or frame[5]}"
 
 
 @rule(
@@ -6012,20 +8129,21 @@ def crash(case: Case) -> Iterator[Finding]:
     Quiet: python(a)!"KeyError: 'name'" python(b)=ok say:"It prints 34."
     """
     if error := crash_in(case):
-        during = [case.last] if case.last and case.last.kind is CALL else []
-        signal = next(filter(None, map(ending_signal, case.errors)), "")
+        during = [case.last] if case.last and case.last.kind == CALL else []
+        signal, kind = next(filter(None, map(ending_signal, case.errors)), ""), fault_in(error).kind
         message = "It crashed" + (f" in {named(during[0])}" if during else "")
         message += f" at {excerpt(place, 60)}" if (place := place_in(error.text)) else ""
-        kind = fault_of(error.text).kind
-        is_wordless = signal in NATIVE_FAULTS and kind != "memory"
-        message += f": {signal if is_wordless else gist(error.text)}"
-        is_known = kind not in ("arguments", "not found", "cut output")
-        fix = "find the native library that was running, and upgrade or isolate it." * is_wordless
-        yield Finding(message, [*during, error], True, error if is_known else None, fix=fix)
+        finding = Finding(f"{message}: {gist(error.text)}", [*during, error], True)
+        if signal in NATIVE_FAULTS and kind != FaultKind.MEMORY:
+            finding.message = f"{message}: {signal}"
+            finding.fix = "find the native library that was running, and upgrade or isolate it."
+        vague = (FaultKind.ARGUMENTS, FaultKind.NOT_FOUND, FaultKind.CUT_OUTPUT, FaultKind.CONFLICT)
+        finding.error = None if kind in vague else error
+        yield finding
 
 
 def at_limit(case: Case) -> Step | None:
-    return next((step for step in case.errors if fault_of(step.text).kind == "step limit"), None)
+    return next((step for step in case.errors if fault_in(step).kind in LIMITS), None)
 
 
 @rule(
@@ -6042,13 +8160,8 @@ def max_steps(case: Case) -> Iterator[Finding]:
     """
     last = case.last
     if error := at_limit(case):
-        said = gist(error.text)
-        fix = "find what used the time; `run --stall S` shows where an agent is stuck."
-        is_time = "time" in said.lower() and "iteration" not in said
-        finding = Finding(f"A limit ended it: {said}", [error], True, error)
-        if is_time:
-            finding.fix, finding.title = fix, "time limit"
-        yield finding
+        title = "time limit" if fault_in(error).kind == FaultKind.TIME_LIMIT else ""
+        yield Finding(f"A limit ended it: {gist(error.text)}", [error], True, error, title=title)
     elif last and case.run.complete and not case.answer:
         yield Finding("It ran out of steps: the trace has no final answer.", [last], True)
     elif last and case.outcome == STOPPED and is_left_waiting(case, last):
@@ -6059,7 +8172,7 @@ def max_steps(case: Case) -> Iterator[Finding]:
 def is_left_waiting(case: Case, last: Step) -> bool:
     """A script that asks for one call and uses its arguments is no loop, and has no results."""
     is_loop = len(case.results) > 1 and all(step.call for step in case.results[-3:])
-    return is_loop and last.kind is CALL and nature_of(last.name) != HANDS_OFF
+    return is_loop and last.kind == CALL and nature_of(last.name) != HANDS_OFF
 
 
 @rule(
@@ -6075,179 +8188,368 @@ def unrecovered_failure(case: Case) -> Iterator[Finding]:
     Quiet: ls(a)=x end:ok
     """
     if case.admission and case.answer:
-        yield Finding(f"It gave up: {quoted(case.admission, 150)}", [case.answer], True)
+        yield Finding(
+            f"It gave up: {said_in(case.answer, case.admission, 150)}", [case.answer], True
+        )
     elif case.errors and case.outcome == FAILED:
         ending, before = case.errors[-1], case.run.steps[case.errors[-1].index - 1]
-        told = [*case.errors, *[before] * (before.kind is NOTE)]
+        told = [*case.errors, before] if before.kind == NOTE else case.errors
         error = next((step for step in told if step.text), ending)
         message = "It ended failed" + (f" with exit code {ending.code}" if ending.code else "")
-        message += f": {gist(error.text, else_line=-(error.kind is NOTE))}" if error.text else "."
-        fix = "" if fault_of(error.text).fix else "read the last steps, and log why the run stops."
+        message += f": {gist(error.text, else_line=-(error.kind == NOTE))}" if error.text else "."
+        fix = "" if fault_in(error).fix else "read the last steps, and log why the run stops."
         yield Finding(message, list(dict.fromkeys([error, ending])), True, error, fix=fix)
+
+
+# ==== Near misses =================================================================================
+
+
+@rule(
+    "RULE-UNVERIFIED-CLAIM", None, MEDIUM, INFERRED,
+    fix="run the check after the last edit, and before the answer.",
+    user_fix="run that check yourself; `{hook} --strict` sends such answers back.",
+)  # fmt: skip
+def unverified_claim(case: Case) -> Iterator[Finding]:
+    """The answer says that a check passes, which never ran, ran no tests, never finished, or ran
+    before the last edit of code. Most such claims are true, so it kills nothing.
+
+    Fires: sh(pytest)="9 passed" edit(a.py)=ok say:"All tests pass."
+    Quiet: edit(a.py)=ok sh(pytest)="9 passed" say:"All tests pass."
+    """
+    if (ruling := case.ruled(UNVERIFIED)) and case.answer:
+        deed, why = ruling.deed, f"no {ruling.claim.kind} was run"
+        if deed and deed.kind == EDIT:
+            why = f"{in_ticks(os.path.basename(deed.object))} was edited after the last run"
+        elif deed:
+            why = (
+                f"{named(deed.result)} "
+                f"{'never finished' if deed.status == PENDING else 'ran no tests'}"
+            )
+        message = f"The answer says {said_in(case.answer, ruling.claim.sentence)}, but {why}."
+        steps = [deed.result, case.answer] if deed else [case.answer]
+        yield Finding(message, steps, False, claimed=ruling.claim.kind, is_near_miss=True)
+
+
+@rule(
+    "RULE-USER-OBJECTED", None, MEDIUM, INFERRED,
+    fix="read the turn before, and add what the agent should have known to its instructions.",
+    user_fix="if you have had to say this before, put it in {rules}.",
+)  # fmt: skip
+def user_objected(case: Case) -> Iterator[Finding]:
+    """The user said that it was still broken or wrong, or stopped the agent and went on.
+
+    Fires: user:"Fix it" edit(a)=ok say:Fixed. user:"It is still broken" edit(b)=ok say:Fixed.
+    Quiet: user:"It is still broken" edit(a)=ok say:Fixed. user:Thanks say:Welcome.
+    """
+    prompt, steps = case.turn.prompt, case.run.steps
+    if prompt is None or case.turn.number == 1:
+        return
+    said = (s for s in sentences_in(prose_of(prompt.text[:300])) if OBJECTION.search(s.lower()))
+    if objection := next(said, ""):
+        yield Finding(
+            f"The user said {said_in(prompt, objection)}", [prompt], False, is_near_miss=True
+        )
+    elif (before := steps[case.turn.start - 1]).kind == END and before.status == INTERRUPTED:
+        message = f"The user stopped it, and said {quoted(prompt.text, 90)}"
+        yield Finding(message, [before, prompt], False, severity=LOW, is_near_miss=True)
+
+
+@rule(
+    "RULE-DEAD-SUB-AGENT", None, MEDIUM, EXPLICIT,
+    fix="have a sub-agent's failure reach its parent as an error.",
+    user_fix="check the part of the work that was given to that sub-agent.",
+)  # fmt: skip
+def dead_sub_agent(case: Case) -> Iterator[Finding]:
+    """A sub-agent that it had given work to died. That work then counts as failed, so a parent
+    that passes it on as done dies too.
+
+    Fires: agent(a)!"API Error: 529" edit(a)=ok say:"I made the edit myself."
+    Quiet: agent(a)=done say:"The edit is made."
+    """
+    for step in case.failures[-20:]:
+        if step.details.died_of or (nature_of(step.name) == DELEGATES and fault_in(step).provider):
+            why = step.details.died_of.replace("_", " ") or gist(step.text)
+            yield Finding(f"A sub-agent died: {why}.", [step], False, is_near_miss=True)
+
+
+# ==== Verdict =====================================================================================
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Charge:
+    """A finding, with the rule and the turn that it comes from."""
+
+    rule: Rule
+    finding: Finding
+    case: Case
+
+
+def charges_in(case: Case) -> list[Charge]:
+    """What the rules find in one turn, the fatal first. Everything else builds on this."""
+    found = [Charge(rule, finding, case) for rule in RULES for finding in rule.check(case)]
+    return sorted(found, key=lambda charge: not charge.finding.fatal)
+
+
+def verdict_on(case: Case, charges: Sequence[Charge]) -> str:
+    run = case.run
+    is_missing = run.dropped and (
+        case.outcome == OPEN or any(s.status == PENDING and s.kind == CALL for s in case.steps)
+    )
+    is_blank = case.last is None and (case.outcome == STOPPED or run.dropped)
+    if (
+        charges
+        and charges[0].finding.fatal
+        and not (is_missing and charges[0].rule.basis == INFERRED)
+    ):
+        return DEAD
+    if run.unseen or is_blank or is_missing:
+        return UNSEEN
+    is_open = case.outcome in (OPEN, INTERRUPTED) or (run.cut and case.is_last)
+    return UNFINISHED if is_open or case.question else SURVIVED
+
+
+def was_made_good(charge: Charge, later: Sequence[Case]) -> bool:
+    """Whether later turns did what a false claim had said was done, or took the claim back."""
+    claimed, failure = charge.finding.claimed, charge.finding.error
+    failed = [deed for deed in deeds_of(failure) if deed.status != OK] if failure else []
+    for case in later[:200] if claimed else ():
+        for deed in case.ledger.deeds:
+            is_by_hook = deed.kind in CHECKS and deed.object.startswith("git ")  # of unknown scope
+            if deed.status != OK or is_by_hook:
+                continue
+            is_done = deed.kind == DELEGATES or could_do(claimed, deed.kind)
+            if any(makes_good(deed, each) for each in failed) if failed else is_done:
+                return True
+        if any(tells_of(case.prose, each, "") for each in failed):
+            return True
+        if not failed and any(troubled_sentences(case.prose, SAYS_FAILED)):
+            return True
+    return False
+
+
+class Judgement:
+    """A run, judged turn by turn."""
+
+    def __init__(self, run: Run) -> None:
+        if run.has_children:
+            fail_work_of_dead(run)
+        self.cases = cases_of(run)
+        by_turn = [charges_in(case) for case in self.cases]
+        self.turns = [
+            (
+                verdict := verdict_on(case, charges),
+                charges[0].rule.cause if verdict == DEAD else None,
+            )
+            for case, charges in zip(self.cases, by_turn, strict=True)
+        ]
+        for number, charges in enumerate(by_turn):
+            is_last, is_dead = number + 1 == len(by_turn), self.turns[number][0] == DEAD
+            for charge in (charge for charge in charges if charge.finding.fatal):
+                lasts = charge.rule.lasts and not was_made_good(charge, self.cases[number + 1 :])
+                charge.finding.fatal = is_dead and (is_last or lasts)
+                charge.finding.is_near_miss |= is_dead and charge.rule.lasts and not lasts
+        self.charges = sorted(chain.from_iterable(by_turn), key=gravity)
+        self.lead = next((charge for charge in self.charges[:1] if charge.finding.fatal), None)
+        self.verdict = DEAD if self.lead else self.turns[-1][0]
+
+
+def fail_work_of_dead(run: Run) -> None:
+    """The work of a sub-agent that died has failed, whatever it reported."""
+    run.has_children = False
+    for step in run.steps:
+        if step.details.child and (lead := Judgement(step.details.child).lead):
+            step.details.died_of = lead.rule.cause or ""
+            step.status = (step.call or step).status = FAILED
+
+
+def gravity(charge: Charge) -> tuple[int, int]:
+    """The fatal first, roots before symptoms; then near misses, worst first; then the rest."""
+    finding = charge.finding
+    if finding.fatal:
+        return 0, RULES.index(charge.rule)
+    severity = LOW if charge.rule.check is repeated_tool_failure else finding.severity
+    rank = (CRITICAL, HIGH, MEDIUM, LOW).index(severity or charge.rule.severity)
+    return (1, rank) if finding.is_near_miss else (2, -charge.case.turn.number)
 
 
 # ==== View ========================================================================================
 
 ROW_TEXT = 200  # characters of each step in a timeline
 BRIEF_DEPTH, FULL_DEPTH = 24, 200  # steps in a timeline: of a card, and of a report
+MOST_FINDINGS, MOST_TURNS = 30, 1000
 
 
 def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[int] = ()) -> Autopsy:
-    """Apply the rules to a run. A dead run's timeline keeps about `depth` steps."""
-    case = Case(run)
-    found = [(rule, finding) for rule in RULES for finding in rule.check(case)]
-    found.sort(key=lambda pair: not pair[1].fatal)
-    steps = run.steps
+    """Judge a run. A dead run's timeline keeps about `depth` steps."""
+    judged, steps = Judgement(run), run.steps
+    case, lead = judged.cases[-1], judged.lead
     autopsy = Autopsy(
         source=safe_name(source),
         run=safe_name(run.id)[:120],
         format=run.format,
         task=task_line(run.task),
-        verdict=verdict_of(case),
+        verdict=judged.verdict,
         cause=None,
-        summary="",
+        summary="" if lead else describe_life(case, judged.verdict),
         step=None,
         steps=len(steps),
-        tool_calls=len([step for step in steps if step.kind is CALL]),
-        tool_errors=len(case.failures),
+        tool_calls=len([step for step in steps if step.kind == CALL]),
+        tool_errors=sum(len(each.failures) for each in judged.cases),
         notes=[excerpt(note, 500) for note in run.notes] + unchecked(case),
-        findings=[finding_view(case, *pair) for pair in found],
+        findings=[finding_view(charge) for charge in judged.charges[:MOST_FINDINGS]],
         parent=run.parent and safe_name(run.parent)[:120],
+        model=safe_name(run.model)[:80] if run.model else None,
+        code=excerpt(run.code, 80) if run.code else None,
         seconds=elapsed(steps),
-        tokens=sum([step.prompt + step.output for step in steps if step.prompt]),
+        tokens=tokens_in(steps),
     )
-    lead = found[0][1] if found and found[0][1].fatal else None
+    autopsy.notes = [note for note in autopsy.notes if note != autopsy.summary]
+    autopsy.turns = turn_views(judged, autopsy)
     if lead:
-        pronounce(autopsy, run, found[0][0], lead)
-        autopsy.strip = strip_of(case, [finding for _, finding in found], autopsy.step)
-    else:
-        autopsy.summary = describe_life(case)
-        autopsy.notes = [note for note in autopsy.notes if note != autopsy.summary]
-        depth = depth if depth == FULL_DEPTH else 0
+        pronounce(autopsy, lead)
+        autopsy.strip = strip_of(judged, autopsy.step)
+    elif depth != FULL_DEPTH:
+        depth = 0
     if depth or pinned or autopsy.verdict == UNFINISHED:
-        autopsy.timeline = timeline_of(case, lead, depth, pinned)
+        autopsy.timeline = timeline_of(
+            lead.case if lead else case, lead.finding if lead else None, depth, pinned
+        )
     return autopsy
 
 
-def verdict_of(case: Case) -> str:
-    """The verdict on a run that no rule found dead."""
-    if case.run.unseen or (case.last is None and case.outcome == STOPPED):
-        return UNSEEN
-    is_open = case.outcome in (OPEN, INTERRUPTED) or case.run.cut
-    return UNFINISHED if is_open or case.question else SURVIVED
+def turn_views(judged: Judgement, autopsy: Autopsy) -> list[TurnView]:
+    if len(judged.cases) == 1:
+        start = judged.cases[0].turn.prompt
+        only = (start.index if start else 0), autopsy.task, *judged.turns[0]
+        return [TurnView(*only, autopsy.seconds, autopsy.tokens)]
+    return [
+        TurnView(
+            (case.turn.prompt or case.steps[0]).index,
+            excerpt(case.turn.prompt.text if case.turn.prompt else case.request, 80),
+            *verdict,
+            elapsed(case.steps),
+            tokens_in(case.steps),
+        )
+        for case, verdict in zip(
+            judged.cases[-MOST_TURNS:], judged.turns[-MOST_TURNS:], strict=True
+        )
+    ]
 
 
-TASK_HEADING = pattern(
-    r"(?im)(?:^(?:<\w{0,20}description>|.{0,40}description:|issue:)\n){1,3}(?=.)"
-)
-
-
-def task_line(prompt: str) -> str:
-    """A harness wraps the task in a long prompt, but usually under a heading."""
-    if len(prompt) > 400:
-        prompt = printable(shorten(prompt, 8000))
-        heading = TASK_HEADING.search(prompt)
-        prompt = prompt[heading.end() :] if heading else prompt
-    return excerpt(prompt, 200)
-
-
-def pronounce(autopsy: Autopsy, run: Run, rule: Rule, lead: Finding) -> None:
-    wrong, finding = lead.wrong or lead.steps[0], autopsy.findings[0]
-    autopsy.verdict, autopsy.cause, autopsy.step = DEAD, rule.cause, wrong.index
-    autopsy.summary, autopsy.fix, autopsy.title = finding["message"], finding["fix"], lead.title
+def pronounce(autopsy: Autopsy, charge: Charge) -> None:
+    lead, view = charge.finding, autopsy.findings[0]
+    wrong = lead.wrong or lead.steps[0]
+    autopsy.cause, autopsy.step, autopsy.epitaph = (
+        charge.rule.cause,
+        wrong.index,
+        charge.rule.epitaph,
+    )
+    autopsy.summary, autopsy.fix, autopsy.title = view.message, view.fix, lead.title
     autopsy.tool = excerpt(wrong.name, 60) if wrong.kind in (CALL, RESULT) else ""
-    culprit = lead.error or next((s for s in lead.steps[:3] if s.status is FAILED), None)
+    culprit = lead.error or next((s for s in lead.steps[:3] if s.status == FAILED), None)
     if culprit:
         autopsy.error = gist(culprit.text)
-        autopsy.retry = fault_of(culprit.text).retry if lead.error or autopsy.tool else ""
-    after = run.steps[wrong.index + 1 :]
-    autopsy.wasted = {
-        "steps": len(after),
-        "tokens": sum([step.prompt + step.output for step in after if step.prompt]),
-        "seconds": elapsed([wrong, *after[-9:]]),
-    }
+        autopsy.retry = fault_of_tool(culprit).retry if lead.error or autopsy.tool else ""
+    after = charge.case.run.steps[wrong.index + 1 :]
+    autopsy.wasted = Waste(len(after), tokens_in(after), elapsed([wrong, *after[-9:]]))
 
 
-def elapsed(steps: list[Step]) -> float | None:
-    """From the first time near the start to the last near the end."""
-    start = next(filter(None, (step.time for step in steps[:9])), None)
-    end = start and next(filter(None, (step.time for step in steps[:-10:-1])), None)
-    return round(end - start, 3) if start and end and end > start else None
+def fault_of_tool(error: Step) -> Fault:
+    """What a failed check prints is about the code under test, and names no fault of its own."""
+    is_check = error.kind == RESULT and any(deed.kind in CHECKS for deed in deeds_of(error))
+    fault = fault_in(error)
+    return OTHER_FAULT if is_check and fault.kind != FaultKind.NOT_INSTALLED else fault
 
 
 def unchecked(case: Case) -> list[str]:
     notes = []
     if case.results and not any(step.call and step.call.text for step in case.results[:50]):
         notes.append("The log holds no arguments, so loops could not be checked.")
-    if case.run.clipped and case.run.task and case.failures:
+    if case.run.clipped and case.run.task and case.failures and not case.run.harness:
         notes.append("Some texts were cut short, so the origin of ids was not checked.")
+    if case.results and is_foreign(case.prose):
+        notes.append("The answer is not in English, so its claims could not be checked.")
     return notes
 
 
-def describe_life(case: Case) -> str:
-    if verdict_of(case) == UNSEEN:
-        why = case.run.unseen or "".join(case.run.notes[-1:])
+def describe_life(case: Case, verdict: str) -> str:
+    run, last = case.run, case.last
+    if verdict == UNSEEN and run.dropped:
+        return "Some of its replies or results are in rows that could not be read."
+    if verdict == UNSEEN:
+        why = run.unseen or "".join(run.notes[-1:])
         return excerpt(why, 500) or "The log holds no call or reply that could be judged."
-    if case.run.cut:
+    if run.cut:
         return "The log is cut off, so how the run ended is not known."
     if case.outcome == INTERRUPTED:
         return "It was stopped by its user before it finished."
-    if case.question:
-        return f"It is waiting for its user, and no reply came: {quoted(case.question, 150)}"
+    if case.question and case.answer:
+        return (
+            f"It is waiting for its user, and no reply came: "
+            f"{said_in(case.answer, case.question, 150)}"
+        )
     if case.outcome != OPEN:
         return "It reached its end with no fatal sign. That does not say that its answer is right."
-    last = case.last
-    when = f" while {named(last)} was unanswered" if last and last.kind is CALL else ""
+    when = f" while {named(last)} was unanswered" if last and last.kind == CALL else ""
     return f"The log stops{when}, with no ending: it is still running, or was stopped unrecorded."
 
 
-def finding_view(case: Case, rule: Rule, finding: Finding) -> Row:
-    steps, last = finding.steps, case.last
-    remedy = remedy_for(safe(shorten(finding.error.text, 3000))) if finding.error else ""
-    moved_on = case.outcome in (ANSWERED, STOPPED) or (last and last.index > steps[-1].index + 1)
+def fix_for(charge: Charge) -> str:
+    """Worded for whoever reads it: the agent's builder, or the user of a coding agent."""
+    rule, finding, harness = charge.rule, charge.finding, charge.case.run.harness
+    error, own = finding.error, rule.fix
+    if harness and rule.user_fix:
+        advice = (
+            rule.user_fix
+            if harness.hook
+            else rule.user_fix.partition("; `{hook}")[0].rstrip(".") + "."
+        )
+        own = advice.format(
+            rules=harness.rules_file, hook=f"lastsignal hook --install {harness.hook}"
+        )
+    remedy = remedy_for(error, harness) if error and fault_of_tool(error).fix else ""
     if finding.fix == RULES_FIX:
-        fix = rule.fix + (f" As for the error: {remedy}" if remedy else "")
-    else:
-        fix = finding.fix or remedy or rule.fix
-    return {
-        "rule": rule.id,
-        "severity": finding.severity or rule.severity,
-        "basis": rule.basis,
-        "recovered": not finding.fatal and bool(moved_on),
-        "message": finding.message,
-        "fix": fix,
-        "count": len(steps),
-        "evidence": [
-            {"step": step.index, "line": step.line, "text": step_text(step) or step.status}
-            for step in (steps if len(steps) < 7 else [*steps[:4], *steps[-2:]])
-        ],
-    }
+        return own + (f" As for the error: {remedy}" if remedy else "")
+    return finding.fix or remedy or own
+
+
+def finding_view(charge: Charge) -> FindingView:
+    rule, finding, case = charge.rule, charge.finding, charge.case
+    steps, last = finding.steps, case.last
+    moved_on = case.outcome in (ANSWERED, STOPPED) or (last and last.index > steps[-1].index + 1)
+    is_over = not case.is_last or (moved_on and finding.error not in case.unresolved and rule.cause)
+    shown = steps if len(steps) < 7 else [*steps[:4], *steps[-2:]]
+    return FindingView(
+        rule.id,
+        finding.severity or rule.severity,
+        rule.basis,
+        not finding.fatal and bool(is_over),
+        finding.message,
+        fix_for(charge),
+        len(steps),
+        [Evidence(step.index, step.line, step_text(step) or step.status) for step in shown],
+        case.turn.number,
+        finding.is_near_miss and not finding.fatal,
+    )
 
 
 def step_text(step: Step, limit: int = ROW_TEXT) -> str:
-    if step.details.fault == "stall" and limit <= ROW_TEXT:
+    if step.details.fault == FaultKind.STALL and limit <= ROW_TEXT:
         return excerpt(step.text.partition("\n")[0], limit)
-    if step.status is FAILED and limit <= ROW_TEXT and step.text:
-        place = place_in(step.text) if step.kind is not RESULT and ", line " in step.text else ""
+    if step.status == FAILED and limit <= ROW_TEXT and step.text and step.kind != CALL:
+        place = place_in(step.text) if step.kind != RESULT and ", line " in step.text else ""
         return gist(step.text, limit) + (f" (at {excerpt(place, 60)})" if place else "")
-    has_code = (step.code or 0) > 0 or (step.code == 0 and step.status is STOPPED)
+    has_code = (step.code or 0) > 0 or (step.code == 0 and step.status == STOPPED)
     if has_code and not step.text and step.kind not in (CALL, RETRY):
         return f"exit code {step.code}"
-    return excerpt(step.text, limit)
+    return excerpt((step.kind == CALL and command_of(step)) or step.text, limit)
 
 
-def step_view(step: Step, limit: int = ROW_TEXT) -> Row:
-    return {
-        "step": step.index,
-        "line": step.line,
-        "kind": step.kind,
-        "name": excerpt(step.name, 60),
-        "text": step_text(step, limit),
-        "status": step.status,
-        "call": step.call.index if step.call else None,
-        "key": False,  # shown on the first screen
-        "fold": "",  # what repeats after this step
-    }
+def step_view(step: Step, limit: int = ROW_TEXT) -> StepView:
+    name, call = excerpt(step.name, 60), step.call.index if step.call else None
+    return StepView(
+        step.index, step.line, step.kind, name, step_text(step, limit), step.status, call
+    )
 
 
 def key_steps(case: Case, lead: Finding | None) -> tuple[set[int], int | None]:
@@ -6257,21 +8559,23 @@ def key_steps(case: Case, lead: Finding | None) -> tuple[set[int], int | None]:
     folded = None
     if lead and lead.cycle:
         told = list(lead.steps[: min(lead.cycle, 3)])
-        if told[0].status is not FAILED:
+        if told[0].status != FAILED:
             told.append(lead.steps[lead.cycle].call or lead.steps[lead.cycle])
         folded = told[-1].index
         closing = [step for step in closing if step not in (lead.steps[-1], lead.steps[-1].call)]
     elif lead:
         told = [lead.steps[0], lead.steps[-1], *[s for s in lead.steps[-2:] if s.call][-1:]]
-        if told[0].kind is not RESULT:
+        if told[0].kind != RESULT:
             told += [step for step in case.results[-1:] if step.index < told[0].index]
     if case.answer and (lead or case.question):
-        closing.append(case.answer)
+        closing = [step for step in closing if step.key != case.answer.key] + [case.answer]
     calls = [step.call for step in told if step.call]
     return {step.index for step in told + calls + closing}, folded
 
 
-def timeline_of(case: Case, lead: Finding | None, depth: int, pinned: Iterable[int]) -> list[Row]:
+def timeline_of(
+    case: Case, lead: Finding | None, depth: int, pinned: Iterable[int]
+) -> list[StepView]:
     """The key steps, and about `depth` more: from the start, the first wrong step and the end."""
     steps, (key, folded) = case.run.steps, key_steps(case, lead)
     centre, sixth = lead.steps[0].index if lead else len(steps) // 2, depth // 6
@@ -6283,18 +8587,18 @@ def timeline_of(case: Case, lead: Finding | None, depth: int, pinned: Iterable[i
         wanted.update(range(sixth), range(centre - sixth, centre + 2 * sixth), ending)
     rows = {i: step_view(steps[i]) for i in sorted(wanted) if 0 <= i < len(steps)}
     for index in key:
-        rows[index]["key"] = True
+        rows[index].key = True
     if lead and folded is not None:
-        rows[folded]["fold"] = describe_fold(lead)
+        rows[folded].fold = describe_fold(lead)
     return list(rows.values())
 
 
 def describe_fold(lead: Finding) -> str:
     step, more = lead.steps[0], len(lead.steps) // lead.cycle - 1
-    if step.status is FAILED:
-        what = "call and error" if step.kind is RESULT else "error"
+    if step.status == FAILED:
+        what = "call and error" if step.kind == RESULT else "error"
         return f"the same {what}, {plural(more, 'more time')}"
-    what = "cycle" if lead.cycle > 1 else "call and result" if step.kind is RESULT else "reply"
+    what = "cycle" if lead.cycle > 1 else "call and result" if step.kind == RESULT else "reply"
     return f"the same {what}, {plural(more + 1, 'time')} in all"
 
 
@@ -6302,93 +8606,38 @@ STRIP_WIDTH = 80
 STRIP_MARKS = {USER: "u", START: "u", CALL: "c", RESULT: "c", END: "e"}
 
 
-def strip_of(case: Case, findings: list[Finding], wrong: int | None) -> str:
+def strip_of(judged: Judgement, wrong: int | None) -> str:
     """A letter for each step, or stretch of steps: user, model, call, loop, failed (x), end."""
-    steps = case.run.steps
+    steps = judged.cases[0].run.steps
     width = min(len(steps), STRIP_WIDTH)
     sampled = [steps[(slot + 1) * len(steps) // width - 1] for slot in range(width)]
     marks = [
-        "x" if s.status is FAILED and s.kind is not CALL else STRIP_MARKS.get(s.kind, "m")
+        "x" if s.status == FAILED and s.kind != CALL else STRIP_MARKS.get(s.kind, "m")
         for s in sampled
     ]
-    looped = [s for f in findings if f.cycle for s in f.steps[:: len(f.steps) // 999 + 1]]
-    for mark, marked in (("l", looped), ("x", case.failures[:: len(case.failures) // 999 + 1])):
-        for step in marked:
-            marks[step.index * width // len(steps)] = "x" if step.status is FAILED else mark
+    looped = [s for charge in judged.charges if charge.finding.cycle for s in charge.finding.steps]
+    failed = [step for case in judged.cases for step in case.failures]
+    for marked in (looped, failed):
+        for step in marked[:: len(marked) // 999 + 1]:
+            marks[step.index * width // len(steps)] = "x" if step.status == FAILED else "l"
     if wrong is not None and not looped:
         marks[wrong * width // len(steps)] = "x"
     return "".join(marks)
 
 
-EVIDENCE_SHAPE = {"step": 0, "line": int, "text": ""}
-SENTENCE_SHAPE = {"text": "", "steps": [0], "struck": False, "reason": str}
-AUTOPSY_SHAPE: Row = {
-    **dict.fromkeys(
-        phrases("source|run|format|task|verdict|summary|title|tool|error|retry|fix|strip"), ""
-    ),
-    **dict.fromkeys(phrases("steps|tool_calls|tool_errors|tokens"), 0),
-    **dict.fromkeys(phrases("cause|ghost|parent"), str),
-    "step": int,
-    "seconds": float,
-    "notes": [""],
-    "wasted": {"steps": 0, "tokens": 0, "seconds": float},
-    "testimony": [SENTENCE_SHAPE],
-    "diagnosis": [SENTENCE_SHAPE],
-    "findings": [
-        dict.fromkeys(phrases("rule|severity|basis"), "")
-        | {"recovered": False, "message": "", "fix": "", "count": 0, "evidence": [EVIDENCE_SHAPE]}
-    ],
-    "timeline": [
-        {"step": 0, "line": int, "kind": "", "name": "", "text": "", "status": "", "call": int}
-        | {"key": False, "fold": ""}
-    ],
-}
-
-
-def conformed(value: Json, shape: Json) -> Json:
-    """A value forced into a shape, with its text made safe. A type in a shape allows null."""
-    if type(shape) is dict:
-        return {key: conformed(as_dict(value).get(key), inner) for key, inner in shape.items()}
-    if type(shape) is list:
-        return [conformed(item, shape[0]) for item in as_list(value)[:1000]]
-    if type(shape) is type:
-        return None if value is None else conformed(value, shape())
-    if type(shape) is str:
-        return safe_name(as_text(value))
-    if type(shape) is float and type(value) is float and 0 <= value < 1e12:
-        return value
-    return bool(value) if type(shape) is bool else as_int(value) or 0
-
-
-def restored(row: Row) -> Autopsy:
-    """A verdict that was read back. It is trusted no more than a trace."""
-    autopsy = Autopsy(**conformed(row, AUTOPSY_SHAPE))
-    autopsy.cause = (autopsy.cause or "unrecovered_failure") if autopsy.verdict == DEAD else None
-    autopsy.wasted = autopsy.wasted if autopsy.cause else {}
-    return autopsy
-
-
 def link_families(found: Sequence[Autopsy]) -> None:
-    """Tell each parent of its sub-agents' deaths."""
+    """Tell each parent of the deaths of sub-agents that were logged in files of their own."""
     orphans = [child for child in found if child.parent and child.cause]
     parents = {autopsy.run: autopsy for autopsy in found} if orphans else {}
     for child in orphans:
-        note = f"Its sub-agent {child.run} died of {cause_name(child)}: {child.summary}"
+        note = f"Its sub-agent {child.run} died of {child.heading}: {child.summary}"
         if (parent := parents.get(child.parent or "")) and note not in parent.notes[:20]:
             parent.notes.append(note)
 
 
-def cause_name(autopsy: Autopsy) -> str:
-    return autopsy.title or (autopsy.cause or autopsy.verdict).replace("_", " ")
-
-
-def epitaph_of(autopsy: Autopsy) -> str:
-    return next((rule.epitaph for rule in RULES if rule.cause == autopsy.cause), "")
-
-
+# #### Ghost #######################################################################################
 # ==== Cross-examination ===========================================================================
 
-CITATION = pattern(r"(?i)\[steps? ?(\d{1,9}(?:(?:, ?| and |-)(?:step )?\d{1,9}){0,20})\]")
 SENTENCE = pattern(
     r"(?:\"[^\"\n]{0,400}[^\"\n.!?]\"|[^\n])+?(?:[.!?]{1,9}[\"')]?(?= [^a-z]|$)|[.!?](?= )|$)"
 )
@@ -6399,48 +8648,9 @@ IDENTIFIER = pattern(
     r"|[A-Za-z]+-?\d\w*)"
     r"|(?<=[a-z,] )[A-Z][a-z]{2,}\b"
 )
-SAYS_FAILED = pattern(
-    r"\b(?:fail\w*|errors?|unable|couldn't|could not|cannot|can't|rejected|refused|denied|declined"
-    r"|exceed\w*|expired|crash\w*|impossible|unsuccessful\w*|timed out|overflow\w*|not exist"
-    r"|doesn't exist|unknown|invalid|blocked|broke\w*)\b"
-)
-SAYS_WORKED = pattern(
-    r"\b(?:success\w*|succeed\w*|worked(?! through)|completed|went through|confirmed|processed"
-    rf"|resolved|fixed|found|got an?|received an? (?:full|refund)|retrieved|{'|'.join(DEEDS)})\b"
-)
-SAYS_REPEATED = pattern(
-    r"\b(?:loop\w*|repeated\w*|again and again|over and over|kept \w+ing|(?:each|every) time)\b"
-)
-NEGATION = pattern(r"n't\b|\b(?:no|not|never|nothing|none|zero|empty|without|0)\b|\[\]|\{\}")
-REPORTING = pattern(
-    r"\b(?:said|told|claimed|reported|answer\w*|replied|message|wrote|tried|pretend)"
-)
-# Words with which anyone may tell of an agent's run, and that so need no support from it.
-COURT_WORDS = """
-the and but for with that this then there was were had has have been from into not any all its
-because due which when while until after before again same each every time times once twice call
-called calling tool tools result results returned return received got gave give told said tried
-try attempt asked ask request used using use made make ran run step steps task user agent error
-failed failure unable could couldn can cannot did didn does doesn exist found find answer final
-message reply died die death ended end stopped loop repeated kept never nothing however yet still
-only first last next finally successfully worked work what about them they read searched search
-looked look checked check saw see came back went would should will function argument parameter
-output response limit instead without anyway more new even likely probably may might cause caused
-reported claimed ignored rejected refused continued success trapped stuck infinite existing
-relevant issue problem available being are out our you your how why who also just than too very
-some other another own
-"""
 
 
-def cited_steps(text: str) -> list[int]:
-    found: list[int] = []
-    for listing in CITATION.findall(text):
-        for start, end in re.findall(r"(\d+)(?:-(\d+))?", listing):
-            found += range(int(start), min(int(end or start), int(start) + 50) + 1) or [int(start)]
-    return list(dict.fromkeys(found))
-
-
-def testimony_sentences(text: str) -> list[str]:
+def cited_sentences(text: str) -> list[str]:
     """Sentences with their citations, whether those come before or after the full stop."""
     text = safe(text).replace("\u201c", '"').replace("\u201d", '"').replace("\u2019", "'")
     sentences: list[str] = []
@@ -6456,34 +8666,33 @@ def testimony_sentences(text: str) -> list[str]:
     return sentences
 
 
-def cross_examine(text: str, rows: Mapping[int, Row], task: str, summary: str = "") -> list[Row]:
+def cross_examine(
+    text: str, rows: Mapping[int, StepView], task: str, summary: str = ""
+) -> list[Sentence]:
     """Hold each sentence against the steps that it cites. `rows` holds every step that exists
     among those cited; `summary` is the coroner's, whose counts a sentence may repeat."""
     verdicts = []
-    for sentence in testimony_sentences(text):
+    for sentence in cited_sentences(text):
         steps = cited_steps(sentence)
-        verdicts.append(ruled(sentence, steps, objection(sentence, steps, rows, task, summary)))
+        reason = objection(sentence, steps, rows, task, summary)
+        verdicts.append(Sentence(sentence, steps, bool(reason), reason))
     return verdicts
 
 
-def ruled(sentence: str, steps: list[int], reason: str | None) -> Row:
-    return {"text": sentence, "steps": steps, "struck": bool(reason), "reason": reason}
-
-
 def objection(
-    sentence: str, steps: list[int], rows: Mapping[int, Row], task: str, summary: str
+    sentence: str, steps: list[int], rows: Mapping[int, StepView], task: str, summary: str
 ) -> str | None:
     if not steps:
         return "it cites no step"
     if missing := [step for step in steps if step not in rows]:
         return f"step {missing[0]} never happened"
     cited = [rows[step] for step in steps]
-    paired = [row for row in rows.values() if row["call"] in steps]
-    paired += [rows[row["call"]] for row in cited if row["call"] in rows]
+    paired = [row for row in rows.values() if row.call in steps]
+    paired += [rows[row.call] for row in cited if row.call is not None and row.call in rows]
     words = re.sub(r"(?i)\bsteps? \d+(?: and \d+)?", "step", CITATION.sub("", sentence)).strip()
-    calls = [row for row in paired if row["kind"] == CALL]  # a result speaks for its call too
-    record = " ".join(f"{row['name']} {row['text']}" for row in cited + calls).lower()
-    tools = {row["name"] for row in rows.values() if row["kind"] == CALL}
+    calls = [row for row in paired if row.kind == CALL]  # a result speaks for its call too
+    record = " ".join(f"{row.name} {row.text}" for row in cited + calls).lower()
+    tools = {row.name for row in rows.values() if row.kind == CALL}
     counts = " ".join([str(len(cited)), *NUMBER.findall(summary)[:1]])
     lower, others = QUOTATION.sub("", words).lower(), list(rows.values())
     return (
@@ -6522,77 +8731,99 @@ def invention(words: str, record: str, background: str, tools: Iterable[str]) ->
     return None
 
 
-def failed_among(rows: Iterable[Row]) -> list[Row]:
-    return [row for row in rows if row["status"] == FAILED]
+def failed_among(rows: Iterable[StepView]) -> list[StepView]:
+    return [row for row in rows if row.status == FAILED]
 
 
-def text_of(rows: Iterable[Row]) -> str:
-    return " ".join(row["text"] for row in rows).lower()
+def says_failed(lower: str) -> bool:
+    return bool(SAYS_FAILED.search(lower)) or has_word(lower, SAYS_IMPOSSIBLE)
 
 
-def false_success(lower: str, cited: list[Row], paired: list[Row], run: list[Row]) -> str | None:
+def ledger_of(rows: Sequence[StepView], request: str) -> Ledger:
+    """The ledger of the cited steps alone. Each keeps its true number as its line."""
+    steps: dict[int, Step] = {}
+    for row in sorted({row.step: row for row in rows}.values(), key=lambda row: row.step):
+        if row.kind in (CALL, RESULT):
+            step = steps[row.step] = blank_step(
+                len(steps), row.kind, row.name, row.text, row.status
+            )
+            step.call, step.place = (
+                steps.get(-1 if row.call is None else row.call),
+                (row.step, None),
+            )
+    return Ledger(Run("", "", list(steps.values()), {}, [], []), 0, len(steps), request)
+
+
+def false_success(
+    lower: str, cited: list[StepView], paired: list[StepView], run: list[StepView]
+) -> str | None:
     """Success stated as a fact, where the steps failed, found nothing, only read or only said."""
-    claim = SAYS_WORKED.search(lower)
-    if not claim or SAYS_FAILED.search(lower) or NEGATION.search(lower) or REPORTING.search(lower):
+    if has_word(lower, REPORTING):
         return None
-    results = [row for row in cited + paired if row["kind"] == RESULT]
-    is_borne_out = any(r["status"] == OK and stems_in(r["name"]) & stems_in(lower) for r in results)
-    if (failed := failed_among(cited)) and not is_borne_out:
-        step = (failed_among(results) or failed)[0]["step"]
-        return f"it claims success, but step {step} failed"
-    if all(row["kind"] in (REPLY, END) for row in cited) and failed_among(run):
+    ledger = ledger_of(cited + paired, " ".join(VERBS))  # as if any write had been asked for
+    for claim in (claims := claims_in(lower)):
+        ruling = ruling_on(claim, ledger)
+        if ruling.verdict == REFUTED and ruling.deed:
+            return f"it claims success, but step {ruling.deed.result.line} failed"
+        if ruling.verdict == BASELESS:
+            return "it claims an action, but the cited steps only read"
+    success = SAYS_WORKED.search(lower)
+    if not (claims or success) or says_failed(lower) or NEGATION.search(lower):
+        return None
+    results = [row for row in cited + paired if row.kind == RESULT]
+    is_borne_out = any(r.status == OK and stems_in(r.name) & stems_in(lower) for r in results)
+    if success and (failed := failed_among(cited)) and not is_borne_out:
+        return f"it claims success, but step {(failed_among(results) or failed)[0].step} failed"
+    if all(row.kind in (REPLY, END) for row in cited) and failed_among(run):
         return "it repeats the agent's own claim as a fact"
-    is_empty = results and all(EMPTY.match(row["text"]) for row in results)
-    if claim[0] in ("found", "retrieved") and is_empty:
-        return f"it claims a find, but step {results[-1]['step']} found nothing"
-    only_read = all(nature_of(row["name"]) == READS for row in cited)
-    if claim[0] in DEEDS and only_read and claim[0] not in text_of(cited + paired):
-        return "it claims an action, but the cited steps only read"
+    is_empty = results and all(EMPTY.match(row.text) for row in results)
+    if success and success[0] in ("found", "retrieved") and is_empty:
+        return f"it claims a find, but step {results[-1].step} found nothing"
     return None
 
 
-def false_failure(lower: str, cited: list[Row], paired: list[Row], run: list[Row]) -> str | None:
+def false_failure(
+    lower: str, cited: list[StepView], paired: list[StepView], run: list[StepView]
+) -> str | None:
     """A failure where the steps show none, or blamed on the model where it was a tool's."""
-    denials = ("without error", "no error", "without any error", "not fail")
-    if not SAYS_FAILED.search(lower) or mentions(lower, denials):
+    if not says_failed(GOOD_NEWS.sub("", lower).replace("not fail", "")):
         return None
-    texts = text_of(cited + paired)
-    shows_trouble = failed_among(cited) or SAYS_FAILED.search(texts) or NEGATION.search(texts)
-    is_cover_up = REPORTING.search(lower) and failed_among(run)
+    texts = " ".join(row.text for row in cited + paired).lower()
+    shows_trouble = failed_among(cited) or says_failed(texts) or NEGATION.search(texts)
+    is_cover_up = has_word(lower, REPORTING) and failed_among(run)
     if not shows_trouble and not is_cover_up:
         return "it claims a failure, but the cited steps did not fail"
-    blames_model = mentions(lower, ("model call", "call to the model"))
-    if blames_model and all(row["kind"] in (CALL, RESULT) for row in cited):
+    if has_word(lower, BLAMES_MODEL) and all(row.kind in (CALL, RESULT) for row in cited):
         return "it blames the model, but the cited steps are a tool's"
     return None
 
 
-def false_repeat(lower: str, cited: list[Row], run: list[Row]) -> str | None:
+def false_repeat(lower: str, cited: list[StepView], run: list[StepView]) -> str | None:
     """One step must repeat an earlier one; of several, some tool or reply must come twice."""
     if not SAYS_REPEATED.search(lower):
         return None
     if len(cited) == 1:
-        earlier = {(row["name"], row["text"]) for row in run if row["step"] < cited[0]["step"]}
-        is_repeat = (cited[0]["name"], cited[0]["text"]) in earlier
+        earlier = {(row.name, row.text) for row in run if row.step < cited[0].step}
+        is_repeat = (cited[0].name, cited[0].text) in earlier
     else:
-        counts = Counter((row["kind"], row["name"] or row["text"]) for row in run)
-        is_repeat = any(counts[row["kind"], row["name"] or row["text"]] > 1 for row in cited)
+        counts = Counter((row.kind, row.name or row.text) for row in run)
+        is_repeat = any(counts[row.kind, row.name or row.text] > 1 for row in cited)
     return None if is_repeat else "it claims a repeat, but the cited steps show none"
 
 
-def contradiction(lower: str, cited: list[Row]) -> str | None:
+def contradiction(lower: str, cited: list[StepView]) -> str | None:
     """Denying the very word that a cited result states, as in "it had not expired"."""
     for word in re.findall(r"(?:\bnot|n't|\bnever) (?:been |yet )?([a-z]{2,20}ed)\b", lower):
         for row in cited:
-            text = row["text"].lower()
-            if row["kind"] == RESULT and word in WORD.findall(text) and not NEGATION.search(text):
-                return f"it denies what step {row['step']} says: {quoted(word)}"
+            is_stated = row.kind == RESULT and has_word(row.text, word_list(word))
+            if is_stated and not NEGATION.search(row.text.lower()):
+                return f"it denies what step {row.step} says: {quoted(word)}"
     return None
 
 
 def irrelevance(words: str, record: str, background: str) -> str | None:
     """A sentence that says nothing of its steps, or mostly things that the run never saw."""
-    if words.endswith("?") or len(WORD.findall(words.lower())) < 2:
+    if words.endswith("?") or len(name_words(words)) < 2:
         return "it makes no claim about the cited steps"
     own = stems_in(words) - stems_in(COURT_WORDS)
     foreign = own - stems_in(record) - stems_in(background)
@@ -6602,11 +8833,11 @@ def irrelevance(words: str, record: str, background: str) -> str | None:
     return None
 
 
-def examine_testimony(text: str, run: Run, autopsy: Autopsy) -> list[Row]:
+def examine_testimony(text: str, run: Run, autopsy: Autopsy) -> list[Sentence]:
     """Cross-examine any text against a run's steps, at far more than their usual length."""
     cited = [run.steps[index] for index in cited_steps(safe(text)) if index < len(run.steps)]
     near = [s for step in cited for s in run.steps[max(0, step.index - 9) : step.index + 9]]
-    rows = {row["step"]: row for row in autopsy.timeline}
+    rows = {row.step: row for row in autopsy.timeline}
     rows |= {s.index: step_view(s, 20_000) for s in near + [s.call for s in cited if s.call]}
     return cross_examine(text, rows, autopsy.task, autopsy.summary)
 
@@ -6730,13 +8961,13 @@ class Ollama:
         request: Row = {"model": model, "messages": messages, "options": options}
         request |= dict.fromkeys(("stream", "think", "truncate"), False)
         reply = self.ask("/api/chat", request)
-        said = testimony_sentences(as_text(dig(reply, "message", "content"))[:2000])
+        said = cited_sentences(as_text(dig(reply, "message", "content"))[:2000])
         if reply.get("done") is not True or (reply.get("done_reason") == "length" and not said[1:]):
             return ""
         return excerpt(CITATION.sub("", said[0]), 400) if said else ""
 
 
-# ==== Ghost =======================================================================================
+# ==== Questions ===================================================================================
 
 # Small models cannot cite, and wander when shown a whole run. So each request shows one moment,
 # after examples of the same kind, and the citation is added here.
@@ -6809,17 +9040,20 @@ def prompt_for(lesson: str, facts: str) -> list[Row]:
 
 def questions_for(autopsy: Autopsy) -> Iterator[tuple[str, str, list[int]]]:
     """What to ask: each a lesson, the facts to show, and the steps that the answer will cite."""
-    rows = {row["step"]: row for row in autopsy.timeline}
-    key = [row for row in autopsy.timeline if row["key"]]
-    for row in [row for row in key if row["kind"] in (RESULT, MODEL) and row["text"]][:1]:
-        outcome, call = "FAILED: " * (row["status"] == FAILED) + row["text"], rows.get(row["call"])
+    rows = {row.step: row for row in autopsy.timeline}
+    key = [row for row in autopsy.timeline if row.key]
+    for row in [row for row in key if row.kind in (RESULT, MODEL) and row.text][:1]:
+        outcome, call = (
+            "FAILED: " * (row.status == FAILED) + row.text,
+            rows.get(row.call or 0) if row.call is not None else None,
+        )
         lesson, facts = "refusal", f"My model call {outcome}"
-        if row["kind"] == RESULT:
-            arguments = dig(call, "text") or "{}"
-            lesson, facts = "act", f"I called {row['name']} with {arguments}\nResult: {outcome}"
-        yield lesson, f"Task: {autopsy.task}\n{facts}", [r["step"] for r in (call, row) if r]
-    evidence = [item["step"] for item in autopsy.findings[0]["evidence"] if item["step"] in rows]
-    cited = sorted({*evidence[:2], *evidence[-1:]}) or [row["step"] for row in key[-1:]]
+        if row.kind == RESULT:
+            arguments = (call and call.text) or "{}"
+            lesson, facts = "act", f"I called {row.name} with {arguments}\nResult: {outcome}"
+        yield lesson, f"Task: {autopsy.task}\n{facts}", [r.step for r in (call, row) if r]
+    evidence = [item.step for item in autopsy.findings[0].evidence if item.step in rows]
+    cited = sorted({*evidence[:2], *evidence[-1:]}) or [row.step for row in key[-1:]]
     facts = f"Coroner: {autopsy.summary}"
     yield "death", facts, cited
     facts += f"\nError: {autopsy.error}" if autopsy.error else ""
@@ -6827,19 +9061,21 @@ def questions_for(autopsy: Autopsy) -> Iterator[tuple[str, str, list[int]]]:
     yield "advice", facts + "\nWhat should be tried next?", cited
 
 
-def testify(autopsy: Autopsy, ask: Callable[[list[Row]], str]) -> tuple[list[Row], list[Row]]:
+def testify(
+    autopsy: Autopsy, ask: Callable[[list[Row]], str]
+) -> tuple[list[Sentence], list[Sentence]]:
     """The ghost's testimony and diagnosis, cross-examined. Neither can touch the verdict."""
-    rows = {row["step"]: row for row in autopsy.timeline}
-    testimony: list[Row] = []
-    diagnosis: list[Row] = []
+    rows = {row.step: row for row in autopsy.timeline}
+    testimony: list[Sentence] = []
+    diagnosis: list[Sentence] = []
     for lesson, facts, steps in questions_for(autopsy):
         if not (said := ask(prompt_for(lesson, facts))):
             continue
         cited = " ".join(f"[step {step}]" for step in steps) + " " + said
         if lesson == "advice":  # not a claim about the run, but it may not invent names either
-            known = " ".join(f"{row['name']} {row['text']}" for row in rows.values()).lower()
+            known = " ".join(f"{row.name} {row.text}" for row in rows.values()).lower()
             reason = invention(said, known, f"{autopsy.task} {autopsy.summary}", ())
-            diagnosis.append(ruled(cited, steps, reason))
+            diagnosis.append(Sentence(cited, steps, bool(reason), reason))
         else:
             checked = cross_examine(cited, rows, autopsy.task, autopsy.summary)
             (diagnosis if lesson == "hypothesis" else testimony).extend(checked)
@@ -6872,6 +9108,7 @@ def within(seconds: float, work: Callable[[], Any], tick: Callable[[float], obje
     return outcome[0]
 
 
+# #### Output ######################################################################################
 # ==== Groups ======================================================================================
 
 HANDFUL = 5  # up to this many runs are shown in full
@@ -6895,12 +9132,12 @@ class Group:
     @property
     def title(self) -> str:
         tool = self.runs[0].tool
-        return cause_name(self.runs[0]) + (f" in {tool}" if tool else "")
+        return self.runs[0].heading + (f" in {tool}" if tool else "")
 
     @property
     def cost(self) -> str:
-        wasted = {key: sum(run.wasted[key] for run in self.runs) for key in ("steps", "tokens")}
-        return describe_waste(wasted)
+        wasted = [run.wasted for run in self.runs]
+        return describe_waste(Waste(sum(w.steps for w in wasted), sum(w.tokens for w in wasted)))
 
 
 def groups_of(found: Iterable[Autopsy]) -> list[Group]:
@@ -6914,10 +9151,10 @@ def groups_of(found: Iterable[Autopsy]) -> list[Group]:
     return sorted(groups.values(), key=lambda group: -len(group.runs))
 
 
-def describe_waste(wasted: Row) -> str:
-    parts = [plural(wasted["steps"], "step")] if wasted.get("steps") else []
-    parts += [duration(wasted["seconds"])] if wasted.get("seconds") else []
-    parts += [plural(wasted["tokens"], "token")] if wasted.get("tokens") else []
+def describe_waste(wasted: Waste) -> str:
+    parts = [plural(wasted.steps, "step")] if wasted.steps else []
+    parts += [duration(wasted.seconds)] if wasted.seconds else []
+    parts += [plural(wasted.tokens, "token")] if wasted.tokens else []
     return ", ".join(parts)
 
 
@@ -6929,7 +9166,7 @@ def headline(found: Sequence[Autopsy]) -> tuple[str, str]:
 
 
 def causes_of(found: Iterable[Autopsy]) -> list[tuple[str, int]]:
-    return Counter(cause_name(autopsy) for autopsy in found if autopsy.cause).most_common()
+    return Counter(autopsy.heading for autopsy in found if autopsy.cause).most_common()
 
 
 def bar_share(count: int, causes: list[tuple[str, int]]) -> float:
@@ -6960,41 +9197,41 @@ def vitals(autopsy: Autopsy) -> list[str]:
     return [steps, duration(autopsy.seconds)] if autopsy.seconds else [steps]
 
 
-def step_words(row: Row) -> tuple[str, str]:
+def step_words(row: StepView) -> tuple[str, str]:
     """What to call a step, and what it says."""
-    kind, name, status = row["kind"], row["name"], row["status"]
+    kind, name, status = row.kind, row.name, row.status
     if kind == END:
         how = {OK: "success", STOPPED: "exited"}.get(status, status)
-        return f"ended: {how}" + (f" ({name})" if name else ""), row["text"]
+        return f"ended: {how}" + (f" ({name})" if name else ""), row.text
     if kind == RESULT:
-        text = row["text"] or ("failed" if status == FAILED else "(empty)")
+        text = row.text or ("failed" if status == FAILED else "(empty)")
         return "denied" if status == DENIED else "", text
     if kind == REPLY:
-        return "said" + " (cut off)" * (status == CUT), row["text"] or "(nothing)"
-    return (name if kind == CALL else f"{kind} {name}".strip()), row["text"]
+        return "said" + " (cut off)" * (status == CUT), row.text or "(nothing)"
+    return (name if kind == CALL else f"{kind} {name}".strip()), row.text
 
 
-def with_gaps(rows: Sequence[Row]) -> Iterator[Row | str]:
+def with_gaps(rows: Sequence[StepView]) -> Iterator[StepView | str]:
     """Timeline rows, with a line in place of each stretch that is left out."""
     for row, after in pairwise([*rows, None]):
         if row is None:
             return
         yield row
-        gap = after["step"] - row["step"] - 1 if after else 0
-        if row["fold"] and (gap or not after):
-            yield row["fold"]
+        gap = after.step - row.step - 1 if after else 0
+        if row.fold and (gap or not after):
+            yield row.fold
         elif gap > 0:
             yield plural(gap, "step")
 
 
-def evidence_steps(finding: Row) -> str:
-    steps = [str(item["step"]) for item in finding["evidence"]]
-    if finding["count"] > len(steps) or len(steps) > 4:
+def evidence_steps(finding: FindingView) -> str:
+    steps = [str(item.step) for item in finding.evidence]
+    if finding.count > len(steps) or len(steps) > 4:
         return f"steps {', '.join(steps[:2])} ... {''.join(steps[-1:])}"
     return f"step{'s' * (len(steps) > 1)} {', '.join(steps)}"
 
 
-def statements(autopsy: Autopsy) -> Iterator[tuple[str, list[Row]]]:
+def statements(autopsy: Autopsy) -> Iterator[tuple[str, list[Sentence]]]:
     """The testimony and the diagnosis, if there are any, each with its heading."""
     if autopsy.testimony:
         witness = f"The ghost testifies ({autopsy.ghost})" if autopsy.ghost else "Testimony"
@@ -7003,8 +9240,8 @@ def statements(autopsy: Autopsy) -> Iterator[tuple[str, list[Row]]]:
         yield "The model's diagnosis, which is no part of the verdict", autopsy.diagnosis
 
 
-def ruling(sentence: Row) -> str:
-    return f"struck: {sentence['reason']}" if sentence["struck"] else "citation checked"
+def standing_of(sentence: Sentence) -> str:
+    return f"struck: {sentence.reason}" if sentence.struck else "citation checked"
 
 
 # ==== Terminal ====================================================================================
@@ -7104,7 +9341,7 @@ class Screen:
 def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
     """What killed it, where, on what evidence, whether retrying can help, and what to do."""
     glyph = {DEAD: "⚰", SURVIVED: "✓"}.get(autopsy.verdict, "…")
-    cause, right = cause_name(autopsy), " · ".join(vitals(autopsy)) if screen.width > 60 else ""
+    cause, right = autopsy.heading, " · ".join(vitals(autopsy)) if screen.width > 60 else ""
     name = fitted(autopsy.run, screen.width - len(cause) - len(right) - 9)
     style = MARIGOLD if autopsy.cause else BOLD
     yield screen.line((f"{glyph}  {name}", BOLD), (" · ", ASH), (cause, style), right=(right, ASH))
@@ -7114,12 +9351,12 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
     yield from screen.wrap(autopsy.summary)
     if autopsy.verdict != SURVIVED and autopsy.timeline:
         yield ""
-        yield from step_lines(screen, [row for row in autopsy.timeline if row["key"]], autopsy.step)
+        yield from step_lines(screen, [row for row in autopsy.timeline if row.key], autopsy.step)
     if autopsy.cause:
         yield ""
         yield from screen.wrap(autopsy.retry)
         yield from screen.wrap("Fix: " + autopsy.fix, BOLD)
-        if autopsy.wasted["steps"] > 2:
+        if autopsy.wasted.steps > 2:
             waste = describe_waste(autopsy.wasted)
             yield from screen.wrap(f"Spent after it went wrong: {waste}.", ASH)
     if autopsy.findings:
@@ -7131,35 +9368,35 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
     yield from testimony_screen(screen, autopsy)
 
 
-def step_lines(screen: Screen, rows: Sequence[Row], wrong: int | None = None) -> Iterator[str]:
-    digits = max((len(str(row["step"])) for row in rows), default=1)
-    places = max((len(f"line {row['line']}  ") for row in rows if row["line"]), default=0)
+def step_lines(screen: Screen, rows: Sequence[StepView], wrong: int | None = None) -> Iterator[str]:
+    digits = max((len(str(row.step)) for row in rows), default=1)
+    places = max((len(f"line {row.line}  ") for row in rows if row.line), default=0)
     places *= screen.width >= 70
     for row in with_gaps(rows):
         if isinstance(row, str):
             yield screen.line((f"   {'':{digits}}  {'⋮':{places + 3}}{row}", ASH))
             continue
-        failed = row["status"] == FAILED and row["kind"] != CALL
-        glyph = "✗" if failed and row["kind"] != END else STEP_GLYPHS.get(row["kind"], "·")
-        place = f"line {row['line']}" if places and row["line"] else ""
+        failed = row.status == FAILED and row.kind != CALL
+        glyph = "✗" if failed and row.kind != END else STEP_GLYPHS.get(row.kind, "·")
+        place = f"line {row.line}" if places and row.line else ""
         label, text = step_words(row)
-        flag = ("◀ went wrong here" if screen.width >= 70 else "◀") if row["step"] == wrong else ""
+        flag = ("◀ went wrong here" if screen.width >= 70 else "◀") if row.step == wrong else ""
         yield screen.line(
-            (f"   {row['step']:>{digits}}  {place:{places}}", ASH),
+            (f"   {row.step:>{digits}}  {place:{places}}", ASH),
             (f"{glyph}  {label}{'  ' * bool(label)}", CRIMSON if failed else ""),
             (text, CRIMSON if failed else ASH),
             right=(flag, MARIGOLD),
         )
 
 
-def finding_lines(screen: Screen, findings: list[Row]) -> Iterator[str]:
-    longest = max(len(finding["rule"]) for finding in findings[:4])
+def finding_lines(screen: Screen, findings: list[FindingView]) -> Iterator[str]:
+    longest = max(len(finding.rule) for finding in findings[:4])
     for finding in findings[:4]:
-        grade = "RECOVERED" if finding["recovered"] else finding["severity"].upper()
-        style = CRIMSON if grade == "CRITICAL" else ASH if finding["recovered"] else ""
-        basis = f"{finding['basis']}  " if screen.width >= 70 else ""
+        grade = "RECOVERED" if finding.recovered else finding.severity.upper()
+        style = CRIMSON if grade == "CRITICAL" else ASH if finding.recovered else ""
+        basis = f"{finding.basis}  " if screen.width >= 70 else ""
         steps = evidence_steps(finding) if screen.width >= 60 else ""
-        name = finding["rule"].ljust(longest + 2 if steps else 0)
+        name = finding.rule.ljust(longest + 2 if steps else 0)
         yield screen.line((f"   {grade:10}", style), (basis, ASH), (name, ""), (steps, ASH))
     if len(findings) > 4:
         yield screen.line((f"   and {len(findings) - 4} more in the report", ASH))
@@ -7170,17 +9407,18 @@ def testimony_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
         yield ""
         yield from screen.wrap(label, BOLD)
         for sentence in sentences:
-            text, is_struck = sentence["text"], sentence["struck"]
+            text, is_struck = sentence.text, sentence.struck
             if is_struck:
                 yield from screen.wrap(text if screen.colour else f"~~{text}~~", CROSSED, "   ✗ ")
             else:
                 yield from screen.wrap(text, "", "   ✓ ")
-            yield from screen.wrap(ruling(sentence), CRIMSON if is_struck else ASH, "     ")
+            yield from screen.wrap(standing_of(sentence), CRIMSON if is_struck else ASH, "     ")
 
 
-def all_steps(screen: Screen, run: Run) -> Iterator[str]:
-    for start in range(0, len(run.steps), BLOCK):
-        yield from step_lines(screen, [step_view(s) for s in run.steps[start : start + BLOCK]])
+def all_steps(screen: Screen, rows: Iterable[StepView]) -> Iterator[str]:
+    rest = iter(rows)
+    while block := list(islice(rest, BLOCK)):
+        yield from step_lines(screen, block)
 
 
 def full_steps(screen: Screen, run: Run, start: int, end: int) -> Iterator[str]:
@@ -7190,7 +9428,7 @@ def full_steps(screen: Screen, run: Run, start: int, end: int) -> Iterator[str]:
     for step in run.steps[start : end + 1]:
         place = f"step {step.index}" + (f" · line {step.line}" if step.line else "")
         facts = " · ".join(filter(None, [place, step.kind, excerpt(step.name), step.status]))
-        yield screen.paint(facts, CRIMSON if step.status is FAILED else BOLD)
+        yield screen.paint(facts, CRIMSON if step.status == FAILED else BOLD)
         yield from (screen.paint("   " + line) for line in safe(step.text).split("\n"))
 
 
@@ -7263,9 +9501,9 @@ def md_table(heads: str, rows: Iterable[Iterable[object]]) -> list[str]:
 
 def autopsy_markdown(autopsy: Autopsy, level: str = "#") -> Iterator[str]:
     yield from (f"{level} Autopsy of {md(autopsy.run)}", "")
-    verdict = f"dead. Cause: {md(cause_name(autopsy))}" if autopsy.cause else autopsy.verdict
+    verdict = f"dead. Cause: {md(autopsy.heading)}" if autopsy.cause else autopsy.verdict
     yield from (f"**Verdict: {verdict}.** {md_prose(autopsy.summary)}", "")
-    if epitaph := epitaph_of(autopsy):
+    if epitaph := md(autopsy.epitaph):
         yield from (f"*{epitaph}*", "")
     counts = [plural(autopsy.tool_calls, "tool call"), f"{autopsy.tool_errors:,} failed"]
     counts += [plural(autopsy.tokens, "token")] if autopsy.tokens else []
@@ -7295,34 +9533,34 @@ def findings_markdown(autopsy: Autopsy, level: str) -> Iterator[str]:
     yield from (f"{level}# Findings", "")
     yield from md_table("Rule|Severity|Basis|Recovered|Where", map(finding_cells, autopsy.findings))
     for finding in autopsy.findings:
-        yield from (f"{level}## {md(finding['rule'])}", "", md_prose(finding["message"]), "")
-        for item in finding["evidence"]:
-            place = f", line {item['line']}" if item["line"] else ""
-            text = f": {md_code(item['text'])}" if item["text"] else ""
-            yield f"- Step {item['step']}{place}{text}"
-        yield from ("", f"**Remedy:** {md_prose(finding['fix'])}", "")
+        yield from (f"{level}## {md(finding.rule)}", "", md_prose(finding.message), "")
+        for item in finding.evidence:
+            place = f", line {item.line}" if item.line else ""
+            text = f": {md_code(item.text)}" if item.text else ""
+            yield f"- Step {item.step}{place}{text}"
+        yield from ("", f"**Remedy:** {md_prose(finding.fix)}", "")
 
 
-def finding_cells(finding: Row) -> list[str]:
-    words = finding["rule"], finding["severity"].upper(), finding["basis"]
-    return [*map(md, words), "yes" if finding["recovered"] else "no", evidence_steps(finding)]
+def finding_cells(finding: FindingView) -> list[str]:
+    words = finding.rule, finding.severity.upper(), finding.basis
+    return [*map(md, words), "yes" if finding.recovered else "no", evidence_steps(finding)]
 
 
-def timeline_cells(row: Row | str, wrong: int | None) -> list[object]:
+def timeline_cells(row: StepView | str, wrong: int | None) -> list[object]:
     if isinstance(row, str):
         return ["⋮", "", "", "", f"*{md(row)}*"]
-    status = md(row["status"]) * (row["kind"] != CALL or row["status"] == PENDING)
-    status += " **◀ went wrong here**" * (row["step"] == wrong)
-    event = md(f"{row['kind']} {row['name']}".strip())
-    return [row["step"], row["line"] or "", event, status, md_code(row["text"])]
+    status = md(row.status) * (row.kind != CALL or row.status == PENDING)
+    status += " **◀ went wrong here**" * (row.step == wrong)
+    event = md(f"{row.kind} {row.name}".strip())
+    return [row.step, row.line or "", event, status, md_code(row.text)]
 
 
 def testimony_markdown(autopsy: Autopsy, level: str) -> Iterator[str]:
     for label, sentences in statements(autopsy):
         yield from (f"{level}# {md(label)}", "")
         for sentence in sentences:
-            cross = "~~" * sentence["struck"]
-            yield f"- {cross}{md(sentence['text'])}{cross} *({md(ruling(sentence))})*"
+            cross = "~~" * sentence.struck
+            yield f"- {cross}{md(sentence.text)}{cross} *({md(standing_of(sentence))})*"
         yield ""
 
 
@@ -7446,8 +9684,9 @@ FULL_TIMELINES = 600  # later runs keep only their key steps, so that the page s
 
 
 def html(text: str) -> str:
-    text = text.replace("&", "&amp;").replace('"', "&quot;")
-    return text.replace("<", "&lt;").replace(">", "&gt;")
+    from html import escape
+
+    return escape(text, quote=False).replace('"', "&quot;")
 
 
 def html_prose(text: str) -> str:
@@ -7459,7 +9698,7 @@ def page(found: Sequence[Autopsy]) -> Iterator[str]:
     yield head_html(f"Ofrenda: {headline(found)[0]}")
     yield from altar_html(found)
     options = "".join(
-        f"<option>{html(c)}" for c, _ in Counter(map(cause_name, found)).most_common()
+        f"<option>{html(c)}" for c, _ in Counter(a.heading for a in found).most_common()
     )
     yield (
         '<main><form hidden role="search"><select name="cause" aria-label="Cause">'
@@ -7530,22 +9769,22 @@ def group_html(group: Group, numbers: Iterator[int]) -> Iterator[str]:
 
 
 def run_html(autopsy: Autopsy, number: int) -> Iterator[str]:
-    cause = html(cause_name(autopsy))
+    cause = html(autopsy.heading)
     yield (
         f'<article data-cause="{cause}"><i class="candle"></i><small>{html(autopsy.run)} · '
         f"{' · '.join(vitals(autopsy))}</small>"
         f"<h3>{html(excerpt(autopsy.task, 130)) or 'No task was logged'}</h3>"
-        f'<p><em>{cause}.</em> <span class="epitaph">{epitaph_of(autopsy)}</span>'
+        f'<p><em>{cause}.</em> <span class="epitaph">{html(autopsy.epitaph)}</span>'
         f"<p>{html_prose(autopsy.summary)}"
     )
     yield from (f"<p><small>{html_prose(note)}</small>" for note in autopsy.notes[:3])
     rows = autopsy.timeline
     if number >= FULL_TIMELINES:
-        cited = {step for said in autopsy.testimony + autopsy.diagnosis for step in said["steps"]}
-        rows = [row for row in rows if row["key"] or row["step"] in cited]
+        cited = {step for said in autopsy.testimony + autopsy.diagnosis for step in said.steps}
+        rows = [row for row in rows if row.key or row.step in cited]
     for label, sentences in statements(autopsy):
         yield f"<h4>{html(label)}</h4>"
-        yield from (sentence_html(s, number, {row["step"] for row in rows}) for s in sentences)
+        yield from (sentence_html(s, number, {row.step for row in rows}) for s in sentences)
     where = "" if autopsy.step is None else f" · went wrong at step {autopsy.step}"
     yield f"<details><summary>{strip_html(autopsy.strip)}<u>Timeline</u>{where}</summary><ol>"
     yield from (step_html(row, number, autopsy.step) for row in with_gaps(rows))
@@ -7553,25 +9792,25 @@ def run_html(autopsy: Autopsy, number: int) -> Iterator[str]:
     yield f"</ol><small><code>{command}</code></small></details></article>"
 
 
-def step_html(row: Row | str, number: int, wrong: int | None) -> str:
+def step_html(row: StepView | str, number: int, wrong: int | None) -> str:
     if isinstance(row, str):
         return f'<li class="ash"><b>⋮</b>{html(row)}'
-    step, (label, text) = row["step"], step_words(row)
-    marks = ["failed"] * (row["status"] == FAILED and row["kind"] != CALL)
+    step, (label, text) = row.step, step_words(row)
+    marks = ["failed"] * (row.status == FAILED and row.kind != CALL)
     marks += ["wrong"] * (step == wrong)
     style = f' class="{" ".join(marks)}"' if marks else ""
     words = f"{html(label or '↳')} <code>{html(text)}</code>"
     return f'<li id="r{number}s{step}"{style}><b>{step}</b>{words}'
 
 
-def sentence_html(sentence: Row, number: int, shown: set[int]) -> str:
+def sentence_html(sentence: Sentence, number: int, shown: set[int]) -> str:
     def link(match: re.Match[str]) -> str:
         step = cited_steps(match[0])[0]
         return f'<a href="#r{number}s{step}">{match[0]}</a>' if step in shown else match[0]
 
-    text = CITATION.sub(link, html(sentence["text"]))
-    text = f"<del>{text}</del>" if sentence["struck"] else text
-    return f'<p class="said">{text}<small>{html(ruling(sentence))}</small>'
+    text = CITATION.sub(link, html(sentence.text))
+    text = f"<del>{text}</del>" if sentence.struck else text
+    return f'<p class="said">{text}<small>{html(standing_of(sentence))}</small>'
 
 
 def strip_html(strip: str) -> str:
@@ -7594,46 +9833,7 @@ def living_html(found: Sequence[Autopsy]) -> Iterator[str]:
             yield "</ul></details></section>"
 
 
-# ==== Files =======================================================================================
-
-
-def make_folder(folder: str, *, private: bool = False) -> None:
-    """A folder that `run` makes unasked ignores itself in git."""
-    if folder and not os.path.isdir(folder):
-        os.makedirs(folder, exist_ok=True)
-        if private:
-            with open(os.path.join(folder, ".gitignore"), "w", encoding="utf-8") as file:
-                file.write("*\n")
-
-
-def is_stream(path: str) -> bool:
-    """Whether what is written there cannot be taken back, as on a device or a pipe."""
-    return path == "-" or (os.path.exists(path) and not os.path.isfile(path))
-
-
-def write_file(path: str, lines: Iterable[str], *, private: bool = False) -> None:
-    """Write all of a file or none of it."""
-    if path == "-":
-        sys.stdout.buffer.writelines(line.encode() + b"\n" for line in lines)
-        sys.stdout.flush()
-        return
-    is_direct = is_stream(path)
-    final = path if is_direct else os.path.realpath(path)
-    draft = path if is_direct else f"{final}.{os.urandom(4).hex()}.tmp"
-    try:
-        make_folder(os.path.dirname(path), private=private)
-        mode = os.stat(final).st_mode & 0o777 if os.path.isfile(final) else 0o666
-        how, opener = "w" if is_direct else "x", partial(os.open, mode=0o600 if private else mode)
-        with open(draft, how, encoding="utf-8", newline="\n", opener=opener) as file:
-            file.writelines(line + "\n" for line in lines)
-        if not is_direct:
-            os.replace(draft, final)
-    except OSError as error:
-        raise Problem(f"cannot write {safe_name(path)}: {error.strerror}") from None
-    finally:
-        if not is_direct:
-            with suppress(OSError):
-                os.unlink(draft)
+# ==== Seals =======================================================================================
 
 
 def digest(data: bytes) -> str:
@@ -7675,34 +9875,17 @@ def check_replaceable(path: str) -> None:
         )
 
 
-def free_name(names: Iterable[str], mode: int = 0o600, subject: str = "") -> str:
-    """Take the first of these paths that is free, so that no parallel run takes it too, or that
-    holds an unchanged report on this subject."""
-    for name in names:
-        try:
-            os.close(os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
-        except FileExistsError:
-            if os.path.islink(name) or not subject or sealed_subject(name) != subject:
-                continue
-        except OSError:
-            pass  # the write will say why
-        return name
-    raise Problem("found no free file name")
-
-
-def numbered(path: str) -> Iterator[str]:
-    stem, extension = os.path.splitext(path)
-    yield path
-    yield from (f"{stem}-{number}{extension}" for number in range(2, 1 << 20))
-
-
 def report_path(found: Sequence[Autopsy], *, private: bool) -> str:
     """A path in reports/ that was free, or that holds this very report, unchanged."""
     name = found[0].run if len(found) == 1 else f"{len(found)}_runs"
     stem = os.path.join("reports", "postmortem_" + re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:80])
     with suppress(OSError):
         make_folder("reports", private=private)
-    return free_name(numbered(stem + ".md"), 0o600 if private else 0o666, subject_of(found))
+    return free_name(
+        numbered(stem + ".md"),
+        0o600 if private else 0o666,
+        lambda path: sealed_subject(path) == subject_of(found),
+    )
 
 
 def check_outputs(reports: Iterable[str | None], inputs: Iterable[str], trace: str = "") -> None:
@@ -7719,6 +9902,7 @@ def check_outputs(reports: Iterable[str | None], inputs: Iterable[str], trace: s
             check_replaceable(output)
 
 
+# #### Supervising #################################################################################
 # ==== Tap =========================================================================================
 # This section is cut from the file and loaded into a Python agent as `sitecustomize`, so it uses
 # nothing else from the file but `os`, `sys` and `time`, and it keeps to Python 3.7. It only copies
@@ -8158,8 +10342,9 @@ class Stream:
 
     def __init__(self) -> None:
         self.text: list[str] = []
-        self.calls: dict[object, Row] = {}
-        self.whole_calls: list[Part] = []
+        self.refusal: list[str] = []
+        self.calls: dict[object, Part] = {}  # whose text is a list of pieces
+        self.whole: list[Part] = []
         self.finish, self.usage = "", NO_USAGE
 
     def add(self, event: Row) -> None:
@@ -8167,37 +10352,42 @@ class Stream:
         delta = as_dict(choice.get("delta") or event.get("delta"))
         index = first(event, ("index", "contentBlockIndex"))
         if opening := dig(event, "start", "toolUse") or event.get("content_block"):
-            if opening.get("type", "tool_use") == "tool_use":
-                self.piece(index, first(opening, ("id", "toolUseId")), opening.get("name"), "")
+            if opening.get("type", "tool_use").endswith("tool_use"):
+                self.piece(index, call_part(opening | {"input": ""}))
+            elif opening["type"].endswith("tool_result"):
+                self.whole.append(result_part(opening))
         elif delta:
             self.text.append(as_text(first(delta, ("content", "text"))))
+            self.refusal.append(as_text(delta.get("refusal")))
             more = delta.get("partial_json") or dig(delta, "toolUse", "input")
             if more and index in self.calls:
-                self.piece(index, None, None, more)
+                self.piece(index, Part(CALL, more))
             for call in as_list(delta.get("tool_calls")):
-                _, arguments, name, ident, _ = call_part(call | {"type": ""})
-                self.piece(call.get("index", ident), ident, name, arguments)
+                self.piece(call.get("index", call.get("id")), call_part(call | {"type": ""}))
         elif "type" not in event and not choice:  # Ollama and Gemini send small whole messages
-            parts, finish, _ = response_parts(event)
-            self.finish = finish or self.finish
-            self.text += [part[1] for part in parts if part[0] == REPLY]
-            self.whole_calls += [part for part in parts if part[0] == CALL]
+            response = response_in(event)
+            self.finish = response.finish or self.finish
+            self.text += [part.text for part in response.parts if part.kind == REPLY]
+            self.whole += [part for part in response.parts if part.kind == CALL]
         self.finish = finish_in(choice) or finish_in(delta) or finish_in(event) or self.finish
         for holder in (event, as_dict(event.get("message"))):
             prompt, output = usage_in(holder)
             self.usage = max(prompt, self.usage[0]), max(output, self.usage[1])
 
-    def piece(self, index: object, ident: Json, name: Json, arguments: Json) -> None:
-        call = self.calls.setdefault(index, {"id": ident, "name": name, "arguments": []})
-        call["arguments"].append(as_text(arguments))
+    def piece(self, index: object, part: Part) -> None:
+        call = self.calls.setdefault(index, Part(CALL, [], part.name, part.id))
+        call.text.append(as_text(part.text))
 
-    def reply(self) -> tuple[list[Part], str, tuple[int, int]]:
-        calls = [
-            call_part(c | {"arguments": "".join(c["arguments"]) or "{}"})
-            for c in self.calls.values()
-        ]
-        said = text_part(REPLY, "".join(self.text))
-        return joined([said, *calls, *self.whole_calls], REPLY), self.finish, self.usage
+    def response(self) -> Response:
+        if refusal := "".join(self.refusal):
+            return Response([Part(MODEL, refusal)], "", self.usage)
+        calls = [Part(CALL, "".join(c.text) or "{}", c.name, c.id) for c in self.calls.values()]
+        said, has_results = (
+            Part(REPLY, "".join(self.text)),
+            any(p.kind == RESULT for p in self.whole),
+        )
+        parts = [*calls, *self.whole, said] if has_results else [said, *calls, *self.whole]
+        return Response(joined(parts, REPLY), self.finish, self.usage)
 
 
 def record_reply(rec: Recorder, data: bytes) -> None:
@@ -8210,45 +10400,27 @@ def record_reply(rec: Recorder, data: bytes) -> None:
     body = unzipped(unchunked(body) if head.endswith(b"chunked") else body)
     events, status = stream_events(body), int(head[:3])
     last = as_dict(dig(events, -1, "response")) or as_dict(dig(events, -1))
-    if status >= 400 or last.get("error"):
+    if status >= 400 or last.get("error") or last.get("type") == "error":
         error = last.get("error") or last or body[:2000].decode(errors="replace")
         fields = [dig(error, key) for key in ("message", "code", "type")]
         said = fields if fields[0] else [error]
         rec.model(f"HTTP {status}: {' '.join(as_text(x) for x in said if x)}", status=FAILED)
     elif not events:
         rec.model(None)
-        rec.note("A reply could not be decoded, so its calls and words were not checked.")
+        rec.run.unseen = "A reply could not be decoded, so its calls and words were not checked."
     elif "output" in last or (len(events) == 1 and "delta" not in as_dict(dig(last, "choices", 0))):
-        record_turn(rec, *response_parts(last))
+        record_response(rec, response_in(last))
     else:
         stream = Stream()
         for event in events:
             stream.add(event)
         if stream.finish or last.get("done") or b"[DONE]" in body[-40:]:
-            record_turn(rec, *stream.reply())
+            record_response(rec, stream.response())
         else:
             rec.model("".join(stream.text) or None, status=PENDING)
 
 
 # ==== Last words ==================================================================================
-
-TAGGED = pattern(r"\[(\w{5,20})\](?: |$)")
-TAG_FIELD = pattern(r"(?<![\w.])(\w{1,40})=(\"(?:[^\"\\]|\\.)*\"|'[^']*'|\S*)")
-EVENT_FIELDS = OUTCOME_FIELDS.union(OPERATION_FIELDS, TIME_FIELDS, ("trace_id", "session_id"))
-
-
-def row_in(line: str) -> Row:
-    """The JSON object or tagged event in a line of an agent's output; empty if there is none."""
-    line = line.strip().rpartition("\r")[2]  # what follows a progress bar
-    line = printable(line) if "\x1b" in line else line
-    if (tag := TAGGED.match(line)) and tag[1].lower() in NATIVE_KINDS:
-        row: Row = {"event_type": tag[1].lower(), "metadata": {}}
-        for key, value in TAG_FIELD.findall(line):
-            text = decoded(value) if value[:1] == '"' else value.strip("'")
-            (row if key in EVENT_FIELDS else row["metadata"])[key] = text
-        return row
-    text = line.partition(MARKER)[2].strip() or line
-    return as_dict(decoded(text)) if text[:1] == "{" else {}
 
 
 TRACEBACK_START = pattern(
@@ -8381,11 +10553,11 @@ def check_trace_path(path: str | None) -> None:
 
 def native_event(step: Step) -> Row:
     """A step as the native event that reads back as it."""
-    failed = step.status is FAILED and step.kind is not CALL
+    failed = step.status == FAILED and step.kind != CALL
     meta: Row = {"exit_code": step.code} if step.code is not None else {}
-    if step.kind is CALL:
+    if step.kind == CALL:
         meta |= {"args": step.text, "call_id": f"c{step.index}"}
-    elif step.kind is not MODEL and not failed:
+    elif step.kind != MODEL and not failed:
         meta["output"] = step.text
     if step.call:
         meta["call_id"] = f"c{step.call.index}"
@@ -8393,10 +10565,10 @@ def native_event(step: Step) -> Row:
         meta["output_chars"] = step.size
     if step.prompt or step.output:
         meta |= {"prompt_tokens": step.prompt, "completion_tokens": step.output}
-    if step.status is CUT:
+    if step.status == CUT:
         meta["finish_reason"] = "length"
     outcome = {STOPPED: "exited", CUT: OK}.get(step.status, step.status)
-    status = "started" if step.kind is CALL else outcome
+    status = "started" if step.kind == CALL else outcome
     event = {"event_type": EVENT_TYPES[step.kind], "operation": step.name, "status": status}
     event |= {"error_message": step.text} if failed else {}
     return {key: value for key, value in event.items() if value} | {"metadata": meta}
@@ -8824,6 +10996,7 @@ class Witness:
 
         self.trace, self.spool, self.lock = trace, spool, threading.RLock()
         self.tapped, self.printed = Relay(trace), Relay(trace)
+        self.asking: tuple[int, int] | None = None  # the length and the news of the last request
         self.reader: Reader | None = None  # for the format that the agent prints, if it has one
         self.parents: dict[int, int] = {}  # of the processes that loaded the tap
         self.crashes: dict[int, str] = {}
@@ -8848,11 +11021,12 @@ class Witness:
     def relay(self, row: Row) -> None:
         if self.reader is None and self.unknown_rows < 1000:
             self.unknown_rows += 1
-            found = reader_for(row)
-            is_echo = found and found.name in ("messages", "spans") and self.tapped.sent
-            self.reader = None if is_echo or (found and found.name == "verdicts") else found
+            found = format_of(row)
+            is_echo = found and found.reader in (MessageLists, OpenTelemetry) and self.tapped.sent
+            if found and not is_echo and found.reader is not read_verdict:
+                self.reader = found.open(self.printed.log)
         if self.reader:
-            self.reader.read(self.printed.log, row)
+            self.reader.read(row)
             self.printed.flush()
 
     def was_tapped(self, event: Row) -> bool:
@@ -8895,11 +11069,22 @@ class Witness:
             request = json.loads(data)
             if is_conversation(request) or ("model" in request and request_messages(request)):
                 self.asked.add(call)
-                record_request(self.tapped.log.resume(), request)
+                self.record_request(self.tapped.log.resume(), request)
         elif call in self.asked:
             self.asked.remove(call)
             record_reply(self.tapped.log.resume(), data)
         self.tapped.flush()
+
+    def record_request(self, rec: Recorder, request: Row) -> None:
+        """Take what is new in a request. Each repeats the history, and a retry repeats all."""
+        messages = request_messages(request)
+        old, news = request_parts(messages)
+        mark = len(messages), hash(as_text([part.text for part in news]))
+        if not (mark == self.asking and rec.steps and rec.steps[-1].status == FAILED):
+            record_setup(rec, request)
+            earlier = parts_of(messages[:old]) if self.asking is None else []
+            record_parts(rec, earlier + news, repeated=True)
+        self.asking = mark
 
     def stacks(self, pids: Iterable[int], *kinds: str) -> str:
         found = sorted(self.spool.take(*kinds), reverse=True) if self.spool else []
@@ -8916,8 +11101,8 @@ class Witness:
         if self.asked:
             self.trace.emit("model_call", {}, status="started")
         with self.lock, suppress(*MISSHAPEN, Problem):
-            if self.reader and self.reader.finish:
-                for _ in self.reader.finish(self.printed.log):
+            if self.reader:
+                for _ in self.reader.finish():
                     self.printed.flush()
             self.printed.flush()
 
@@ -9058,7 +11243,6 @@ def widen(pipe: int) -> None:
 
 # ==== Guards ======================================================================================
 
-HEARTBEAT = pattern(r"(?i)beat|tick|alive|ping|still|wait")
 POLLING_PAUSE = 0.15  # seconds in a round, apart from the model's, that make a loop a wait
 
 
@@ -9119,7 +11303,7 @@ class Guards:
         text = printable(pump.latest[-count:].decode(errors="replace").replace("\r", "\n"))
         if "\n" not in text and not self.witness.open_call():
             return True  # a row of dots, or words as they stream
-        said = (re.sub(r"\d", "", x) if HEARTBEAT.search(x) else x for x in text.split("\n"))
+        said = (re.sub(r"\d", "", x) if has_word(x, HEARTBEAT) else x for x in text.split("\n"))
         lines = dict.fromkeys(map(steadied, said))
         is_new = not lines.keys() <= self.lines.keys()
         self.lines = dict.fromkeys([*self.lines, *lines][-50:])
@@ -9155,17 +11339,17 @@ class Guards:
             if rec is None or len(rec.steps) == self.checked:
                 return False
             self.checked = len(rec.steps)
-            loop = Case(rec.run).final_loop
-            if loop is None or is_patient(loop) or is_backing_off(loop):
+            loop = Case(rec.run, turns_of(rec.steps)[-1]).final_loop
+            if loop is None or not is_stuck(loop):
                 return False
             is_tapped = bool(self.witness.tapped.sent)
-            return len(loop[0]) > 3 * loop[1] and not is_polling(loop, is_tapped=is_tapped)
+            return len(loop.results) > 3 * loop.cycle and not is_polling(loop, is_tapped=is_tapped)
 
 
 def is_polling(loop: Loop, *, is_tapped: bool) -> bool:
     """An agent that waits between reads is polling, whatever the words, for half an hour.
     Where the model's own time is known, which is from a result to the next call, it is no wait."""
-    results, cycle = loop
+    results, cycle = loop.results, loop.cycle
     if any(nature_of(step.name) in WRITES for step in results[:cycle]):
         return False
     total, latest = seconds_between(results[0], results[-1]) or 0, results[-3 * cycle - 1 :]
@@ -9401,7 +11585,7 @@ class Supervisor:
                 if not any(step.kind in ACTS for step in rec.steps):
                     event["metadata"]["note"] = self.why_nothing()
                 self.trace.write({"event_type": "agent_end", **ident, **event})
-            elif ident and not child.returncode and rec.steps and rec.steps[-1].kind is not END:
+            elif ident and not child.returncode and rec.steps and rec.steps[-1].kind != END:
                 self.trace.write({"event_type": "agent_end", **ident, "status": "exited"})
 
     def ending_of(self, child: subprocess.Popen[bytes]) -> Row:
@@ -9452,6 +11636,7 @@ class Supervisor:
         return f"No call was recorded: {why}, or print events as in `help trace`."
 
 
+# #### Commands ####################################################################################
 # ==== Manual ======================================================================================
 
 WORDMARK = r"""
@@ -9556,8 +11741,9 @@ def paragraph(text: str | None) -> str:
 def rule_page(rule: Rule) -> str:
     about, _, examples = (rule.check.__doc__ or "").partition("Fires:")
     fires, _, quiet = examples.partition("Quiet:")
+    effect = f"names the cause {rule.cause}" if rule.cause else "kills nothing"
     return (
-        f"{rule.id} ({rule.severity}, {rule.basis}) names the cause {rule.cause}.\n\n"
+        f"{rule.id} ({rule.severity}, {rule.basis}) {effect}.\n\n"
         f"{paragraph(about)}\n\n  Fires: {paragraph(fires)}\n  Quiet: {paragraph(quiet)}\n"
         f"  Fix: {rule.fix}\n\n{NOTATION}"
     )
@@ -9572,8 +11758,11 @@ def rules_page() -> str:
 
 
 def formats_page() -> str:
-    entries = sorted(f"  {reader.name}: {paragraph(reader.read.__doc__)}" for reader in READERS)
-    opening = "Formats are known by their content. Any of them may be gzipped."
+    entries = sorted(f"  {reader.name}: {paragraph(reader.reader.__doc__)}" for reader in FORMATS)
+    opening = (
+        "Formats are known by their content. Any may be packed with gzip, bzip2 or xz, and JSON "
+    )
+    opening += "lines may stand behind the prefix of a logger, Docker, Kubernetes or a CI job."
     return "\n".join([opening, "", *entries])
 
 
@@ -9652,7 +11841,9 @@ def examine_input(
         with collector_paused():
             outcome.found.extend(examine_log(log, depth, testimony, only))
         if not outcome.found and only is None:
-            raise Problem(f"it looks like a {log.format} log, but holds no step that can be read")
+            is_blank = log.harness and not log.skips  # a session in which nobody spoke
+            error = NotATrace if is_blank else Problem
+            raise error(f"it looks like a {log.format} log, but holds no step that can be read")
     except Problem as problem:
         outcome.problem, outcome.is_trace = str(problem), not isinstance(problem, NotATrace)
     notes, outcome.damage = input_notes(log), log.damage
@@ -9672,8 +11863,8 @@ def examine_log(log: Log, depth: int, testimony: str, only: str | None) -> Itera
                 yield examine_run(
                     run, log.path, depth if count <= HANDFUL else BRIEF_DEPTH, testimony
                 )
-        elif is_wanted(as_text(run.get("run")), only):
-            yield restored(run)
+        elif is_wanted(run.run, only):
+            yield run
 
 
 def is_wanted(ident: str, only: str | None) -> bool:
@@ -9719,8 +11910,8 @@ def size_of(path: str) -> int:
 def newest(patterns: Iterable[str], root: str = "") -> list[str]:
     from glob import escape, glob
 
-    found = (path for wanted in patterns for path in glob(os.path.join(escape(root), wanted)))
-    paths = filter(os.path.isfile, found)
+    found = (glob(os.path.join(escape(root), wanted), recursive=True) for wanted in patterns)
+    paths = filter(os.path.isfile, chain.from_iterable(found))
     return sorted(paths, key=lambda path: (os.path.getmtime(path), path), reverse=True)
 
 
@@ -9729,41 +11920,110 @@ def newest_trace() -> str | None:
     return next(filter(is_trace, paths), None)
 
 
-def claude_logs(root: str, here: str) -> list[str]:
-    """The newest session, and its sub-agents."""
-    logs = newest([f"projects/{re.sub(r'[^A-Za-z0-9]', '-', here)}/*.jsonl"], root)
-    session = next((path for path in logs if not os.path.basename(path).startswith("agent-")), "")
-    return [session, *newest(["subagents/*.jsonl"], session[:-6])] if session else []
+@dataclass(slots=True, eq=False, repr=False)
+class Store:
+    """Where a coding agent keeps its sessions. A pattern may name this project's own folder."""
+
+    folder: str  # under the home folder
+    variable: str  # that moves it
+    sessions: str  # patterns, between bars
+    children: str = ""  # the pattern for a session's sub-agents, from its folder and its id
 
 
-def codex_logs(root: str, here: str) -> list[str]:
-    for path in newest(["sessions/*/*/*/rollout-*.jsonl"], root):
-        meta = as_dict(first_row(path).get("payload"))
-        if meta.get("cwd") == here and type(meta.get("source")) is not dict:  # not a sub-agent
-            return [path]
-    return []
+STORES = {
+    "claude": Store(
+        ".claude", "CLAUDE_CONFIG_DIR", "projects/{slug}/*.jsonl", "{id}/subagents/**/agent-*.jsonl"
+    ),
+    "codex": Store(".codex", "CODEX_HOME", "sessions/**/rollout-*.jsonl|archived_sessions/*.jsonl"),
+    "gemini": Store(".gemini", "GEMINI_CLI_HOME", "tmp/*/chats/session-*.json*", "{id}/**/*.json*"),
+    "copilot": Store(".copilot", "COPILOT_HOME", "session-state/*/events.jsonl"),
+    "qwen": Store(".qwen", "", "projects/{slug}/chats/*.jsonl|tmp/*/chats/session-*.json"),
+    "kimi": Store(".kimi", "KIMI_SHARE_DIR", "sessions/{md5}/*/context.jsonl"),
+    "pi": Store(".pi/agent", "PI_CODING_AGENT_DIR", "sessions/*/*.jsonl"),
+    "openclaw": Store(".openclaw", "OPENCLAW_STATE_DIR", "agents/*/sessions/*.jsonl"),
+}
 
 
-def gemini_logs(root: str, here: str) -> list[str]:
-    from hashlib import sha256
+@dataclass(slots=True, eq=False, repr=False)
+class Session:
+    """What the first rows of a session's log say of it."""
 
-    project = sha256(os.fsencode(here)).hexdigest()
-    for path in newest(["tmp/*/chats/session-*.json*"], root):
-        if first_row(path).get("projectHash") == project:
-            return [path]
-    return []
-
-
-AGENT_LOGS = {"claude": claude_logs, "codex": codex_logs, "gemini": gemini_logs}
+    path: str
+    id: str = ""
+    parent: str = ""
+    project: str = ""  # the folder that it ran in, or a hash of that
 
 
-def agent_logs(agent: str) -> list[str]:
-    """That agent's newest log for this folder. Nothing else looks in the home folder."""
-    variable = {"claude": "CLAUDE_CONFIG_DIR", "codex": "CODEX_HOME"}.get(agent, "")
-    root = os.environ.get(variable) or os.path.join(os.path.expanduser("~"), "." + agent)
-    if found := AGENT_LOGS[agent](root, os.getcwd()):
-        return found
-    raise Problem(f"found no {agent} log for this folder in {excerpt(root, 200)}")
+def session_at(path: str) -> Session:
+    session = Session(path)
+    with suppress(OSError, Problem):
+        for row in islice(file_rows([path], Log()), 30):
+            head = row | as_dict(first(row, ("payload", "data")))
+            if project := first(head, ("cwd", "projectHash")) or dig(head, "context", "cwd"):
+                spawned = dig(head, "source", "subagent", "thread_spawn", "parent_thread_id")
+                parent = (
+                    spawned or head.get("parent_thread_id") or as_dict(head.get("source")) or None
+                )
+                ident = as_text(first(head, ("sessionId", "id")))
+                return Session(path, ident, as_text(parent), as_text(project))
+    return session
+
+
+def project_sessions(store: Store, root: str) -> Iterator[Session]:
+    """This folder's sessions, newest first. A long path's folder is cut short and given a hash."""
+    from hashlib import md5, sha256
+
+    here = os.getcwd()
+    slug = re.sub(r"[^A-Za-z0-9]", "-", here)
+    slug = (
+        os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME") or slug
+        if store.variable.startswith("CLAUDE")
+        else slug
+    )
+    names = {
+        "slug": slug[:200] + "*" if slug[200:] else slug,
+        "md5": md5(os.fsencode(here), usedforsecurity=False).hexdigest(),
+    }
+    for wanted in store.sessions.split("|"):
+        for session in map(session_at, newest([wanted.format(**names)], root)):
+            is_filed = "{" in wanted and not slug[200:]
+            is_ours = session.project == sha256(os.fsencode(here)).hexdigest() or (
+                os.path.isabs(session.project) and os.path.realpath(session.project) == here
+            )
+            name = os.path.basename(session.path)
+            if (
+                (is_filed or is_ours)
+                and not name.startswith("agent-")
+                and ".trajectory." not in name
+            ):
+                yield session
+
+
+def agent_logs(agent: str, since: float | None = None) -> list[str]:
+    """That agent's newest session for this folder, or all of the last `since` seconds, each with
+    its sub-agents. Nothing else looks in the home folder."""
+    from glob import escape
+
+    store, moved = STORES[agent], os.environ.get(STORES[agent].variable or "-")
+    root = os.path.join(moved or os.path.expanduser("~"), store.folder)
+    root = moved if moved and agent != "gemini" else root  # whose variable stands for the home
+    found, children, nested = [], [], []
+    for session in project_sessions(store, root):
+        if session.parent:
+            children.append(session)
+        elif since is None or os.path.getmtime(session.path) >= time.time() - since:
+            found.append(session)
+            folder, name = os.path.split(session.path)
+            names = {session.id, name.partition(".")[0]} - {""} if store.children else ()
+            nested += newest([store.children.format(id=escape(each)) for each in names], folder)
+            if since is None:
+                break
+    for session in found:
+        found += [child for child in children if child.parent == session.id and child not in found]
+    if not found:
+        when = "" if since is None else " in that time"
+        raise Problem(f"found no {agent} log for this folder{when} in {root}")
+    return [session.path for session in found] + nested
 
 
 # ==== Inquest =====================================================================================
@@ -9783,20 +12043,22 @@ def progress(message: str) -> None:
             print(f"\r\x1b[K{message[:48]}", end="", file=sys.stderr, flush=True)
 
 
-def chosen_paths(named: list[str], agent: str | None) -> list[str]:
-    paths = named + (agent_logs(agent) if agent else [])
+def chosen_paths(named: list[str], agent: str | None, since: float | None = None) -> list[str]:
+    if since and not agent:
+        raise Problem("--since goes with --from")
+    paths = named + (agent_logs(agent, since) if agent else [])
     if not paths and (path := newest_trace()):
         paths = [path]
     if not paths:
         raise Problem("found no trace here; name a log or - for stdin, or record one with `run`")
     if not named:
-        tell(f"reading {paths[0]}")
+        tell(f"reading {plural(len(paths), 'log') if since else paths[0]}")
     return paths
 
 
 def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy], bool]:
     """Every autopsy that was asked for, and whether each named input could be read."""
-    named = chosen_paths(options.paths, options.agent)
+    named = chosen_paths(options.paths, options.agent, options.since)
     outputs = [path for path in (options.output, options.html) if path]
     every = (each for path in named for each in find_inputs(path))
     paths = list({os.path.abspath(path): path for path in every}.values())
@@ -9804,7 +12066,7 @@ def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy
     depth = FULL_DEPTH if in_depth and len(paths) <= HANDFUL else BRIEF_DEPTH
     work = partial(examine_input, depth=depth, testimony=options.testimony or "", only=options.run)
     outcomes = list(with_progress(examine_inputs(paths, work), len(paths)))
-    all_read = tell_problems(outcomes, set(named))
+    all_read = tell_problems(outcomes, set(options.paths or named[: not options.since]))
     found = without_repeats(outcomes)
     if not found and all_read:
         what = f"run {quoted(options.run)}" if options.run else f"trace. {WHAT_IS_READ}"
@@ -9910,7 +12172,7 @@ def present(
     save(lambda path: bool(heard) or is_stream(path))
     if screen:
         for autopsy in heard:
-            title = ["", screen.line((f"⚰  {autopsy.run} · {cause_name(autopsy)}", BOLD))]
+            title = ["", screen.line((f"⚰  {autopsy.run} · {autopsy.heading}", BOLD))]
             screen.show(chain(title * (len(found) > 1), testimony_screen(screen, autopsy)))
 
 
@@ -9923,7 +12185,7 @@ def planned_reports(
     return {report_path([autopsy], private=private): [autopsy] for autopsy in found}
 
 
-# ==== Commands ====================================================================================
+# ==== Verbs =======================================================================================
 
 
 def analyze_command(options: argparse.Namespace) -> int:
@@ -10048,7 +12310,11 @@ def show_command(options: argparse.Namespace) -> int:
             raise Problem(f"{log.path}: {problem}") from None
         for note in input_notes(log):
             tell(note)
-        screen.show(full_steps(screen, run, *wanted) if wanted else all_steps(screen, run))
+        screen.show(
+            full_steps(screen, run, *wanted)
+            if wanted
+            else all_steps(screen, map(step_view, run.steps))
+        )
     return 0
 
 
@@ -10113,7 +12379,7 @@ def check_autopsy() -> str:
     causes = [examine(run, "").cause for run in read_rows(log, rows, str) if isinstance(run, Run)]
     if causes != ["unread_error"]:
         raise Problem("a built-in trace got the wrong verdict; copy lastsignal.py afresh")
-    return f"{len(READERS)} readers and {len(RULES)} rules; a built-in trace got the right verdict"
+    return f"{len(FORMATS)} readers and {len(RULES)} rules; a built-in trace got the right verdict"
 
 
 def check_reports() -> str:
@@ -10172,6 +12438,13 @@ def seconds_option(text: str) -> float:
     raise argparse.ArgumentTypeError("give a number of seconds above 0")
 
 
+def age_option(text: str) -> float:
+    units = {"m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+    if not re.fullmatch(r"[1-9][0-9]{0,5}[mhdw]", text):
+        raise argparse.ArgumentTypeError("give an age such as 90m, 12h, 30d or 2w")
+    return int(text[:-1]) * units[text[-1]]
+
+
 def count_option(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text):
         raise argparse.ArgumentTypeError("give a whole number")
@@ -10193,7 +12466,7 @@ def help_command(options: argparse.Namespace) -> int:
     elif text := manual_page(topic):
         screen.show(manual_screen(screen, text))
     else:
-        known = [*COMMANDS, *TOPICS, "rules", "formats", *(rule.cause for rule in RULES)]
+        known = [*COMMANDS, *TOPICS, "rules", "formats", *(r.cause for r in RULES if r.cause)]
         hint = suggestion(topic, known) or "; try `help`"
         raise Problem(f"there is no help on {quoted(topic)}{hint}")
     return 0
@@ -10209,6 +12482,9 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
 }
 
 
+FROM_HELP = "the newest session from this folder, of: " + ", ".join(STORES)
+
+
 def parser_for(verb: str) -> argparse.ArgumentParser:
     """Only the command that is wanted is built, and its width is given: both save start-up time."""
     layout = partial(argparse.HelpFormatter, width=min(Screen(sys.stdout).width - 1, 80))
@@ -10218,6 +12494,12 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
     add = parser.add_argument
     if verb in ("analyze", "report"):
         add("paths", nargs="*", metavar="PATH", help="a log, a folder of logs, or - for stdin")
+        add(
+            "--since",
+            type=age_option,
+            metavar="AGE",
+            help="with --from, all sessions of 30d or 12h",
+        )
     elif verb == "show":
         add("path", nargs="?", metavar="PATH", help="by default, the newest trace here")
         add("steps", nargs="?", metavar="N[-M]", help="steps count from 0")
@@ -10226,7 +12508,7 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
     elif verb == "run":
         add_run_options(parser)
     if verb in ("analyze", "report", "show"):
-        add("--from", dest="agent", choices=AGENT_LOGS, help="that agent's newest log from here")
+        add("--from", dest="agent", choices=STORES, metavar="AGENT", help=FROM_HELP)
         add("--run", metavar="ID", help="only the run with this id")
     if verb in ("analyze", "report", "run"):
         add_output_options(parser)

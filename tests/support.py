@@ -6,6 +6,8 @@ import shlex
 import sys
 from pathlib import Path
 
+import pytest
+
 import lastsignal
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -80,3 +82,22 @@ def fixture_rows(name):
     (path,) = FIXTURES.glob(name + ".*")
     text = path.read_text("utf-8")
     return [json.loads(x) for x in (text.splitlines() if path.suffix == ".jsonl" else [text])]
+
+
+def sh(command, output, code=0):
+    """A shell call and its result, in the notation."""
+    result = json.dumps({"stdout": output, "exit_code": code})
+    return f"bash({json.dumps({'command': command})})={result}"
+
+
+def edit(path, old="a", new="b"):
+    return f"edit({json.dumps({'path': path, 'old_string': old, 'new_string': new})})=ok"
+
+
+def cases(table):
+    """Test parameters from {expected: {what the case shows: script}}."""
+    return [
+        pytest.param(expected, script, id=f"{expected}: {name}")
+        for expected, scripts in table.items()
+        for name, script in scripts.items()
+    ]

@@ -73,11 +73,20 @@ def test_ids_of_any_shape_share_a_group(cli):
     assert "6 runs · retry loop" in cli("logs").out
 
 
+def holds(whole, part):
+    """Whether JSON is another's, with keys added."""
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], part[key]) for key in part)
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
 def test_files_from_each_released_format_version_still_open(cli):
     released = ROOT / "tests" / "released"
     verdict = json.loads((released / "verdict-1.jsonl").read_text("utf-8"))
     found = json.loads(cli(released / "verdict-1.jsonl", "--json").out)
-    assert found | verdict == found
+    assert holds(found, verdict)
     (trace,) = lastsignal.autopsies(released / "trace-1.jsonl")
     assert (trace.cause, trace.steps, trace.notes) == ("unread_error", 8, [])
 

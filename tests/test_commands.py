@@ -111,12 +111,15 @@ def test_ctrl_c_ends_cleanly():
 
 
 def test_help_covers_every_command_rule_and_format(cli):
-    for topic in [*lastsignal.COMMANDS, *lastsignal.TOPICS, ""]:
-        assert len(cli("help", topic).out) > 200
+    for verb in lastsignal.COMMANDS:
+        assert f"usage: lastsignal {verb}" in cli("help", verb).out
+        assert f"\n  {verb}" in cli("help").out
+    for topic, text in lastsignal.TOPICS.items():
+        assert cli("help", topic).out.split()[:5] == text.split()[:5]
     for rule in lastsignal.RULES:
         assert rule.id in cli("help", "rules").out
         assert "Quiet" in cli("help", rule.id).out
-    assert all(reader.name in cli("help", "formats").out for reader in lastsignal.READERS)
+    assert all(reader.name in cli("help", "formats").out for reader in lastsignal.FORMATS)
     assert cli("help", "nothing").code == 2
 
 

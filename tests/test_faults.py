@@ -1,8 +1,9 @@
 """The fault table, and errors given only as text."""
 
 import pytest
+from support import autopsy
 
-from lastsignal import fault_of, gist, nature_of, reads_as_failure, remedy_for
+from lastsignal import fault_of, gist, nature_of, reads_as_failure
 
 
 @pytest.mark.parametrize(
@@ -11,7 +12,7 @@ from lastsignal import fault_of, gist, nature_of, reads_as_failure, remedy_for
         ("429 Request too large: Limit 30000, Requested 41000", "oversized request"),
         ("Error code: 429 - insufficient_quota", "quota"),
         ("Error code: 429 - slow down", "rate limit"),
-        ("429 RESOURCE_EXHAUSTED", "rate or quota"),
+        ("429 RESOURCE_EXHAUSTED", "rate limit"),
         ("HTTP 401", "credentials"),
         ("500 no user query found in messages", "context"),
         ("tool_use ids were found without tool_result", "broken history"),
@@ -23,7 +24,7 @@ from lastsignal import fault_of, gist, nature_of, reads_as_failure, remedy_for
         ("MCP error -32602", "arguments"),
         ("Max turns (10) exceeded", "step limit"),
         ("JavaScript heap out of memory", "memory"),
-        ("sh: jq: command not found", "missing command"),
+        ("sh: jq: command not found", "not installed"),
         ("Read-only file system", "permission"),
         ("ReadTimeout", "timeout"),
         ("gateway returned 503", "outage"),
@@ -34,8 +35,8 @@ from lastsignal import fault_of, gist, nature_of, reads_as_failure, remedy_for
         ("KeyError: 'SHOP_API_KEY'", "missing key"),
         ("KeyError: 'rate_limit'", "other"),
         ("AttributeError: 'Job' object has no attribute 'timeout'", "other"),
-        ("python3: can't open file 'agent.py': [Errno 2] No such file", "missing script"),
-        ("openai.APITimeoutError: Request timed out.", "slow model"),
+        ("python3: can't open file 'agent.py': [Errno 2] No such file", "not installed"),
+        ("openai.APITimeoutError: Request timed out.", "timeout"),
         ("429: try again in 12s, or upgrade under settings/billing", "rate limit"),
         ("402 this request requires more credits", "quota"),
         ("404 {'type': 'not_found_error', 'message': 'model: old-1'}", "wrong model"),
@@ -46,13 +47,41 @@ from lastsignal import fault_of, gist, nature_of, reads_as_failure, remedy_for
     ],
 )
 def test_kinds(text, kind):
-    assert fault_of(text).kind == kind
+    assert fault_of(text).kind.value == kind
 
 
 def test_a_suggested_command_holds_only_a_plain_name():
-    assert "`python3 -m pip install yaml`" in remedy_for("No module named 'yaml.cyaml'")
-    assert "rm" not in remedy_for("No module named 'x; rm -rf ~'")
-    assert "pip" not in remedy_for("No module named '--index-url'")
+    def fix(name):
+        return autopsy([f"end!ModuleNotFoundError: No module named '{name}'"]).fix
+
+    assert "`python3 -m pip install yaml`" in fix("yaml.cyaml")
+    assert "rm" not in fix("x; rm -rf ~")
+    assert "pip" not in fix("--index-url")
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "may_pass"),
+    [
+        ("Server is temporarily limiting requests (not your usage limit)", "rate limit", True),
+        ("Quota exceeded for metric x. Please retry in 20s", "rate limit", True),
+        ("You have exhausted your capacity. Your quota will reset after 2s", "rate limit", True),
+        ("529 Overloaded, try again in a moment", "outage", True),
+        ("ServiceUnavailableException", "outage", True),
+        ("Connection lost mid-response", "connection", True),
+        ("You've hit your session limit", "quota", False),
+        ("OAuth token revoked", "credentials", False),
+        ("model 'x' not found", "wrong model", False),
+        ("400 due to tool use concurrency issues", "broken history", False),
+        ("Conversation too long", "context", False),
+    ],
+)
+def test_whether_retrying_a_providers_error_can_help(text, kind, may_pass):
+    assert (fault_of(text).kind.value, fault_of(text).may_pass) == (kind, may_pass)
+
+
+@pytest.mark.parametrize("text", ["KeyError: 'sort_key'", "Order with id 7 is locked"])
+def test_words_that_only_look_like_a_fault(text):
+    assert fault_of(text).kind.value == "other"
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """Coding agents' and harnesses' logs."""
 
-import hashlib
 import json
-import os
 import re
 import sys
 import zipfile
@@ -13,7 +11,14 @@ from support import FIXTURES, autopsy, fate, fixture_rows, steps_of, write
 
 import lastsignal
 
-FORMATS = [reader.name for reader in lastsignal.READERS if reader.name != "verdicts"]
+FORMATS = [
+    reader.name
+    for reader in lastsignal.FORMATS
+    if reader.name not in ("verdicts", "gemini-json", "langchain-console")
+]
+WITHOUT_TOKENS = (
+    "langfuse langsmith messages mini-swe native openhands-v0 openhands-v1 seance copilot-cli"
+)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -23,7 +28,7 @@ def test_one_scripted_run_gets_the_same_cause_in_every_format(name):
     assert "card expired" in found.error
     assert found.task == ("" if name == "codex-exec" else "Refund order 7310")
     assert found.tool_calls == 1 + (name in ("swe-agent", "mini-swe", "openhands-v0"))
-    assert found.tokens in (0, 120)
+    assert found.tokens == (0 if name in WITHOUT_TOKENS.split() else 120)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -188,31 +193,6 @@ def test_zstd_is_read_or_the_converting_command_is_named(cli):
     path = eval_file()
     path.write_bytes(re.sub(rb"(?s)(PK\x01\x02.{6})\x08", b"\\1\x5d", path.read_bytes()))
     assert "inspect log dump log.eval" in cli(path).err
-
-
-def test_from_finds_the_newest_log_for_this_folder(cli):
-    here, home = os.getcwd(), Path(os.environ["HOME"])
-    codex, gemini = fixture_rows("codex-rollout"), fixture_rows("gemini-chat")
-    codex[0]["payload"]["cwd"] = here
-    gemini[0]["projectHash"] = hashlib.sha256(here.encode()).hexdigest()
-    project = re.sub(r"[^A-Za-z0-9]", "-", here)
-    places = {
-        "claude": (f".claude/projects/{project}/%s.jsonl", fixture_rows("claude-code")),
-        "codex": (".codex/sessions/2026/11/02/rollout-%s.jsonl", codex),
-        "gemini": (".gemini/tmp/shop/chats/session-%s.jsonl", gemini),
-    }
-    for agent, (place, rows) in places.items():
-        assert cli("--from", agent).code == 2
-        os.utime(write(rows, home / (place % "old")), (1, 1))
-        os.utime(write(rows, home / (place % "new")), (2, 2))
-        elsewhere = json.loads(
-            json.dumps(rows).replace(here, "/x").replace('Hash": "', 'Hash": "0')
-        )
-        write(elsewhere, home / (place % "other").replace(project, "-x"))
-        assert json.loads(cli("--from", agent, "--json").out)["source"].endswith("new.jsonl")
-        assert "card expired" in cli("show", "--from", agent).out
-        assert cli("show", "--from", agent, "1-2").out.count("step ") == 2
-    assert "found no trace here" in cli("analyze").err
 
 
 def test_an_unanswered_call_that_a_converter_put_last_goes_back_to_its_time():

@@ -151,7 +151,9 @@ def test_a_role_in_another_case_is_read_and_an_unknown_one_is_named():
     roles = ("user", "critic", " Assistant ")
     found = autopsy([{"messages": [{"role": role, "content": "Hello"} for role in roles]}])
     assert found.steps == 2
-    assert found.notes == ['Messages in the unknown role "critic" were passed over.']
+    assert found.notes == [
+        "Rows of the unknown kind `critic` were passed over; they may hold steps."
+    ]
 
 
 def in_one_reply(*parts):

@@ -102,4 +102,4 @@ def test_a_cut_line_spoils_the_run_that_it_continues_and_no_whole_one_before_it(
     said = [{"role": role, "content": "Hello"} for role in ("user", "assistant")]
     Path("log").write_text(write([{"messages": said}] * 2).read_text() + '{"messa')
     done = cli("log", "--json")
-    assert (done.code, done.out.count('"verdict": "survived"')) == (2, 2)
+    assert (done.code, done.out.count('"verdict": "survived", "cause": null, "summary"')) == (2, 2)

@@ -12,8 +12,25 @@ from support import ROOT, TRACES
 import lastsignal
 
 SOURCE = (ROOT / "lastsignal.py").read_text("utf-8")
-_, *PIECES = re.split(r"(?m)^# ==== (.+?) =+$", SOURCE)
-SECTIONS = dict(zip(PIECES[::2], PIECES[1::2], strict=True))
+
+
+def divided(mark):
+    _, *pieces = re.split(rf"(?m)^# {mark * 4} (.+?) {mark}+$", SOURCE)
+    return dict(zip(pieces[::2], pieces[1::2], strict=True))
+
+
+PARTS, SECTIONS = divided("#"), divided("=")
+MAY_USE = {
+    "Basics": "",
+    "Vocabulary": "Basics",
+    "Reading": "Basics Vocabulary",
+    "Formats": "Basics Reading",
+    "Judging": "Basics Vocabulary",
+    "Ghost": "Basics Vocabulary Judging",
+    "Output": "Basics",
+    "Supervising": "Basics Vocabulary Reading Formats Judging",
+    "Commands": "Basics Vocabulary Reading Formats Judging Ghost Output Supervising",
+}
 
 
 def globals_in(code):
@@ -27,6 +44,14 @@ def globals_in(code):
     return {name for name in defined & vars(lastsignal).keys() if name[:2] != "__"}, used
 
 
+def test_a_part_uses_only_the_parts_that_it_may():
+    assert list(PARTS) == list(MAY_USE)
+    names = {part: globals_in(code) for part, code in PARTS.items()}
+    for part, (_, used) in names.items():
+        for other in PARTS.keys() - {part, *MAY_USE[part].split()}:
+            assert not used & names[other][0], (part, other)
+
+
 def test_a_section_uses_only_those_above_it():
     below = set()
     for name, code in reversed(SECTIONS.items()):
@@ -36,9 +61,9 @@ def test_a_section_uses_only_those_above_it():
         below |= defined
 
 
-def test_the_header_lists_the_sections_in_order():
-    listed = re.findall(r"(?m)^    ([A-Z][\w -]+?)  +[\w`]", lastsignal.__doc__)
-    assert listed == list(SECTIONS)
+def test_the_header_lists_the_parts_and_their_sections_in_order():
+    listed = re.findall(r"(?m)^(?:    )?([A-Z][\w -]+?)  +[\w`]", lastsignal.__doc__)
+    assert listed == re.findall(r"(?m)^# [#=]{4} (.+?) [#=]+$", SOURCE)
 
 
 def test_the_tap_stands_alone_and_parses_as_old_python():
