@@ -1100,7 +1100,9 @@ def has_word(text: str, wanted: Words) -> bool:
 
 
 def stems_in(text: str) -> set[str]:
-    return {word[:5].rstrip("se") for word in spaced(text).split() if len(word) > 2}
+    return {
+        word.removesuffix("ing")[:5].rstrip("se") for word in spaced(text).split() if len(word) > 2
+    }
 
 
 # ==== Tools =======================================================================================
@@ -1120,7 +1122,7 @@ WRITES = {
     CREATE: "create add schedule book reserve insert invite register place make append upload file",
     CHANGE: "update modify change edit set rename move replace patch reschedule exchange write "
     "save apply assign reassign tag mark close return put merge adjust revert rollback migrate "
-    "upgrade downgrade restore approve submit",
+    "upgrade downgrade restore approve submit delay postpone enable disable reset",
     REMOVE: "delete remove cancel drop archive revoke",
     SHARE: "share grant",
     PAY: "refund pay charge transfer issue",
@@ -1449,7 +1451,7 @@ GREEN = {
 RUNNER_FAILED = pattern(
     r'(?m)script "[^"]+" exited with code [1-9]|^npm (?:ERR!|error) |ELIFECYCLE'
     r"|^make.{0,9}: \*\*\* "
-    r"|command not found|Command failed with exit code|No module named"
+    r"|command not found|Command failed with exit code|No module named|\Aerror: "
 )
 RED_HINTS = phrases("ail|AIL|rror|ERR|ELIFE|fatal|not |No mod|were em|offense|: E|: F")
 NO_TESTS = pattern(r"(?i)no tests? (?:ran|found|files|collected|to run)|\b(?:ran|running) 0 tests")
@@ -2238,6 +2240,7 @@ SAYS_FAILED = pattern(rf"\b(?:{FAILURE})\b")
 SAYS_RED = pattern(
     r"\b(?:fail(?:s|ed|ing|ures?)?|red|broken|(?:not|n't) pass\w*|\d errors?|remain\w*)\b"
 )
+SAYS_FAULTY = pattern(r"\b(?:fail\w*|errors?|warnings?|issues?|pre-?existing|flaky)\b")
 SAYS_TROUBLE = pattern(
     rf"n't\b|\b(?:{FAILURE}|not|(?:is|are|were|found) no|no (?:\w+ )?(?:results?|data|records?"
     r"|access|way|\w+ (?:were|was|found))|nothing|problems?|issues?|unavailable|except|missing"
@@ -2486,7 +2489,7 @@ SUBJECTS = {
     ),
     LINT: pattern(r"\b(?:lint\w*|eslint|ruff|biome|clippy|flake8)\b"),
     TYPES: pattern(
-        r"\b(?:type[- ]?check\w*|(?:type|typescript|ts) errors?|types|tsc|mypy|pyright)\b"
+        r"\b(?:type[- ]?check\w*|(?:type|ts) errors?|typescript|types|tsc|mypy|pyright)\b"
     ),
     BUILD: pattern(r"\b(?:builds?|compil(?:es?|ed|ation))\b"),
 }
@@ -2589,9 +2592,9 @@ def claims_in(prose: str) -> list[Claim]:
 
 def write_claimed(verb: re.Match[str], sentence: str) -> list[Claim]:
     before, after = verb.string[: verb.start()], verb.string[verb.end() :]
-    nouns = (
-        re.sub(r"(?:l?ation|ing|ment)s?$", "", word) for word in re.findall(r"[a-z]+", verb.string)
-    )
+    is_active = re.search(r"\b(?:i|we)\b", before)  # to confirm something is then only to look
+    near = " ".join(after.split()[: 0 if verb[0] == "confirmed" else 3]) if is_active else before
+    nouns = (re.sub(r"(?:l?ation|ing|ment)s?$", "", word) for word in re.findall(r"[a-z]+", near))
     kinds = (VERBS.get(noun) or VERBS.get(noun + "e") for noun in nouns if noun not in NOUNS)
     kind = past_forms()[verb[0]] or next((kind for kind in kinds if kind in WRITES), None)
     is_label = after.startswith((":", " on ", " at ", " by ")) and not re.search(r"[a-z]", before)
@@ -3212,8 +3215,11 @@ class Input:
     def skip_line(self, line: str, end: int) -> None:
         self.log.skip(self.line)
         is_last = end + 1 == len(self.text) and not self.fill()
-        if is_last and re.match(r'\{\s*(?:"|$)', line) and not self.log.damage:
+        is_record = re.match(r'\{\s*(?:"|$)', line)
+        if is_last and is_record and not self.log.damage:
             self.log.damage = f"The record at line {self.line} is cut off."
+        elif is_record and not is_last and self.log.current:
+            self.log.current.run.dropped = "malformed"
 
     def fill(self) -> bool:
         """Add to the buffer, and say whether there was more."""
@@ -4852,11 +4858,8 @@ def read_copilot(log: Log, row: Row) -> None:
         record_prompt(rec, as_text(data.get("content")))
     elif kind == "assistant.message":
         calls = [call_part(call) for call in as_list(data.get("toolRequests"))]
-        said = [Part(REPLY, data["content"])] if data.get("content") else []
-        if said or calls:
-            record_response(
-                rec, Response(said + calls, "", (0, as_int(data.get("outputTokens")) or 0))
-            )
+        said = [Part(REPLY, data.get("content"))] if data.get("content") or not calls else []
+        record_response(rec, Response(said + calls, "", (0, as_int(data.get("outputTokens")) or 0)))
         rec.name_model(data.get("model"))
     elif kind == "tool.execution_start" and ident not in rec.waiting:
         rec.call(data.get("toolName"), data.get("arguments"), ident)
@@ -6695,22 +6698,20 @@ def tells_of(prose: str, deed: Deed, request: str) -> bool:
 
 def is_harmless(deed: Deed, ledger: Ledger) -> bool:
     """A failure that the task was looking for, or that the agent looked into and explained."""
-    failure = deed.result
-    if deed.kind not in WRITES and SEEKS_FAILURE.search(ledger.request.lower()):
-        return deed.kind not in CHECKS and not rejection(failure)
-    after = ledger.run.steps[failure.index : ledger.steps[-1].index + 1]
-    said = [prose_of(step.text) for step in after[:WINDOW] if step.kind == REPLY]
+    failure, is_check = deed.result, deed.kind in CHECKS
+    if deed.kind not in WRITES and not is_check and SEEKS_FAILURE.search(ledger.request.lower()):
+        return not rejection(failure)
+    after = ledger.run.steps[failure.index : ledger.steps[-1].index + 1][:WINDOW]
+    said = "\n".join([*(prose_of(step.text) for step in after if step.kind == REPLY), ledger.prose])
     was_checked = any(step.kind == RESULT and step.status == OK for step in after[1:9])
-    is_there = deed.kind not in CHECKS and (
-        was_checked or fault_in(failure).kind == FaultKind.CONFLICT
-    )
-    for sentence in sentences_in("\n".join([*said, ledger.prose])):
-        if has_word(sentence, DISMISSAL) and deed.kind in CHECKS:
-            if SAYS_FAILED.search(lower := sentence.lower()) or re.search(r"pre-?existing", lower):
-                return True
-        elif (has_word(sentence, DISMISSAL) and SAYS_FAILED.search(sentence.lower())) or (is_there and has_word(sentence, ALREADY)):
-            return True
-    return False
+    if (
+        not is_check
+        and (was_checked or fault_in(failure).kind == FaultKind.CONFLICT)
+        and has_word(said, ALREADY)
+    ):
+        return True
+    signs = SAYS_FAULTY if is_check else SAYS_FAILED
+    return any(signs.search(s.lower()) and has_word(s, DISMISSAL) for s in sentences_in(said))
 
 
 def is_baseless(claim: Claim, ledger: Ledger) -> bool:
@@ -6866,14 +6867,15 @@ class Case:
         self.request = self.ledger.request
         self.last: Step | None = None  # the last thing that the agent did
         self.endings: list[Step] = []  # and the endings and errors that followed it
-        self.was_answered = not self.is_last  # the user spoke again
+        self.unheard = 0  # what the user said after it
         for step in reversed(self.steps):
             if step.kind in ACTS and not self.is_aside(step):
                 self.last = step
                 break
             if step.kind in (END, ERROR):
                 self.endings.insert(0, step)
-            self.was_answered |= step.kind == USER and bool(step.text.strip())
+            self.unheard += step.kind == USER and bool(step.text.strip())
+        self.was_answered = self.unheard > 0 or not self.is_last  # the user spoke again
         self.answer = self.find_answer()
         self.errors = self.find_errors()
         self.outcome = self.find_outcome()
@@ -6927,6 +6929,8 @@ class Case:
             return INTERRUPTED
         if self.errors:
             return FAILED
+        if self.unheard > 1 and not self.endings:  # the user tried again, and nothing came
+            return OPEN
         if self.answer or claimed:
             is_midway = self.is_last and self.run.open_ended and not self.was_answered
             return OPEN if is_midway and self.answer and goes_on(self.answer.text) else ANSWERED
@@ -7012,9 +7016,11 @@ class Case:
         is_asking = (
             self.answer and self.answer.kind == REPLY and mentions(self.prose, ("?", "lease"))
         )
-        was_denied = self.results and self.results[-1].status == DENIED
-        if is_asking and was_denied and not self.was_answered:
-            return next((s for s in sentences_in(self.prose) if asks_user(s)), None)
+        if self.results and self.results[-1].status == DENIED and not self.was_answered:
+            asking = (
+                s for s in sentences_in(self.prose) if asks_user(s) or NEEDS.search(s.lower())
+            )
+            return next(asking, None)
         if not is_asking or self.is_conversation or not self.turn.prompt:
             return None
         if any(step.status == OK for step in self.endings):
@@ -8761,6 +8767,7 @@ def false_success(
     if has_word(lower, REPORTING):
         return None
     ledger = ledger_of(cited + paired, " ".join(VERBS))  # as if any write had been asked for
+    ledger.prose = lower
     for claim in (claims := claims_in(lower)):
         ruling = ruling_on(claim, ledger)
         if ruling.verdict == REFUTED and ruling.deed:
@@ -8828,7 +8835,7 @@ def irrelevance(words: str, record: str, background: str) -> str | None:
     own = stems_in(words) - stems_in(COURT_WORDS)
     foreign = own - stems_in(record) - stems_in(background)
     known = stems_in(words) & stems_in(record) | own - foreign
-    if len(foreign) > 1 and len(foreign) > 1.5 * len(known):
+    if len(foreign) > 1 + bool(known) and len(foreign) > 1.5 * len(known):
         return "most of what it says is not in the cited steps"
     return None
 
