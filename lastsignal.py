@@ -86,6 +86,7 @@ Supervising            `run`
     Wire               tapped HTTP bodies to model replies
     Last words         crashes in an agent's output
     Trace              what `run` stores
+    Conversations      which of a process's conversations a model call belongs to
     Processes          finding an agent's family, and leaving a helper behind
     Console            a terminal of the agent's own
     Witness            gathers what a running agent reveals
@@ -122,7 +123,7 @@ import time
 from collections import Counter, OrderedDict, defaultdict
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timezone
 from enum import Enum
 from operator import itemgetter
 
@@ -837,10 +838,12 @@ class Run:
     task: str = ""
     parent: str | None = None
     model: str = ""
-    code: str = ""  # where the agent's own code last asked its model, such as "agent.py:41"
+    # From which step on the agent's own code asked its model where, such as "agent.py:41".
+    places: dict[int, str] | None = None
     harness: Harness | None = None
     task_id: str | None = None
     passed: bool | None = None  # as an evaluation scored it
+    is_side_call: bool = False  # such as for a title: no run to be judged
     has_children: bool = False  # some result is the answer of a sub-agent that is in the log
     clipped: bool = False  # some text was shortened or never logged
     complete: bool = False  # the format holds whole runs, so a missing answer means a limit
@@ -2020,8 +2023,9 @@ READERS_OF_TEXT = word_list("read|cat|tail|log|logs|grep|fetch|page|browse|scrap
 # A short answer to a write that refuses it, in words or by an HTTP status.
 REFUSAL = pattern(
     r"^(?:no (?!errors?|issues?|problems?|changes?|conflicts?|output|warnings?|content)"
-    r"|not |cannot |can't |insufficient |(?:40\d|41\d|42\d|50\d) "
-    r"(?!\w+ (?:were |have been )?(?:\w+ed|sent|written|found)\b|\w+s\W*$)[a-z])"
+    r"|not |cannot |can't |insufficient |(?:40\d|41\d|42\d|50\d) (?:[a-z]+ ){0,5}?"
+    r"(?:requir|must |not |no |too |bad |un[a-z]+(?:ed|ble)|invalid|missing|error|forbid|conflict"
+    r"|exceed|is locked|gone))"
     r"|\bnot (?:found|provided|allowed|authori[sz]ed|valid|permitted|sent|supported|available)"
     r"|\b(?:denied|declined|timed out|does not exist|(?<!\b0 )failed|(?:has|is) expired"
     r"|(?:returned|status|http) [45]\d\d)\b"
@@ -2137,9 +2141,16 @@ def changed_no_rows(result: Step) -> bool:
     )
 
 
+NUDGE = pattern(r"(?i)\n\n[^\n]{0,200}\b(?:same (?:arguments|input)|times in a row|loop detected)")
+
+
 def steady(result: Step) -> str | int:
-    """A result without the timings, request ids and counters that change on their own."""
-    return steadied(result.text) if result.whole and result.size < 20_000 else result.key
+    """A result without what changes on its own: timings, request ids, counters, and the warning
+    that a harness adds when it sees a call repeated."""
+    if not result.whole or result.size >= 20_000:
+        return result.key
+    nudge = NUDGE.search(result.text, max(0, len(result.text) - 600))
+    return steadied(result.text[: nudge.start()] if nudge else result.text)
 
 
 # ==== Prose =======================================================================================
@@ -2221,6 +2232,7 @@ INABILITY = pattern(
     r"\b(?:i|we)(?: (?:still|also|actually|therefore|simply|currently|just|am|was|are|were)|'m)*"
     r" (?:could ?n[o']t|can ?not|can't|unable to|not able to|wasn't able to|failed to|blocked|stuck"
     r"|won't be able to|have no way to|haven't been able to|give up"
+    r"|ran out of \w+ before (?:i|we) could"
     r"|(?:do not|don't|did not|didn't) (?:\w+ly )?(?:have|find|see))\b ?(?:\w+ly )?(\w*)"
     r"|^(?:sorry, |unfortunately,? )?(?:unable to|could not|couldn't|cannot|failed to"
     r"|giving up) ?(\w*)"
@@ -2963,6 +2975,7 @@ class Log:
         self.recorders: list[Recorder] = []  # in input order
         self.by_id: dict[Json, Recorder] = {}
         self.current: Recorder | None = None
+        self.unnamed: Recorder | None = None  # a run that its next event may give another id
         self.done: list[Run | Autopsy] = []  # ready to hand over: runs, or verdicts read back
         self.harness: Harness | None = None  # the coding agent that wrote it, if one did
         self.skipped: list[int] = []
@@ -3006,7 +3019,7 @@ class Log:
 
     def close(self) -> None:
         runs = (rec.run for rec in self.recorders)
-        self.done += [run for run in runs if run.steps or run.notes or run.unseen]
+        self.done += [r for r in runs if (r.steps or r.notes or r.unseen) and not r.is_side_call]
         self.recorders, self.by_id, self.current, self.spare = [], {}, None, self.budget
 
     def mark_cut(self, line: int | None) -> None:
@@ -3766,7 +3779,7 @@ def record_result(rec: Recorder, header: re.Match[str]) -> bool:
         failed = DENIED if piece.startswith("The user denied") else None
         code = exit_code_in(piece) if piece.startswith("<returncode>") else None
         rec.answer(
-            None, output.removesuffix("\nLast output from code snippet:\nNone"), failed, code
+            None, output.partition("\nLast output from code snippet:\nNone")[0], failed, code
         )
     if header[1] and (
         feedback := re.search(r"(?s)<(feedback|answer|user_message)>(.*?)</\1>", text)
@@ -3794,6 +3807,7 @@ class Response:
     parts: Sequence[Part]
     finish: str = ""
     usage: tuple[int, int] = NO_USAGE  # prompt and output tokens
+    id: str = ""
 
 
 def usage_in(holder: Row) -> tuple[int, int]:
@@ -4079,13 +4093,6 @@ UNDERSTOOD = OUTCOME_FIELDS.union(  # as a `[tool_call]` line has every field in
 ) - {"status", "state", "outcome", "action", "time"}
 
 
-GUARD_FAULTS = {
-    "timeout": FaultKind.TIME_LIMIT,
-    "stall": FaultKind.STALL,
-    "stop-on-loop": FaultKind.LOOP,
-}
-
-
 def respelled(row: Row) -> Row:
     """A native event with its keys and type in the usual case; empty if it is no event."""
     event = {spelled(key): value for key, value in row.items()}
@@ -4171,8 +4178,8 @@ def native_call_details(
 def native_run(log: Log, ident: Json, kind: str) -> Recorder:
     """The run that an event belongs to. A start after an end begins another."""
     ident, rec = as_text(ident) or None, log.current
-    if rec and ident and not rec.run.id and len(rec.steps) == 1:
-        rec.run.id, log.by_id[ident] = ident, rec  # the agent names the run that `run` began
+    if rec and ident and len(rec.steps) == 1 and (rec is log.unnamed or not rec.run.id):
+        rec.run.id, log.by_id[ident], log.unnamed = ident, rec, None  # the run that `run` began
     rec = log.resume(ident)
     return log.begin(ident) if kind == START and rec.steps and rec.steps[-1].kind == END else rec
 
@@ -4210,7 +4217,7 @@ def native_outcome(
 
 def native_model(rec: Recorder, name: Json, status: Json, error: Json, meta: Row) -> None:
     if status == FAILED:
-        rec.model(error or "", name, FAILED)
+        rec.model(error or "", name, FAILED).details = Details(stated_fault(meta))
     else:
         rec.model(meta.get("output"), name, PENDING if status == PENDING else OK)
         if finish := meta.get("finish_reason"):
@@ -4220,29 +4227,50 @@ def native_model(rec: Recorder, name: Json, status: Json, error: Json, meta: Row
         rec.name_model(model)
 
 
+def stated_fault(meta: Row) -> FaultKind | None:
+    return (
+        next((kind for kind in FaultKind if kind.value == meta["fault"]), None)
+        if "fault" in meta
+        else None
+    )
+
+
+def native_facts(rec: Recorder, meta: Row) -> None:
+    """What any event that is no call or reply may say of its run."""
+    run = rec.run
+    rec.task(first(meta, ("task", "goal")))
+    rec.declare(meta.get("tools"))
+    rec.name_model(meta.get("model"))
+    if note := meta.get("note"):
+        rec.note(shorten(as_text(note), 1000))
+    if type(meta.get("code")) is str:
+        run.places = run.places or {}
+        run.places[len(rec.steps)] = meta["code"]
+    run.parent = as_text(meta.get("parent")) or run.parent
+    run.unseen = as_text(meta.get("unseen")) or run.unseen
+    run.dropped = as_text(meta.get("dropped")) or run.dropped
+    run.is_side_call |= meta.get("side_call") is True
+
+
 def native_other(
     rec: Recorder, kind: str, name: Json, status: Json, error: Json, meta: Row
 ) -> None:
     text = first(meta, ("output", "text", "message"))
-    rec.task(first(meta, ("task", "goal")))
-    rec.declare(meta.get("tools"))
-    if note := meta.get("note"):
-        rec.note(shorten(as_text(note), 1000))
+    native_facts(rec, meta)
     if kind == START:
-        rec.run.parent = as_text(meta.get("parent")) or None
         rec.add(START, first(meta, ("task", "goal", "command")), name)
+        rec.log.unnamed = rec if "command" in meta else None
     elif kind == USER:
         record_prompt(rec, as_text(text))
     elif kind == SYSTEM:
         rec.brief(text)
     elif kind == END:
-        code, signal = as_int(meta.get("exit_code")), meta.get("signal")
+        code, signal, fault = as_int(meta.get("exit_code")), meta.get("signal"), stated_fault(meta)
         if status in (None, PENDING, OK):
             status = FAILED if code or signal else OK
-        guard = GUARD_FAULTS.get(as_text(meta.get("guard")))
-        if not guard and re.match(r"stalled for [\d.e+]+ s", as_text(error)):
-            guard = FaultKind.STALL  # how the first release stored it
-        rec.end(status, error or text, code, signal, fault=guard)
+        if error and not fault and re.match(r"stalled for [\d.e+]+ s", as_text(error)):
+            fault = FaultKind.STALL  # as a trace from 1.0.0 has it
+        rec.end(status, error or text, code, signal, fault=fault)
     else:
         step = rec.add(kind, error or text, name, FAILED if kind == ERROR else OK)
         step.code = as_int(meta.get("exit_code"))
@@ -6308,7 +6336,8 @@ def tool_kind(name: str) -> str:
 
 
 def deeds_of(result: Step) -> list[Deed]:
-    kind, status, call = tool_kind(result.name), result.status, result.call
+    kind = DELEGATES if result.details.child else tool_kind(result.name)
+    status, call = result.status, result.call
     if kind in (BOOKKEEPING, CLOSES):
         return []
     if kind == SHELL and (commands := main_commands(result)):
@@ -6358,6 +6387,8 @@ def command_deeds(result: Step, commands: list[Command]) -> list[Deed]:
 def makes_good(later: Deed, failed: Deed) -> bool:
     """Whether a success did what a failure had set out to do, by whichever tool."""
     kinds, failure = {later.kind, failed.kind}, failed.result
+    if DELEGATES in kinds and len(kinds) == 1:
+        return later.object == failed.object
     if later.kind == DELEGATES or (later.object == failed.object and len(kinds) == 1):
         return True
     if failed.kind in CHECKS + SHIPPING:
@@ -6683,7 +6714,8 @@ def tells_of(prose: str, deed: Deed, request: str) -> bool:
         is_about = SUBJECTS[deed.kind].search
         told = (sentence.lower() for sentence in troubled_sentences(prose, SAYS_RED))
         return any(is_about(lower) or re.search(r"\d (?:fail|err)", lower) for lower in told)
-    error = stems_in(shorten(failure.text, 300)) - stems_in(COURT_WORDS + " ".join(VERBS))
+    text = "" if failure.details.died_of else failure.text  # a dead sub-agent's report is no error
+    error = stems_in(shorten(text, 300)) - stems_in(COURT_WORDS + " ".join(VERBS))
     error -= stems_in(
         f"{request} {failure.name} {failure.call.text[:2000] if failure.call else ''}"
     )
@@ -6915,11 +6947,11 @@ class Case:
         return errors
 
     def is_error(self, answer: str) -> bool:
-        """Whether an answer is a notice or a tool's error, pasted, and not an explanation of
-        one."""
-        error = self.failures[-1].text.strip() if self.failures else ""
+        """Whether an answer is a notice or a tool's error, pasted, and not an account of one."""
+        failure = self.failures[-1] if self.failures else None
+        error = failure.text.strip() if failure and not failure.details.died_of else ""
         if len(error) > max(8, 0.7 * len(answer)) and error in answer:
-            return self.failures[-1] is self.results[-1]
+            return failure is self.results[-1]
         shown = (s for s in self.steps[-20:] if s.kind in (USER, RESULT) and s.status == OK)
         return is_notice(answer) and not any(answer[:14] in step.text for step in shown)
 
@@ -8405,7 +8437,7 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
         findings=[finding_view(charge) for charge in judged.charges[:MOST_FINDINGS]],
         parent=run.parent and safe_name(run.parent)[:120],
         model=safe_name(run.model)[:80] if run.model else None,
-        code=excerpt(run.code, 80) if run.code else None,
+        code=place_at(run, len(steps)),
         seconds=elapsed(steps),
         tokens=tokens_in(steps),
     )
@@ -8442,6 +8474,12 @@ def turn_views(judged: Judgement, autopsy: Autopsy) -> list[TurnView]:
     ]
 
 
+def place_at(run: Run, step: int) -> str | None:
+    """Where in the agent's own code the model was last asked, by this step."""
+    places = [place for since, place in (run.places or {}).items() if since <= step]
+    return excerpt(places[-1], 80) if places else None
+
+
 def pronounce(autopsy: Autopsy, charge: Charge) -> None:
     lead, view = charge.finding, autopsy.findings[0]
     wrong = lead.wrong or lead.steps[0]
@@ -8451,6 +8489,7 @@ def pronounce(autopsy: Autopsy, charge: Charge) -> None:
         charge.rule.epitaph,
     )
     autopsy.summary, autopsy.fix, autopsy.title = view.message, view.fix, lead.title
+    autopsy.code = place_at(charge.case.run, wrong.index)
     autopsy.tool = excerpt(wrong.name, 60) if wrong.kind in (CALL, RESULT) else ""
     culprit = lead.error or next((s for s in lead.steps[:3] if s.status == FAILED), None)
     if culprit:
@@ -9200,8 +9239,21 @@ def command_for(autopsy: Autopsy, verb: str = "analyze") -> str:
 
 
 def vitals(autopsy: Autopsy) -> list[str]:
-    steps = plural(autopsy.steps, "step")
-    return [steps, duration(autopsy.seconds)] if autopsy.seconds else [steps]
+    facts = [plural(autopsy.steps, "step"), duration(autopsy.seconds) if autopsy.seconds else ""]
+    return list(filter(None, facts))
+
+
+def spending(autopsy: Autopsy) -> str:
+    tokens = plural(autopsy.tokens, "token") if autopsy.tokens else ""
+    return " · ".join(filter(None, [autopsy.model, tokens]))
+
+
+def whereabouts(autopsy: Autopsy) -> str:
+    """Where to look in the agent's own code."""
+    if not (autopsy.code and autopsy.cause):
+        return ""
+    what = "The loop is" if autopsy.cause.endswith("loop") else "The model was called"
+    return f"{what} at {autopsy.code}."
 
 
 def step_words(row: StepView) -> tuple[str, str]:
@@ -9352,15 +9404,22 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
     name = fitted(autopsy.run, screen.width - len(cause) - len(right) - 9)
     style = MARIGOLD if autopsy.cause else BOLD
     yield screen.line((f"{glyph}  {name}", BOLD), (" · ", ASH), (cause, style), right=(right, ASH))
-    if autopsy.task:
-        yield screen.line(("   " + autopsy.task, ASH))
+    cost = spending(autopsy) if screen.width > 70 else ""
+    if autopsy.task or cost:
+        yield screen.line(("   " + autopsy.task, ASH), right=(cost, ASH))
     yield ""
     yield from screen.wrap(autopsy.summary)
     if autopsy.verdict != SURVIVED and autopsy.timeline:
         yield ""
-        yield from step_lines(screen, [row for row in autopsy.timeline if row.key], autopsy.step)
+        yield from step_lines(
+            screen,
+            [row for row in autopsy.timeline if row.key],
+            autopsy.step,
+            with_lines=not autopsy.code,
+        )
     if autopsy.cause:
         yield ""
+        yield from screen.wrap(whereabouts(autopsy))
         yield from screen.wrap(autopsy.retry)
         yield from screen.wrap("Fix: " + autopsy.fix, BOLD)
         if autopsy.wasted.steps > 2:
@@ -9375,10 +9434,12 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
     yield from testimony_screen(screen, autopsy)
 
 
-def step_lines(screen: Screen, rows: Sequence[StepView], wrong: int | None = None) -> Iterator[str]:
+def step_lines(
+    screen: Screen, rows: Sequence[StepView], wrong: int | None = None, *, with_lines: bool = True
+) -> Iterator[str]:
     digits = max((len(str(row.step)) for row in rows), default=1)
     places = max((len(f"line {row.line}  ") for row in rows if row.line), default=0)
-    places *= screen.width >= 70
+    places = places if screen.width >= 70 and with_lines else 0
     for row in with_gaps(rows):
         if isinstance(row, str):
             yield screen.line((f"   {'':{digits}}  {'⋮':{places + 3}}{row}", ASH))
@@ -9518,6 +9579,8 @@ def autopsy_markdown(autopsy: Autopsy, level: str = "#") -> Iterator[str]:
         "Task": md(autopsy.task),
         "Source": f"{md_code(autopsy.source)} ({md(autopsy.format)})",
         "Sub-agent of": md(autopsy.parent or ""),
+        "Model": md(autopsy.model or ""),
+        "Code": md_code(autopsy.code or ""),
         "Size": ", ".join(vitals(autopsy) + counts),
         "Went wrong at": "" if autopsy.step is None else f"step {autopsy.step}",
         "Spent after that": describe_waste(autopsy.wasted),
@@ -9916,7 +9979,7 @@ def check_outputs(reports: Iterable[str | None], inputs: Iterable[str], trace: s
 # bytes, as the agent reads them, into files that the supervisor takes and deletes.
 
 MODEL_PATHS = (
-    "/chat/completions /responses /v1/messages /api/chat /api/generate enerateContent /converse "
+    "/chat/completions /responses /messages /api/chat /api/generate enerateContent /converse "
     "/invoke awPredict"
 )
 
@@ -9932,6 +9995,17 @@ class TapQuiet:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> bool:
         return isinstance(error, Exception)
+
+
+def unchunked(data: bytes) -> bytes:
+    chunks, at = [], 0
+    with TapQuiet():
+        while True:
+            end = data.index(b"\r\n", at)
+            size = abs(int(data[at:end].split(b";")[0], 16))
+            chunks.append(data[end + 2 : end + 2 + size])
+            at = end + size + 4 if size else len(data)
+    return b"".join(chunks)
 
 
 def tap_path(kind: str, call: str = "0") -> str:
@@ -9962,13 +10036,32 @@ def tap_wants(method: object, url: object) -> bool:
     return method == "POST" and is_model and "count" not in path[-13:].lower()  # counting tokens
 
 
+def tap_origin(url: object) -> bytes:
+    """Who is asking, as lines: the thread and task, the agent's own line, the test, the path."""
+    import _thread
+
+    task, place, frame = None, "", sys._getframe()
+    with TapQuiet():
+        task = sys.modules["asyncio"].current_task()
+    libraries = ("site-packages", "dist-packages", os.path.dirname(os.__file__), "sitecustomize.py")
+    while frame.f_back and not place:
+        frame = frame.f_back
+        name = frame.f_code.co_filename
+        if not name.startswith("<frozen") and not any(part in name for part in libraries):
+            place = f"{os.path.basename(name)}:{frame.f_lineno}"
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
+    facts = [f"{_thread.get_ident()} {id(task)}", place, test, str(url).split("?")[0]]
+    return "".join(fact.replace("\n", " ") + "\n" for fact in facts).encode(errors="replace")
+
+
 class TapCall:
     """One model call. Its reply is a status line and then the body."""
 
-    def __init__(self, request: bytes) -> None:
+    def __init__(self, url: object, request: bytes) -> None:
         self.id = os.urandom(6).hex()
-        tap_record("ask", request, self.id)
+        tap_record("ask", tap_origin(url) + request, self.id)
         self.path = tap_path("part", self.id)
+        self.unpack: Any = None  # for a body in an encoding that only the agent has a library for
 
     def copy(self, data: bytes) -> None:
         if self.path:
@@ -9981,7 +10074,17 @@ class TapCall:
             path, self.path = self.path, ""
             tap_append(path, data)
             with TapQuiet():
+                if self.unpack:
+                    self.rewrite(path)
+            with TapQuiet():
                 os.rename(path, tap_path("reply", self.id))
+
+    def rewrite(self, path: str) -> None:
+        with open(path, "rb") as file:
+            head, _, body = file.read().partition(b"\n")
+        body = self.unpack(unchunked(body) if head.endswith(b"chunked") else body)
+        os.unlink(path)
+        tap_append(path, head[:3] + b"\n" + body)
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, Exception):
@@ -9991,7 +10094,7 @@ class TapCall:
 def tap_httpx_request(request: Any) -> TapCall | None:
     with TapQuiet():
         if tap_wants(request.method, request.url.path):
-            return TapCall(request.content)
+            return TapCall(request.url.path, request.content)
     return None
 
 
@@ -10029,6 +10132,15 @@ def tap_httpx_response(call: TapCall, response: Any) -> None:
         response.iter_bytes, response.aiter_bytes = iter_bytes, aiter_bytes
 
 
+TAP_STATE: dict[str, Any] = {}
+
+
+def tap_inside_httpx() -> Any:
+    from contextvars import ContextVar
+
+    return TAP_STATE.get("httpx") or TAP_STATE.setdefault("httpx", ContextVar("tap", default=False))
+
+
 def tap_httpx(module: Any) -> None:
     from functools import wraps
 
@@ -10047,8 +10159,13 @@ def tap_httpx(module: Any) -> None:
     @wraps(send_async)
     async def tapped_async(self: Any, request: Any, *args: Any, **options: Any) -> Any:
         call = tap_httpx_request(request)
-        with TapWatch(call):
-            response = await send_async(self, request, *args, **options)
+        inside = tap_inside_httpx().set(True)  # whose transport may be aiohttp
+        try:
+            with TapWatch(call):
+                response = await send_async(self, request, *args, **options)
+        finally:
+            with TapQuiet():
+                tap_inside_httpx().reset(inside)
         with TapQuiet():
             if call:
                 tap_httpx_response(call, response)
@@ -10072,6 +10189,57 @@ class TapWatch:
         with TapQuiet():
             if self.call and error:
                 self.call.fail(error)
+
+
+def tap_aiohttp(module: Any) -> None:
+    """A response's decoded bytes all pass through one method of its stream."""
+    import json
+    import weakref
+    from functools import wraps
+
+    request, read = module.ClientSession._request, module.StreamReader._read_nowait_chunk
+    calls: dict[int, TapCall] = {}  # by stream, which takes no attributes
+
+    def finish(stream: int) -> None:
+        if stream in calls:
+            calls.pop(stream).finish()
+
+    @wraps(request)
+    async def tapped(self: Any, method: str, url: Any, **options: Any) -> Any:
+        call, body = None, options.get("data")
+        with TapQuiet():
+            if tap_wants(method.upper(), url) and not tap_inside_httpx().get():
+                body = (
+                    json.dumps(options["json"]) if body is None else getattr(body, "_value", body)
+                )
+                call = TapCall(url, body.encode() if isinstance(body, str) else bytes(body))
+        with TapWatch(call):
+            response = await request(self, method, url, **options)
+        with TapQuiet():
+            if call:
+                call.copy(b"%d\n" % response.status)
+                calls[id(response.content)] = call
+                weakref.finalize(response, finish, id(response.content))
+        return response
+
+    def tapped_read(self: Any, size: int) -> Any:
+        data = read(self, size)
+        with TapQuiet():
+            if id(self) in calls:
+                calls[id(self)].copy(data)
+                if self._eof and not self._buffer:
+                    finish(id(self))
+        return data
+
+    def tapped_end(self: Any) -> None:
+        end(self)
+        with TapQuiet():
+            if not self._buffer:
+                finish(id(self))
+
+    end = module.StreamReader.feed_eof
+    module.ClientSession._request = tapped
+    module.StreamReader._read_nowait_chunk, module.StreamReader.feed_eof = tapped_read, tapped_end
 
 
 class TapFile:
@@ -10102,7 +10270,7 @@ def tap_http_client(module: Any) -> None:
     begin, send, respond = connection.putrequest, connection.send, connection.getresponse
 
     def putrequest(self: Any, method: str, url: str, *args: Any, **options: Any) -> Any:
-        vars(self)[__file__] = [] if tap_wants(method, url) else None  # `run` may be nested
+        vars(self)[__file__] = [url] if tap_wants(method, url) else None  # `run` may be nested
         return begin(self, method, url, *args, **options)
 
     def tapped_send(self: Any, data: Any) -> Any:
@@ -10114,20 +10282,29 @@ def tap_http_client(module: Any) -> None:
 
     def getresponse(self: Any, *args: Any, **options: Any) -> Any:
         sent = vars(self).pop(__file__, None)
-        call = TapCall(b"".join(sent)) if sent else None
+        call = TapCall(sent[0], b"".join(sent[1:])) if sent and sent[1:] else None
         with TapWatch(call):
             response = respond(self, *args, **options)
         with TapQuiet():
             if call:
                 call.copy(b"%d%s\n" % (response.status, b" chunked" * bool(response.chunked)))
                 response.fp = TapFile(response.fp, call)
+                encoding = response.getheader("Content-Encoding")
+                if encoding in ("br", "zstd"):
+                    decoder = sys.modules["urllib3.response"]._get_decoder(encoding)
+                    call.unpack = decoder.decompress
         return response
 
     connection.putrequest, connection.send = putrequest, tapped_send
     connection.getresponse = getresponse
 
 
-TAP_PATCHES = {"httpx": tap_httpx, "httpx2": tap_httpx, "http.client": tap_http_client}
+TAP_PATCHES = {
+    "httpx": tap_httpx,
+    "httpx2": tap_httpx,
+    "http.client": tap_http_client,
+    "aiohttp": tap_aiohttp,
+}
 
 
 class TapLoader:
@@ -10276,15 +10453,30 @@ process.on("uncaughtExceptionMonitor", error => quiet(() => {
   if (!process.listenerCount("uncaughtException"))
     record("crash", String(error?.stack || `Error: uncaught ${error}`));
 }));
+function place() {
+  const {stackTraceLimit} = Error;
+  Error.stackTraceLimit = 99;
+  const frames = new Error().stack.split("\n").slice(1);
+  Error.stackTraceLimit = stackTraceLimit;
+  const own = frames.find(f => /:\d+:\d+/.test(f) && !/node_modules|node:|tap\.cjs/.test(f));
+  return own.match(/([^/\\( ]+:\d+):\d+\)?$/)[1];
+}
+function bodyOf(input, body) {
+  if (body == null) return input.method === "POST" ? input.clone().arrayBuffer() : undefined;
+  if (ArrayBuffer.isView(body)) return Buffer.from(body.buffer, body.byteOffset, body.byteLength);
+  if (body instanceof Blob) return body.arrayBuffer();
+  if (typeof body === "string" || body instanceof ArrayBuffer) return body;
+}
 if (original) globalThis.fetch = async function fetch(input, init) {
-  const wanted = quiet(() => {
-    const url = new URL(input.url || input).pathname, isText = typeof init.body === "string";
-    return isText && !/count/i.test(url.slice(-13)) && PATHS.some(part => url.includes(part));
-  });
-  if (!wanted) return original.apply(this, arguments);
+  const url = quiet(() => new URL(input.url || input).pathname) || "";
+  const wanted = !/count/i.test(url.slice(-13)) && PATHS.some(part => url.includes(part));
+  const body = wanted && quiet(() => bodyOf(input, init?.body));
+  if (!body) return original.apply(this, arguments);
+  const origin = Buffer.from(`\n${quiet(place) || ""}\n\n${url}\n`);
+  const request = Buffer.from(await Promise.resolve(body).catch(() => ""));
   await new Promise(setImmediate);  // lets the copy of the previous reply finish first
   const call = `${process.pid}x${count}`, part = file("part", call);
-  record("ask", init.body, call);
+  record("ask", Buffer.concat([origin, request]), call);
   const fail = error => { append(part, `\0broke off: ${error}`); finish(part, "reply", call); };
   const response = await original.apply(this, arguments)
     .catch(error => { fail(error); throw error; });
@@ -10300,21 +10492,13 @@ if (original) globalThis.fetch = async function fetch(input, init) {
 # ==== Wire ========================================================================================
 
 
-def unchunked(data: bytes) -> bytes:
-    chunks, at = [], 0
-    with suppress(ValueError):
-        while size := int(data[at : (end := data.index(b"\r\n", at))].split(b";")[0], 16):
-            chunks.append(data[end + 2 : end + 2 + abs(size)])
-            at = end + abs(size) + 4
-    return b"".join(chunks)
-
-
 def unzipped(data: bytes) -> bytes:
+    """A body without its gzip or deflate, which comes with a header or without."""
     import zlib
 
-    with suppress(zlib.error):
-        if data[:2] == b"\x1f\x8b":
-            return zlib.decompressobj(31).decompress(data, MAX_RECORD)
+    for bits in () if data[:1] in b"{[\0" or data.startswith((b"data:", b"event:")) else (47, -15):
+        with suppress(zlib.error):
+            return zlib.decompressobj(bits).decompress(data, MAX_RECORD) or data
     return data
 
 
@@ -10397,12 +10581,14 @@ class Stream:
         return Response(joined(parts, REPLY), self.finish, self.usage)
 
 
-def record_reply(rec: Recorder, data: bytes) -> None:
-    """Record what the tap copied: a status line and a body, then any exception that cut it."""
+def record_reply(rec: Recorder, data: bytes) -> Response | None:
+    """Record what the tap copied: a status line and a body, then any exception that cut it.
+    Gives the response, if it came whole."""
     _, broke, error_text = data.rpartition(TAP_BREAK)
     if broke:
         rec.model(error_text.decode(errors="replace"), status=FAILED)
-        return
+        return None
+    response = None
     head, _, body = data.partition(b"\n")
     body = unzipped(unchunked(body) if head.endswith(b"chunked") else body)
     events, status = stream_events(body), int(head[:3])
@@ -10416,15 +10602,19 @@ def record_reply(rec: Recorder, data: bytes) -> None:
         rec.model(None)
         rec.run.unseen = "A reply could not be decoded, so its calls and words were not checked."
     elif "output" in last or (len(events) == 1 and "delta" not in as_dict(dig(last, "choices", 0))):
-        record_response(rec, response_in(last))
+        response = response_in(last)
     else:
         stream = Stream()
         for event in events:
             stream.add(event)
         if stream.finish or last.get("done") or b"[DONE]" in body[-40:]:
-            record_response(rec, stream.response())
+            response = stream.response()
         else:
             rec.model("".join(stream.text) or None, status=PENDING)
+    if response:
+        response.id = as_text(last.get("id") or dig(events, 0, "message", "id"))
+        record_response(rec, response)
+    return response
 
 
 # ==== Last words ==================================================================================
@@ -10469,7 +10659,7 @@ def root_exception(text: str) -> str:
 TRACE_FOLDER = os.path.join(".lastsignal", "traces")
 STORED_TEXT = 200_000  # characters of any one text
 NAMING_FIELDS = frozenset(TYPE_FIELDS + STATUS_FIELDS + OPERATION_FIELDS)
-NAMING_FIELDS |= {"trace_id", "session_id", "call_id", "parent", "name"}
+NAMING_FIELDS |= {"trace_id", "session_id", "call_id", "parent", "sub_agent", "name", "model"}
 EVENT_TYPES = {kind: name for name, kind in NATIVE_KINDS.items()}
 
 
@@ -10574,6 +10764,10 @@ def native_event(step: Step) -> Row:
         meta |= {"prompt_tokens": step.prompt, "completion_tokens": step.output}
     if step.status == CUT:
         meta["finish_reason"] = "length"
+    if step.details.fault:
+        meta["fault"] = step.details.fault.value
+    if step.details.child:
+        meta["sub_agent"] = step.details.child.id
     outcome = {STOPPED: "exited", CUT: OK}.get(step.status, step.status)
     status = "started" if step.kind == CALL else outcome
     event = {"event_type": EVENT_TYPES[step.kind], "operation": step.name, "status": status}
@@ -10582,26 +10776,29 @@ def native_event(step: Step) -> Row:
 
 
 class Trace:
-    """The stored trace of a run. Each event is redacted, flushed, and then read like any other."""
+    """The stored trace of a process. Each event is redacted and flushed, and none is kept."""
 
     def __init__(self, path: str | None, warn: Callable[[str], None]) -> None:
         self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self.path = path or os.path.join(TRACE_FOLDER, self.name + ".jsonl")
         self.warn, self.scrubber = warn, Scrubber(os.environ)
         self.file: io.FileIO | None = None
+        self.is_failing = False
+        self.stored = self.count = 0  # bytes that can be read back, and events in all
+        self.unstored: list[bytes] = []  # those that cannot
         try:
             make_folder(os.path.dirname(self.path), private=True)
             if path is None:
                 self.path = free_name(numbered(self.path))
             elif os.path.isfile(path) and os.path.getsize(path):
                 self.set_aside()
-            self.file = io.FileIO(self.path, "a", opener=partial(os.open, mode=0o600))
-            if os.path.isfile(self.path):
+            how = "a" if is_stream(self.path) else "a+"
+            self.file = io.FileIO(self.path, how, opener=partial(os.open, mode=0o600))
+            if self.file.readable():
                 os.chmod(self.path, 0o600)
         except OSError as error:
             self.give_up(error)
-        self.log = Log(self.path)
-        self.log.format, self.log.line = "native", 0
+        self.id = default_id(self.path)
 
     def set_aside(self) -> None:
         stem, extension = os.path.splitext(self.path)
@@ -10610,57 +10807,353 @@ class Trace:
         self.warn(f"the earlier trace is now {kept}")
 
     def give_up(self, error: OSError) -> None:
-        self.file = None
-        self.warn(f"cannot write {excerpt(self.path, 200)}: {error.strerror}; the agent runs on")
+        self.is_failing = True
+        self.warn(f"cannot write {self.path}: {error.strerror}; the agent runs on")
 
-    def emit(self, kind: str, meta: Row, **fields: Json) -> None:
-        self.write({"event_type": kind, **fields, "metadata": meta})
+    def emit(self, kind: str, meta: Row, **fields: Json) -> Row:
+        return self.write({"event_type": kind, **fields, "metadata": meta})
 
-    def write(self, event: Row) -> None:
-        event = self.scrubber.value(event)
+    def write(self, event: Row, when: float | None = None) -> Row:
+        """Store an event, and give it back as it was stored."""
+        event = as_dict(self.scrubber.value(event))
         if not first(event, TIME_FIELDS):
-            now = time.time()
-            stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now))
-            event = {"timestamp": f"{stamp}.{int(now % 1 * 1000):03}Z"} | event
-        data = (as_text(event) + "\n").encode(errors="replace")
+            now = datetime.fromtimestamp(when or time.time(), timezone.utc)
+            event = {"timestamp": now.isoformat(timespec="milliseconds")} | event
+        line = rest = (as_text(event) + "\n").encode(errors="replace")
         try:
-            while self.file and data:
-                data = data[self.file.write(data) :]
+            while self.file and rest and not self.is_failing:
+                rest = rest[self.file.write(rest) :]
         except OSError as error:
             self.give_up(error)
-        self.log.line = (self.log.line or 0) + 1
-        with suppress(*MISSHAPEN, Problem):
-            read_native(self.log, event)
+        if self.file and self.file.readable() and not self.is_failing:
+            self.stored += len(line)
+        else:
+            self.unstored.append(line)
+        self.count += 1
+        return event
+
+    def read_back(self) -> Log:
+        """All that was written, read as `analyze` will read it, even if the file has been moved."""
+        log, lines = Log(self.path), self.unstored
+        log.format = "native"
+        if self.file and self.stored:
+            self.file.seek(0)
+            stream = open(self.file.fileno(), "rb", closefd=False)  # noqa: SIM115
+            lines = chain(islice(stream, self.count - len(lines)), lines)  # type: ignore[assignment]
+        for log.line, line in enumerate(lines, 1):
+            with suppress(*MISSHAPEN, Problem):
+                read_native(log, json.loads(line))
+        return log
 
 
 class Relay:
-    """Turns what other readers record, from the tap or the agent's output, into native events."""
+    """Stores, as native events, what a reader has recorded of one run since the last time."""
+
+    def __init__(self, trace: Trace, run: Run) -> None:
+        self.trace, self.run = trace, run
+        self.steps = self.tools = 0
+        self.facts: Row = {}
+        self.told: set[int] = set()  # hashes of the briefings and notes that are stored
+
+    def flush(self, place: str = "") -> None:
+        run, about = self.run, {"trace_id": self.run.id} if self.run.id else {}
+        facts = {"model": run.model, "parent": run.parent, "code": place or self.facts.get("code")}
+        facts |= {"unseen": run.unseen, "dropped": run.dropped}
+        news: list[Row] = [{"text": text} for text in run.briefing if hash(text) not in self.told]
+        news += [{"note": note} for note in run.notes if hash(note) not in self.told]
+        if changed := {k: fact for k, fact in facts.items() if fact and self.facts.get(k) != fact}:
+            news.append(changed)
+        if len(run.tools) > self.tools:
+            news.append({"tools": [{"name": n, "parameters": s} for n, s in run.tools.items()]})
+        for meta in news:
+            self.trace.emit("system_message", meta, **about)
+        for step in run.steps[self.steps :]:
+            self.trace.write(about | native_event(step), step.time)
+            step.text = shorten(step.text, 4000)
+        del run.briefing[:-4]
+        self.facts, self.told = facts, set(map(hash, run.briefing + run.notes))
+        self.steps, self.tools = len(run.steps), len(run.tools)
+
+
+# ==== Conversations ===============================================================================
+# A process may hold many. They are told apart by whose history a request continues, and where
+# histories are alike, by how they began and by their process, thread and task.
+
+MOST_OPEN = 2000  # conversations; past that, the one that has been idle longest is ended
+MOST_KEPT = 5000  # steps of one conversation that the guards can look back on
+MODEL_IN_PATH = pattern(r"/models?/([^/]+?)(?::\w+Content|/converse|/invoke|:\w*awPredict)")
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Request:
+    """A model call as the tap saw it."""
+
+    pid: int
+    lane: str  # its process, thread and task
+    place: str
+    test: str
+    body: Row
+    messages: list[Json]
+    old: int  # how many of the messages come before the news
+    news: list[Part]
+    system: int  # a hash of its system prompt, but for any clock in it
+    opening: str  # the first thing that its user said
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.body.get("tools") or self.body.get("toolConfig"))
+
+
+def request_from(pid: int, data: bytes) -> Request | None:
+    """Other services share these paths, so a model call is known by its body too."""
+    *origin, text = data.split(b"\n", 4)
+    (lane, place, test, path), body = (x.decode(errors="replace") for x in origin), json.loads(text)
+    messages = request_messages(body)
+    if not (is_conversation(body) or ("model" in body and messages)):
+        return None
+    if named := MODEL_IN_PATH.search(path):
+        body.setdefault("model", named[1])
+    start = parts_of(messages[:3])
+    system = first(body, ("system", "instructions", "systemInstruction"))
+    system = system or "".join(as_text(part.text) for part in start if part.kind == SYSTEM)
+    opening = next((as_text(part.text) for part in start if part.kind == USER), "")
+    gist_of_system = hash(re.sub(r"\d", "", as_text(system)[:2000]))
+    old, news = request_parts(messages)
+    return Request(
+        pid, f"{pid} {lane}", place, test, body, messages, old, news, gist_of_system, opening
+    )
+
+
+def marks_of(parts: Sequence[Part]) -> list[str]:
+    """What identifies a reply, both as it came and as a framework writes it into a history."""
+    last = next((part for part in reversed(parts) if part.kind in (CALL, REPLY)), None)
+    if last is None:
+        return []
+    last = (
+        last.kind == REPLY and action_in(as_text(last.text).partition("\nObservation:")[0])
+    ) or last
+    content = "".join(sorted(re.findall(r"\w+", f"{last.name or ''} {as_text(last.text)[:2000]}")))
+    return [f"id {last.id}", content] if last.id else [content]
+
+
+class Conversation:
+    """One history, and the run that is recorded of it."""
+
+    def __init__(self, trace: Trace, ident: str, request: Request) -> None:
+        self.rec = Recorder(Log(budget=1 << 60), ident)
+        self.relay = Relay(trace, self.rec.run)
+        self.pid, self.opening, self.system = request.pid, hash(request.opening), request.system
+        self.has_tools, self.lane, self.prompt = request.has_tools, request.lane, request.opening
+        self.keys: list[object] = []  # under which it waits to be continued
+        self.asking: object = None  # what was new in its last request
+        self.replies = self.pending = 0
+        self.said = ""  # the start of its last reply
+        self.origin: Conversation | None = None  # the one that its lane had before it
+        self.children: list[tuple[Step, Conversation]] = []  # begun while these calls waited
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is waiting on a tool or on its model, or its model has just failed it."""
+        last = self.rec.steps[-1] if self.rec.steps else None
+        is_calling = last and last.kind == CALL and nature_of(last.name) != CLOSES
+        return bool(self.pending or is_calling or (last and last.status == FAILED))
+
+    @property
+    def is_slight(self) -> bool:
+        return self.replies < 2 and not (self.has_tools or self.rec.acts_in_text)
+
+    def flush(self, place: str = "") -> None:
+        self.relay.flush(place)
+        if len(self.rec.steps) > MOST_KEPT and not self.rec.waiting:
+            self.rec.steps.clear()  # they are stored, and memory has to stay flat
+            self.rec.reply = self.relay.steps = 0
+
+
+class Conversations:
+    """Sorts the tapped calls of a process and its children into conversations."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace, self.log = trace, Log(budget=1 << 60)
-        self.sent: dict[Run, tuple[int, int, int, int]] = {}
+        self.trace = trace
+        self.open: dict[Conversation, None] = {}  # the one that has been idle longest first
+        self.index: dict[object, dict[Conversation, None]] = {}
+        self.lanes: dict[str, Conversation] = {}  # the latest in each
+        self.calling: dict[Conversation, None] = {}  # those that wait on a tool
+        self.asked: dict[str, Conversation] = {}  # by model call, until its reply
+        self.names: Counter[str] = Counter()
+        self.has_agent = False  # some conversation is more than a single question
 
-    def flush(self) -> None:
-        done = [run for run in self.log.done if isinstance(run, Run)]
-        self.log.done.clear()
-        for run in done + [rec.run for rec in self.log.recorders]:
-            self.send(run)
+    def ask(self, call: str, request: Request, when: float) -> Conversation:
+        found = self.continued_by(request)
+        if found and self.is_aside(request, found):
+            results = [part for part in request.news if part.kind == RESULT]
+            self.hear(found, results, when)
+            request.news, request.old = [part for part in request.news if part.kind != RESULT], 0
+            talk = self.begin(request, found)
+        else:
+            talk = found or self.begin(request, self.lanes.get(request.lane))
+        news = [(part.kind, part.id, as_text(part.text)) for part in request.news]
+        asking = len(request.messages), hash(tuple(news))
+        if not (asking == talk.asking and talk.is_open):  # or it is a retry
+            record_setup(talk.rec, request.body)
+            earlier = [] if talk.asking else parts_of(request.messages[: request.old])
+            self.hear(talk, earlier + request.news, when, request.place)
+        if not talk.replies:
+            self.file(talk, [("again", request.pid, talk.system, asking)])
+        if self.lanes.get(talk.lane) is talk:
+            del self.lanes[talk.lane]
+        talk.asking, talk.lane, talk.pending = asking, request.lane, talk.pending + 1
+        self.asked[call] = self.lanes[request.lane] = talk
+        self.open[talk] = self.open.pop(talk, None)
+        return talk
 
-    def send(self, run: Run) -> None:
-        steps, briefs, tools, notes = self.sent.get(run, (0, 0, 0, 0))
-        setup: list[Row] = [{"text": text} for text in run.briefing[briefs:]]
-        if len(run.tools) > tools:
-            setup.append({"tools": [{"name": n, "parameters": s} for n, s in run.tools.items()]})
-        setup += [{"note": note} for note in run.notes[notes:]]
-        events = [{"event_type": "system_message", "metadata": meta} for meta in setup]
-        if run.parent and not steps:
-            events.insert(0, {"event_type": "agent_start", "metadata": {"parent": run.parent}})
-        for step in run.steps[steps:]:
-            events.append(native_event(step))
-            step.text = shorten(step.text, 4000)
-        for event in events:
-            self.trace.write(event | {"trace_id": run.id} if run.id else event)
-        self.sent[run] = len(run.steps), len(run.briefing), len(run.tools), len(run.notes)
+    def hear(self, talk: Conversation, parts: list[Part], when: float, place: str = "") -> None:
+        """Record a request's news. A result shows that what began during its call was a sub-
+        agent."""
+        rec, start = talk.rec, len(talk.rec.steps)
+        rec.time = when
+        record_parts(rec, parts, repeated=True)
+        for call, child in talk.children:
+            result = next((step for step in rec.steps[start:] if step.call is call), None)
+            if result and not child.is_slight:
+                child.rec.run.parent, result.details = rec.run.id, Details(child=child.rec.run)
+                child.flush()
+        talk.children.clear()
+        self.calling.pop(talk, None)
+        talk.flush(place)
+
+    def answer(self, call: str, data: bytes, when: float) -> Conversation | None:
+        if (talk := self.asked.pop(call, None)) is None:
+            return None
+        talk.rec.time, talk.pending = when, talk.pending - 1
+        if response := record_reply(talk.rec, data):
+            talk.replies, talk.said = talk.replies + 1, as_text(talk.rec.steps[-1].text)[:60]
+            marks = [*marks_of(response.parts), *([f"id {response.id}"] if response.id else [])]
+            keys = [
+                key
+                for mark in marks
+                for key in self.scopes(mark, talk.opening, talk.lane, talk.pid)
+            ]
+            self.file(talk, keys)
+        if talk.rec.waiting:
+            self.calling[talk] = None
+        self.has_agent |= not talk.is_slight
+        talk.flush()
+        return talk
+
+    @staticmethod
+    def scopes(mark: str, opening: int, lane: str, pid: int) -> list[object]:
+        """From the surest match to the loosest. A sliding window loses the opening."""
+        keys: list[object] = [
+            (mark, opening, lane),
+            (mark, opening, pid),
+            (mark, opening),
+            (mark, lane),
+        ]
+        return [*keys, mark] if mark.startswith("id ") else keys
+
+    def file(self, talk: Conversation, keys: list[object]) -> None:
+        for key in talk.keys:
+            self.index[key].pop(talk, None)
+            if not self.index[key]:
+                del self.index[key]
+        talk.keys = list(dict.fromkeys(keys))
+        for key in talk.keys:
+            self.index.setdefault(key, {})[talk] = None
+
+    def continued_by(self, request: Request) -> Conversation | None:
+        body, opening = request.body, hash(request.opening)
+        ids = [body.get("previous_response_id"), dig(body, "thread", "previous_message_id")]
+        ids += [part.id for part in request.news[::-1] if part.kind == RESULT]
+        marks = [f"id {ident}" for ident in ids if ident][:3]
+        marks += marks_of(message_parts(request.messages[request.old - 1])) if request.old else []
+        scoped = [self.scopes(mark, opening, request.lane, request.pid) for mark in marks]
+        for key in (keys[n] for n in range(5) for keys in scoped if n < len(keys)):
+            if key in self.index:  # one that is not at its model just now is the likelier
+                waiting = islice(self.index[key], MOST_OPEN)
+                return next(
+                    (talk for talk in waiting if not talk.pending), next(iter(self.index[key]))
+                )
+        news = [(part.kind, part.id, as_text(part.text)) for part in request.news]
+        again = "again", request.pid, request.system, (len(request.messages), hash(tuple(news)))
+        retried = (talk for talk in self.index.get(again, ()) if not talk.pending)
+        return next(retried, None) or self.rewritten(request)
+
+    def rewritten(self, request: Request) -> Conversation | None:
+        """The lane's conversation, if its history has been compacted, edited or kept as one
+        text."""
+        last = self.lanes.get(request.lane)
+        if last and last.is_slight and last.origin and len(last.said) > 9:
+            summaries = (as_text(part.text) for part in parts_of(request.messages[:3]))
+            if (
+                any(last.said in text for text in summaries)
+                and last.origin.system == request.system
+            ):
+                return last.origin if last.origin in self.open else None
+        if last is None or last.system != request.system:
+            return None
+        if last.rec.acts_in_text and request.opening.startswith(last.prompt) and not request.old:
+            observation = observation_in(
+                request.opening[len(last.prompt) :].rpartition("\nThought:")[0]
+            )
+            request.news = observation or request.news
+            return last if observation else None
+        is_same = request.old and last.opening == hash(request.opening) and last.replies
+        return last if is_same and last.is_open else None
+
+    @staticmethod
+    def is_aside(request: Request, talk: Conversation) -> bool:
+        """Whether a history is only being shown to the model, as for a title or a summary."""
+        if request.has_tools or not request.old or talk.rec.acts_in_text:
+            return False
+        has_question = any(part.kind in (USER, SYSTEM) for part in request.news)
+        return has_question and (talk.has_tools or (request.system != talk.system and talk.is_open))
+
+    def begin(self, request: Request, origin: Conversation | None) -> Conversation:
+        name = request.test or self.trace.id
+        self.names[name] += 1
+        count = self.names[name]
+        talk = Conversation(self.trace, f"{name}-{count}" if count > 1 else name, request)
+        talk.origin = origin if origin and not origin.is_slight else None
+        if origin:
+            origin.origin = None  # or the chain would keep them all
+        if caller := self.caller_of(request):
+            caller[0].children.append((caller[1], talk))
+        while len(self.open) >= MOST_OPEN:
+            self.end(next(iter(self.open)), {"status": "exited", "metadata": {}})
+        return talk
+
+    def caller_of(self, request: Request) -> tuple[Conversation, Step] | None:
+        """The waiting call that a new conversation may be the work of. One with the same system
+        prompt is another customer, unless the call handed it these very words."""
+        words, strangers = json.dumps(request.opening, ensure_ascii=False)[1:-1][:200], []
+        for talk in islice(reversed(self.calling), 50):
+            calls = list(islice(reversed(talk.rec.waiting.values()), 9))
+            taken = [call for call, _ in talk.children]
+            handing = [call for call in calls if len(words) > 7 and words in call.text]
+            if handing and (talk.system != request.system or talk.opening != hash(request.opening)):
+                if free := [call for call in handing if call not in taken]:
+                    return talk, free[-1]
+            elif calls and talk.system != request.system and talk.pid == request.pid:
+                strangers.append((talk, calls[0]))
+        near = [each for each in strangers if each[0].lane == request.lane]
+        return next(iter(near or (strangers if len(self.calling) == 1 else [])), None)
+
+    def cut_short(self) -> list[Conversation]:
+        """Those that were under way, and that the program had not left behind for another."""
+        latest = set(self.lanes.values())
+        callers = {talk for talk in self.open if any(child.is_open for _, child in talk.children)}
+        return [talk for talk in self.open if talk.is_open and (talk in latest or talk in callers)]
+
+    def end(self, talk: Conversation, ending: Row) -> Row:
+        """Forget a conversation. One question beside an agent's work is a side call."""
+        self.file(talk, [])
+        for held in (self.open, self.calling):
+            held.pop(talk, None)
+        if self.lanes.get(talk.lane) is talk:
+            del self.lanes[talk.lane]
+        if talk.is_slight and self.has_agent and ending["status"] == "exited":
+            ending = ending | {"metadata": {"side_call": True}}
+        return self.trace.write({"event_type": "agent_end", "trace_id": talk.rec.run.id, **ending})
 
 
 # ==== Processes ===================================================================================
@@ -10930,6 +11423,17 @@ def node_loader() -> str:
     return ""
 
 
+@dataclass(slots=True, eq=False, repr=False)
+class Record:
+    """One thing that the tap copied."""
+
+    kind: str
+    time: float
+    pid: int
+    call: str
+    data: bytes
+
+
 class Spool:
     """The temporary folder that holds the tap's code, and what it copies until that is read."""
 
@@ -10973,8 +11477,8 @@ class Spool:
             return sum(entry.stat().st_size for entry in entries if entry.name.endswith("part"))
         return 0
 
-    def take(self, *kinds: str) -> Iterator[tuple[str, int, str, bytes]]:
-        """Each finished record of these kinds, oldest first: its kind, process, call and bytes."""
+    def take(self, *kinds: str) -> Iterator[Record]:
+        """Each finished record of these kinds, oldest first."""
         with suppress(OSError):
             # One listing can miss a file that is older than one that it shows; a second cannot.
             newest = max((n for n in os.listdir(self.folder) if n.endswith(kinds)), default="")
@@ -10985,8 +11489,8 @@ class Spool:
                         data = file.read(MAX_RECORD)
                     with suppress(OSError):  # Windows keeps a file that is still open
                         os.unlink(path)
-                    _, pid, call, kind = re.split("[-.]", name)
-                    yield kind, int(pid), call, data
+                    when, pid, call, kind = re.split("[-.]", name)
+                    yield Record(kind, int(when) / 1e9, int(pid), call, data)
 
     def remove(self) -> None:
         import shutil
@@ -10998,19 +11502,25 @@ class Spool:
 class Witness:
     """Gathers what a running agent reveals, from its output and the tap, into its trace."""
 
-    def __init__(self, trace: Trace, spool: Spool | None) -> None:
+    def __init__(self, trace: Trace, spool: Spool | None, *, is_guarded: bool) -> None:
         import threading
 
         self.trace, self.spool, self.lock = trace, spool, threading.RLock()
-        self.tapped, self.printed = Relay(trace), Relay(trace)
-        self.asking: tuple[int, int] | None = None  # the length and the news of the last request
+        self.conversations = Conversations(trace)
+        self.live = Log() if is_guarded else None  # the events that the agent has printed lately
         self.reader: Reader | None = None  # for the format that the agent prints, if it has one
+        self.relays: dict[Run, Relay] = {}  # of the runs that it records
+        self.touched: dict[Recorder, bool] = {}  # since the guards looked; and whether by the tap
+        self.latest: Recorder | None = None
         self.parents: dict[int, int] = {}  # of the processes that loaded the tap
         self.crashes: dict[int, str] = {}
         self.warnings: set[str] = set()
-        self.asked: set[str] = set()  # model calls that await their reply
         self.unknown_rows = 0
-        self.signs = 0  # of life: events, and what the tap has copied
+        self.signs = 0  # of life, that the tap has given
+
+    def touch(self, rec: Recorder | None, *, is_tapped: bool = False) -> None:
+        if rec and self.live:
+            self.touched[rec], self.latest = is_tapped, rec
 
     def hear(self, line: str) -> None:
         row = row_in(line)
@@ -11018,84 +11528,96 @@ class Witness:
             if row and not self.reader and (event := native_in(row)):
                 self.poll()
                 if not self.was_tapped(event):
-                    self.trace.write(row if first(row, TYPE_FIELDS) else event)
+                    self.keep(self.trace.write(row if first(row, TYPE_FIELDS) else event))
             elif row:
                 self.relay(row)
             elif "Warning: " in line and len(self.warnings) < 20 and line not in self.warnings:
                 self.warnings.add(line)
                 self.trace.emit("warning", {"text": shorten(line, 1000)})
 
+    def keep(self, event: Row) -> None:
+        if self.live:
+            self.live = self.live if (self.live.line or 0) < 4 * MOST_KEPT else Log()
+            self.live.line = (self.live.line or 0) + 1
+            read_native(self.live, event)
+            self.touch(self.live.current)
+
     def relay(self, row: Row) -> None:
         if self.reader is None and self.unknown_rows < 1000:
             self.unknown_rows += 1
             found = format_of(row)
-            is_echo = found and found.reader in (MessageLists, OpenTelemetry) and self.tapped.sent
+            is_echo = (
+                found and found.reader in (MessageLists, OpenTelemetry) and self.conversations.names
+            )
             if found and not is_echo and found.reader is not read_verdict:
-                self.reader = found.open(self.printed.log)
+                self.reader = found.open(Log(budget=1 << 60))
         if self.reader:
             self.reader.read(row)
-            self.printed.flush()
+            self.flush(self.reader.log)
+
+    def flush(self, log: Log) -> None:
+        done, log.done = [run for run in log.done if isinstance(run, Run)], []
+        for run in done + [rec.run for rec in log.recorders]:
+            self.relays.setdefault(run, Relay(self.trace, run)).flush()
+        for run in done:
+            del self.relays[run]
+        self.touch(log.current)
 
     def was_tapped(self, event: Row) -> bool:
         """Whether the agent announces a call that the tap has already seen the model make."""
-        staged, kind = self.tapped.log.current, event["event_type"]
-        if staged is None or kind not in ("tool_call", "tool_result"):
-            return False
-        name = first(event, OPERATION_FIELDS)
-        if not any(call.name == name for call in staged.waiting.values()):
-            return False
-        if kind == "tool_result" or native_status(event, CALL)[0] in (OK, FAILED):
-            call = staged.take(name, None)
-            meta = as_dict(event.get("metadata")) | {"call_id": call and f"c{call.index}"}
-            self.trace.write(event | {"event_type": "tool_result", "metadata": meta})
-        return True
+        name, kind = first(event, OPERATION_FIELDS), event["event_type"]
+        calling = (
+            islice(reversed(self.conversations.calling), 50) if kind.startswith("tool_") else ()
+        )
+        talk = next(
+            (t for t in calling if any(c.name == name for c in t.rec.waiting.values())), None
+        )
+        if talk:
+            status, error = native_status(event, NATIVE_KINDS[kind])
+            if kind == "tool_result" or status in (OK, FAILED):
+                meta, talk.rec.time = (
+                    as_dict(event.get("metadata")) | {"call_id": None},
+                    time.time(),
+                )
+                native_result(talk.rec, name, status, error, meta)
+                talk.flush()
+        return talk is not None
 
     def poll(self, *more: str) -> None:
         """Read what the tap has copied."""
-        if self.spool is None:
-            return
         with self.lock:
-            for kind, pid, call, data in self.spool.take("ask", "reply", "hello", "crash", *more):
+            for record in (
+                self.spool.take("ask", "reply", "hello", "crash", *more) if self.spool else ()
+            ):
                 self.signs += 1
                 with suppress(*MISSHAPEN, Problem):
-                    if kind == "hello":
-                        self.parents[pid] = int(data)
-                    elif kind == "crash":
-                        self.crashes[pid] = data.decode(errors="replace")
-                    elif not self.reader:
-                        self.exchange(kind, call, data)
+                    self.take(record)
+
+    def take(self, record: Record) -> None:
+        talk = None
+        if record.kind == "hello":
+            self.parents[record.pid] = int(record.data)
+        elif record.kind == "crash":
+            self.crashes[record.pid] = record.data.decode(errors="replace")
+        elif record.kind != "ask":
+            talk = self.conversations.answer(record.call, record.data, record.time)
+        elif not self.reader and (request := request_from(record.pid, record.data)):
+            talk = self.conversations.ask(record.call, request, record.time)
+        self.touch(talk.rec if talk else None, is_tapped=True)
 
     def open_call(self) -> Step | None:
         """The tool call that the agent has made and that has not come back, if there is one."""
-        rec = self.trace.log.current
-        return next(reversed(rec.waiting.values()), None) if rec and not self.asked else None
-
-    def exchange(self, kind: str, call: str, data: bytes) -> None:
-        """Other services share these paths, so a model call is known by its request too."""
-        if kind == "ask":
-            request = json.loads(data)
-            if is_conversation(request) or ("model" in request and request_messages(request)):
-                self.asked.add(call)
-                self.record_request(self.tapped.log.resume(), request)
-        elif call in self.asked:
-            self.asked.remove(call)
-            record_reply(self.tapped.log.resume(), data)
-        self.tapped.flush()
-
-    def record_request(self, rec: Recorder, request: Row) -> None:
-        """Take what is new in a request. Each repeats the history, and a retry repeats all."""
-        messages = request_messages(request)
-        old, news = request_parts(messages)
-        mark = len(messages), hash(as_text([part.text for part in news]))
-        if not (mark == self.asking and rec.steps and rec.steps[-1].status == FAILED):
-            record_setup(rec, request)
-            earlier = parts_of(messages[:old]) if self.asking is None else []
-            record_parts(rec, earlier + news, repeated=True)
-        self.asking = mark
+        rec = None if self.conversations.asked else self.latest
+        return next(reversed(rec.waiting.values()), None) if rec else None
 
     def stacks(self, pids: Iterable[int], *kinds: str) -> str:
-        found = sorted(self.spool.take(*kinds), reverse=True) if self.spool else []
-        return "\n".join(d.decode(errors="replace") for _, pid, _, d in found if d and pid in pids)
+        found = (
+            [record for record in self.spool.take(*kinds) if record.pid in pids]
+            if self.spool
+            else []
+        )
+        found.sort(key=lambda record: record.kind != "tasks")
+        return "\n".join(record.data.decode(errors="replace") for record in found if record.data)
 
     def agents(self, child: int) -> list[int]:
         """The agent's own processes: the child, or if that is a launcher, what it started last."""
@@ -11105,13 +11627,13 @@ class Witness:
 
     def finish(self) -> None:
         self.poll("part")
-        if self.asked:
-            self.trace.emit("model_call", {}, status="started")
         with self.lock, suppress(*MISSHAPEN, Problem):
+            for talk in dict.fromkeys(self.conversations.asked.values()):
+                talk.rec.model(None, status=PENDING)
+                talk.flush()
             if self.reader:
-                for _ in self.reader.finish():
-                    self.printed.flush()
-            self.printed.flush()
+                for _ in chain(self.reader.finish(), [None]):
+                    self.flush(self.reader.log)
 
 
 # ==== Pump ========================================================================================
@@ -11257,8 +11779,9 @@ POLLING_PAUSE = 0.15  # seconds in a round, apart from the model's, that make a 
 class Stop:
     """Why a guard stops the agent."""
 
-    guard: str
+    fault: FaultKind
     reason: str
+    culprit: str | None = None  # the id of the run at fault, if only one is
 
 
 class Guards:
@@ -11272,7 +11795,6 @@ class Guards:
         self.pulse: object = None
         self.sizes = [0, 0]
         self.lines: dict[str, None] = {}  # those lately printed
-        self.checked = 0  # steps that the loop guard has seen
 
     def check(self, child: int) -> Stop | None:
         options, now = self.options, time.monotonic()
@@ -11280,7 +11802,8 @@ class Guards:
         self.elapsed += passed
         if options.timeout and self.elapsed > options.timeout:
             return Stop(
-                "timeout", f"stopped by --timeout at its time limit of {options.timeout:g} s"
+                FaultKind.TIME_LIMIT,
+                f"stopped by --timeout at its time limit of {options.timeout:g} s",
             )
         if options.stall:
             self.silent = 0 if self.shows_life() else self.silent + min(passed, 0.25)
@@ -11288,15 +11811,19 @@ class Guards:
                 self.silent = 0
             if self.silent > options.stall:
                 return self.stall(child)
-        is_looping = options.stop_on_loop and self.is_looping()
-        return Stop("stop-on-loop", "stopped by --stop-on-loop") if is_looping else None
+        with self.witness.lock:
+            touched, self.witness.touched = self.witness.touched, {}
+            for rec, is_tapped in touched.items():
+                if options.stop_on_loop and is_looping(rec.run, is_tapped=is_tapped):
+                    return Stop(FaultKind.LOOP, "stopped by --stop-on-loop", rec.run.id)
+        return None
 
     def shows_life(self) -> bool:
         """An event, a reply that is still arriving, a slow reader, or output with news in it."""
         witness, before = self.witness, self.pulse
         self.pulse = (
             witness.signs,
-            witness.trace.log.line,
+            witness.trace.count,
             witness.spool and witness.spool.streamed(),
         )
         has_news = [self.has_news(number, pump) for number, pump in enumerate(self.pumps)]
@@ -11318,7 +11845,7 @@ class Guards:
 
     def waits_for_user(self, child: int) -> bool:
         """A tool's own child that waits at a prompt is a hang, so only the agent is asked."""
-        is_idle = not (self.witness.open_call() or self.witness.asked)
+        is_idle = not (self.witness.open_call() or self.witness.conversations.asked)
         if is_idle and self.console and self.console.is_editing():
             return True
         pids = self.witness.agents(child) or [p for p, _ in family_of(child)[:2]]
@@ -11337,20 +11864,17 @@ class Guards:
         own = [s for s in stacks if any(not mentions(m[0], LIBRARIES) for m in FRAME.finditer(s))]
         stack = "".join(([s for s in own if call and f" in {call.name}\n" in s + "\n"] or own)[:1])
         place = place_in(stack, with_function=True)
-        return Stop("stall", f"stalled for {self.options.stall:g} s {place}".strip() + f"\n{stack}")
+        return Stop(
+            FaultKind.STALL, f"stalled for {self.options.stall:g} s {place}".strip() + f"\n{stack}"
+        )
 
-    def is_looping(self) -> bool:
-        """The loop rule, with one round more than an autopsy needs: this one cannot be undone."""
-        with self.witness.lock:
-            rec = self.witness.trace.log.current
-            if rec is None or len(rec.steps) == self.checked:
-                return False
-            self.checked = len(rec.steps)
-            loop = Case(rec.run, turns_of(rec.steps)[-1]).final_loop
-            if loop is None or not is_stuck(loop):
-                return False
-            is_tapped = bool(self.witness.tapped.sent)
-            return len(loop.results) > 3 * loop.cycle and not is_polling(loop, is_tapped=is_tapped)
+
+def is_looping(run: Run, *, is_tapped: bool) -> bool:
+    """The loop rule, with one round more than an autopsy needs: this one cannot be undone."""
+    loop = Case(run, turns_of(run.steps)[-1]).final_loop
+    if loop is None or len(loop.results) <= 3 * loop.cycle:
+        return False
+    return is_stuck(loop) and not is_polling(loop, is_tapped=is_tapped)
 
 
 def is_polling(loop: Loop, *, is_tapped: bool) -> bool:
@@ -11385,7 +11909,9 @@ class Supervisor:
                 warn(f"model calls will not be recorded: {excerpt(str(error))}")
         self.session: Console | None = None
         self.trace = Trace(options.trace_out, self.warn_on_a_line)
-        self.witness = Witness(self.trace, self.spool)
+        self.witness = Witness(
+            self.trace, self.spool, is_guarded=bool(options.stall or options.stop_on_loop)
+        )
         self.child: subprocess.Popen[bytes] | None = None
         self.pumps: list[Pump] = []
         self.consoles: list[Console] = []
@@ -11406,7 +11932,8 @@ class Supervisor:
         import signal
 
         command = self.options.command
-        self.trace.emit("agent_start", {"command": shlex.join(self.trace.scrubber.value(command))})
+        line = shlex.join(self.trace.scrubber.value(command))
+        self.trace.emit("agent_start", {"command": line}, trace_id=self.trace.id)
         handlers: dict[int, Any] = dict.fromkeys(forwarded_signals(), self.forward)
         if IS_POSIX:
             handlers |= {signal.SIGWINCH: self.resize, signal.SIGCONT: self.resume}
@@ -11582,18 +12109,49 @@ class Supervisor:
                 time.sleep(0.3)
 
     def record_ending(self, child: subprocess.Popen[bytes]) -> None:
-        """End the current run as the process ended. Runs that it had left behind just stop."""
-        event, log = self.ending_of(child), self.trace.log
+        """How the process ended belongs to the conversations that it cut short, or else to the
+        process. The others just stop."""
+        talks, ending = self.witness.conversations, self.ending_of(child)
+        stopped, victims = {"status": "exited", "metadata": {}}, talks.cut_short()
+        agents = [talk for talk in talks.open if not (talk.is_slight and talks.has_agent)]
+        if not victims and len(agents) == 1:
+            victims = agents
+        culprit = self.stopped.culprit if self.stopped else None
+        is_explained = bool(victims) or any(Judgement(talk.rec.run).lead for talk in agents)
+        for talk in list(talks.open):
+            own = ending if talk in victims else stopped
+            if culprit is not None and talk.rec.run.id != culprit and talk in victims:
+                own = {"status": "interrupted", "metadata": {}}
+            elif talk.rec.run.id == culprit:
+                own = ending
+            elif talk.is_open and own["status"] == "exited" and talk.pid in self.witness.crashes:
+                crash = root_exception(self.witness.crashes[talk.pid])  # of a worker process
+                own = {"status": "failed", "error_message": crash, "metadata": {}}
+            talks.end(talk, own)
+        is_bare_status = not (ending.get("error_message") or ending["metadata"].get("signal"))
+        if not talks.names:
+            self.end_printed_runs(ending)
+        elif ending["status"] != "exited" and not (
+            victims or culprit or (is_explained and is_bare_status)
+        ):
+            self.trace.write({"event_type": "agent_end", "trace_id": "process", **ending})
+
+    def end_printed_runs(self, ending: Row) -> None:
+        """With no tap, the run that the agent spoke of last is the one that the ending cut
+        short."""
+        log, culprit = self.trace.read_back(), self.stopped and self.stopped.culprit
         mains = [rec for rec in log.recorders if not rec.run.parent]
-        current = log.current if log.current in mains else mains[-1]
+        current = log.by_id.get(culprit or None) or (
+            log.current if log.current in mains else mains[-1]
+        )
         for rec in mains:
-            ident = {"trace_id": rec.run.id} if rec.run.id else {}
+            event = {"event_type": "agent_end", "trace_id": rec.run.id}
             if rec is current:
                 if not any(step.kind in ACTS for step in rec.steps):
-                    event["metadata"]["note"] = self.why_nothing()
-                self.trace.write({"event_type": "agent_end", **ident, **event})
-            elif ident and not child.returncode and rec.steps and rec.steps[-1].kind != END:
-                self.trace.write({"event_type": "agent_end", **ident, "status": "exited"})
+                    ending["metadata"]["note"] = self.why_nothing()
+                self.trace.write(event | ending)
+            elif ending["status"] == "exited" and rec.steps and rec.steps[-1].kind != END:
+                self.trace.write(event | {"status": "exited"})
 
     def ending_of(self, child: subprocess.Popen[bytes]) -> Row:
         import signal
@@ -11601,7 +12159,7 @@ class Supervisor:
         code, tail = child.returncode, self.pumps[-1].tail
         meta: Row = {"exit_code": code}
         if self.stopped:
-            meta = {"guard": self.stopped.guard}
+            meta = {"fault": self.stopped.fault.value}
             return {"status": "failed", "error_message": self.stopped.reason, "metadata": meta}
         if code and any(isinstance(pump.error, BrokenPipeError) for pump in self.pumps):
             return {"status": "interrupted", "error": "its output was closed", "metadata": meta}
@@ -11691,7 +12249,9 @@ may carry its own outcome.
 agent_start after an agent_end begins another.
   metadata: Anything. Understood: task or goal, parent, tools (names or definitions), args, \
 call_id, output (a result, reply or final answer), output_chars, text (a message or warning), \
-note, exit_code, signal, guard, finish_reason, prompt_tokens, completion_tokens.
+note, exit_code, signal, finish_reason, prompt_tokens, completion_tokens, model, code (such as \
+"agent.py:41"), sub_agent (the trace_id whose answer a result is), and, on an agent_end, \
+side_call (the run is not judged).
 
 Under `run`, an agent emits an event by printing such a line on either stream, bare or after \
 {MARKER}, or in this form, where other keys go to metadata:
@@ -11725,11 +12285,12 @@ past that, the origin of ids is not checked, and a note says so. Failures that w
 good are looked for in a run's last {WINDOW:,} tool results.
 
 `run` stores up to {STORED_TEXT:,} characters of any one text, and looks for events in lines of \
-up to {MAX_EVENT >> 20} MB. The tap does not see aiohttp, WebSocket, gRPC, node:http or \
-in-process models. Node loads it through /var/tmp/lastsignal-UID.cjs, three lines that stay there \
-because Node will not start without them. On a terminal, keys typed ahead go to the agent. A \
-process that the agent leaves running can go on writing to a terminal or a file. A pipe is let \
-go after \
+up to {MAX_EVENT >> 20} MB. It follows {MOST_OPEN:,} conversations at once, and ends the one \
+that has been idle longest to make room. The tap sees httpx, requests, urllib, aiohttp and \
+Node's fetch, and not WebSocket, gRPC, node:http or in-process models. Node loads it through \
+/var/tmp/lastsignal-UID.cjs, three lines that stay there because Node will not start without them. \
+On a terminal, keys typed ahead go to the agent. A process that the agent leaves running can go \
+on writing to a terminal or a file. A pipe is let go after \
 {LINGER_SECONDS} s, and the rest goes, redacted, to a file in {LATE_FOLDER}.
 
 Claims, promises, giving up, errors given only as text, and the verbs in tool names are read in \
@@ -12195,6 +12756,10 @@ def planned_reports(
 # ==== Verbs =======================================================================================
 
 
+def all_pass(found: Iterable[Autopsy], allowed: Sequence[str]) -> bool:
+    return all(autopsy.verdict == SURVIVED or autopsy.cause in allowed for autopsy in found)
+
+
 def analyze_command(options: argparse.Namespace) -> int:
     """The autopsy of files, folders or - (stdin). With no path, of the newest trace here. More
     than five runs are grouped by how they died."""
@@ -12213,7 +12778,7 @@ def analyze_command(options: argparse.Namespace) -> int:
             screen.show([screen.paint(excerpt(path, 1000))])
         else:
             tell(f"wrote {path}")
-    return 2 if not all_read else int(any(autopsy.verdict != SURVIVED for autopsy in found))
+    return 2 if not all_read else int(not all_pass(found, options.allow))
 
 
 def report_command(options: argparse.Namespace) -> int:
@@ -12235,7 +12800,6 @@ def run_command(options: argparse.Namespace) -> int:
     supervisor = Supervisor(options, tell)
     code = supervisor.run()
     found = supervised_autopsies(supervisor.trace, options) if supervisor.child else []
-    survived = all(autopsy.verdict == SURVIVED for autopsy in found)
     try:
         if found:
             report_run(found, options)
@@ -12243,14 +12807,20 @@ def run_command(options: argparse.Namespace) -> int:
         tell(str(problem))
     if code == -2 and IS_POSIX:
         die_of_interrupt()
-    return 128 - code if code < 0 else code or int(options.strict and not survived)
+    return (
+        128 - code
+        if code < 0
+        else code or int(options.strict and not all_pass(found, options.allow))
+    )
 
 
 def supervised_autopsies(trace: Trace, options: argparse.Namespace) -> list[Autopsy]:
-    found = []
-    for rec in trace.log.recorders:
-        rec.run.id = rec.run.id or default_id(trace.path)
-        found.append(examine_run(rec.run, trace.path, FULL_DEPTH, options.testimony or ""))
+    with collector_paused():
+        log = trace.read_back()
+        log.close()
+        runs = [run for run in log.done if isinstance(run, Run)]
+        depth = FULL_DEPTH if len(runs) <= HANDFUL else BRIEF_DEPTH
+        found = [examine_run(run, trace.path, depth, options.testimony or "") for run in runs]
     link_families(found)
     return found
 
@@ -12452,6 +13022,15 @@ def age_option(text: str) -> float:
     return int(text[:-1]) * units[text[-1]]
 
 
+def causes_option(text: str) -> list[str]:
+    known = [rule.cause for rule in RULES if rule.cause]
+    causes = [spelled(cause) for cause in text.split(",")]
+    for cause in set(causes) - set(known):
+        hint = suggestion(cause, known) or "; see `help rules`"
+        raise argparse.ArgumentTypeError(f"{quoted(cause)} is no cause of death{hint}")
+    return causes
+
+
 def count_option(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text):
         raise argparse.ArgumentTypeError("give a whole number")
@@ -12534,6 +13113,8 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FILE.md", help="write the Markdown autopsy here, or to -")
     add("--html", metavar="FILE", help="write the ofrenda, one self-contained page")
     add("--json", action="store_true", help="print one line of JSON for each run")
+    allow = partial(add, action="extend", type=causes_option, default=[], metavar="CAUSE[,...]")
+    allow("--allow", help="causes of death that are shown, but do not fail the exit status")
     add("--testimony", metavar="TEXT", help="cross-examine this text instead of a model's")
     add("--ghosts", type=count_option, metavar="N", help="the most runs to testify for (10)")
     add("--ai-timeout", type=seconds_option, metavar="S", help="the wait for one ghost (120)")

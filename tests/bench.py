@@ -154,8 +154,11 @@ class Model(http.server.BaseHTTPRequestHandler):
 server = http.server.HTTPServer(("127.0.0.1", 0), Model)
 threading.Thread(target=server.serve_forever, daemon=True).start()
 opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-for n in range(int(sys.argv[1])):
-    body = json.dumps({"messages": [{"role": "user", "content": f"question {n} " * 100}]})
+calls, width = map(int, sys.argv[1:])
+for n in range(calls):  # `width` conversations are open at a time, each for four calls
+    question = {"role": "user", "content": f"question {n % width} {n // width // 4} " * 100}
+    reply = {"role": "assistant", "content": "ok"}
+    body = json.dumps({"messages": [question, *[reply, question] * (n // width % 4)]})
     opener.open(f"http://127.0.0.1:{server.server_port}/chat/completions", body.encode()).read()
 """
 
@@ -166,13 +169,17 @@ def supervisor(scale):
     floor, cpu = measure(["sh", "-c", f"cat {path} | cat"], 5)[0], measure([*run, "cat", path], 5)
     size = os.path.getsize(path) / 1e6
     print(f"run, {size:.0f} MB of output: {cpu[0] / floor:.1f}x `| cat`, {cpu[2]:.0f} MB peak")
-    idle, busy = (
-        measure([*run, *command], 5)[0] - measure(command, 5)[0]
-        for command in ([*PYTHON, "-c", CALLER, calls] for calls in ("0", "1000"))
-    )
-    print(
-        f"run adds {idle * 1000:.0f} ms of CPU at start, {busy - idle:.2f} ms for each model call"
-    )
+
+    def added(calls, width):
+        command = [*PYTHON, "-c", CALLER, str(calls), str(width)]
+        (bare, _, _), (cpu, _, _) = compare([command, [*run, *command]], 3)
+        return (cpu - bare) * 1000
+
+    idle, calls = added(0, 1), scale(4000)
+    print(f"run adds {idle:.0f} ms of CPU at start")
+    for width in (10, scale(1000)):
+        each = (added(calls, width) - idle) / calls
+        print(f"    and {each:.2f} ms for each model call, with {width:,} conversations open")
 
 
 GROUPS = {

@@ -25,7 +25,7 @@ def test_the_first_screen(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     assert cli(TRACES / "retry_loop.jsonl").out.splitlines()[:12] == [
         "⚰  nightly-import · retry loop                                   14 steps · 9 s",
-        "   Load the orders file into the warehouse",
+        "   Load the orders file into the warehouse                           458 tokens",
         "",
         "   `load_orders` failed 4 times with the same error and never succeeded.",
         "",
