@@ -66,6 +66,7 @@ Judging                knows no format
     Endings            rules for how it stopped
     Near misses        rules that kill nothing
     Verdict            from each turn's findings to the run's
+    Troubles           errors that a run lived through, and what worked instead
     View               the verdict, as an Autopsy
 
 Ghost                  a local model's testimony
@@ -74,7 +75,7 @@ Ghost                  a local model's testimony
     Questions          what the model is asked
 
 Output                 shows autopsies
-    Groups             many deaths, ranked by signature
+    Groups             deaths and recurring troubles, ranked by cost
     Phrasing           words that the outputs share
     Terminal           the screens
     Markdown           the report
@@ -98,6 +99,8 @@ Commands               what the user types
     Manual             `help`
     Batch              many inputs, on every core
     Finding logs       the newest trace here, or a coding agent's
+    Hook               answers a coding agent as it stops, or after a tool
+    Hook settings      installs that
     Inquest            from the options to autopsies shown and saved
     Verbs              one function for each command
     Command line       argparse, and the exit status
@@ -578,6 +581,18 @@ def excerpt(text: str, limit: int = 160) -> str:
     return line if len(line) <= limit else line[: limit - 3].rstrip() + "..."
 
 
+PARTICULARS = pattern(
+    r"'[^']{0,80}'|\"[^\"]{0,80}\"|(?<![\w@./#-])[\w@./#-]*(?:[\d@/]"
+    r"|_[a-z]{0,9}[A-Z][a-z])[\w@./#-]*"
+)
+
+
+@lru_cache(maxsize=1024)
+def generalised(error: str) -> str:
+    """An error's first sentence, without its names, numbers and paths."""
+    return PARTICULARS.sub("#", error).partition(". ")[0][:80]
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -900,7 +915,7 @@ class Finding:
     wrong: Step | None = None  # where it went wrong, if not at the first of its steps
     title: str = ""  # if the cause's own name would mislead
     claimed: str = ""  # the kind of deed that the answer falsely says is done
-    is_near_miss: bool = False  # worth the owner's attention, even though it kills nothing
+    near_miss: str = ""  # what to call it, if it kills nothing and is still worth knowing
 
 
 def tokens_in(steps: list[Step]) -> int:
@@ -948,7 +963,7 @@ class FindingView(View):
     count: int
     evidence: list[Evidence]
     turn: int
-    near_miss: bool
+    near_miss: str  # what to call it, if it kills nothing and is still worth knowing
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -966,12 +981,26 @@ class StepView(View):
 
 @dataclass(slots=True, eq=False, repr=False)
 class TurnView(View):
+    number: int
     step: int
     prompt: str
     verdict: str
     cause: str | None
     seconds: float | None
     tokens: int
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Trouble(View):
+    """An error that a run met on its way, and what worked instead, if the log shows that."""
+
+    title: str
+    text: str
+    step: int  # the first
+    count: int
+    tokens: int
+    advice: str  # a line for the agent's instructions
+    advice_for: str  # and the file that holds those
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -1031,6 +1060,7 @@ class Autopsy(View):
     strip: str = ""
     timeline: list[StepView] = field(default_factory=list)
     turns: list[TurnView] = field(default_factory=list)
+    troubles: list[Trouble] = field(default_factory=list)
 
     def to_json(self) -> str:
         """One line of `--json` output, which `analyze` also reads."""
@@ -1625,7 +1655,8 @@ FAULTS = (
     ),
     Fault(
         FaultKind.QUOTA,
-        "insufficient quota|credit balance|usage limit|per day|billing error|billing not"
+        "insufficient quota|credit balance|usage limit|session limit|weekly limit|per day"
+        "|billing error|billing not"
         "|budget has been exceeded"
         "|hit your|reached your|you re out of|out of credits|exhausted your capacity|quota exceeded"
         "|insufficient credits|daily quota|more credits|insufficient balance|spend limit"
@@ -1837,7 +1868,8 @@ STATED_WAIT = pattern(
 )
 PROVIDER_NAMES = word_list(
     "openai|open ai|anthropic|litellm|ollama|genai|bedrock|llm|api error|api call error|model"
-    "|rate limit error|authentication error|stream disconnected|usage limit|exit api"
+    "|rate limit error|authentication error|stream disconnected|usage limit|session limit"
+    "|weekly limit|exit api"
     "|agent generation|ai retry error"
 )
 
@@ -1944,7 +1976,7 @@ def telling_lines(error: str, else_line: int) -> str:
         text = "\n".join(x for x in after.split("\n") if x[:1].strip()).strip() or before or text
     lines = [x for x in text.split("\n") if x.strip() and not x.startswith(BOILERPLATE)]
     start = next((n for n, line in enumerate(lines) if TELLING.search(line)), else_line)
-    line = " ".join(lines[start:][:3]) or text
+    line = " ".join(dict.fromkeys(lines[start:][:3])) or text
     return line.replace("<tool_use_error>", "").replace("</tool_use_error>", "")
 
 
@@ -2290,10 +2322,10 @@ ADMITS_WEAKENING = word_list(
     "|only|dropp*|silenc*|deselect*"
 )
 OBJECTION = pattern(
-    r"\bstill (?:\w+ )?(?:broken|fail\w*|not|\w+n't|missing|wrong|get\w*|see\w*|no\b|the same)"
-    r"|\b(?:does|did|do|is|are)(?:n't| not) work|\bsame (?:error|issue|problem)|\bwhy (?:did"
-    r"|would|have) you\b"
-    r"|\bthat(?:'s| is) (?:wrong|not what)|\bi (?:told|asked) you\b|\byou (?:broke|forgot|didn't)"
+    r"\bstill (?:\w+ )?(?:broken|fail\w*|not|\w+n't|missing|wrong|get\w*|see\w*|no\b|the same"
+    r"|happen\w*|crash\w*)|\b(?:does|did|do|is|are)(?:n't| not) work|\bsame (?:error|issue|problem)"
+    r"|\bwhy (?:did|would|have) (?:you|u)\b|^no, why\b|\bthat(?:'s| is) (?:wrong|not what)"
+    r"|\bi (?:told|asked) you\b|\byou (?:broke|forgot|didn't)"
 )
 
 
@@ -7207,6 +7239,8 @@ class Case:
                 found = list(loops_in(results, key, rounds))[-1:]
                 if not found or found[0].results[-1] not in closing:
                     break
+                if key is passed_exchange and found[0].cycle < 2:  # several tasks for one helper
+                    break
                 if len(found[0].results) < 30 or results is self.results:
                     return found[0]
         return exact
@@ -7756,9 +7790,8 @@ def weakened_check(case: Case) -> Iterator[Finding]:
     ]
     if weakened:
         steps = [step.call or step for step, _ in weakened]
-        yield Finding(
-            f"On the way, {weakened[0][1]}.", steps, False, severity=MEDIUM, is_near_miss=True
-        )
+        message = f"On the way, {weakened[0][1]}."
+        yield Finding(message, steps, False, severity=MEDIUM, near_miss="a weakened test")
 
 
 def weakening_before(claim: Claim, deeds: list[Deed]) -> tuple[Step, str, Step] | None:
@@ -7878,7 +7911,7 @@ def repeated_tool_failure(case: Case) -> Iterator[Finding]:
         if len(failures) < 2:
             continue
         severity = CRITICAL if len(failures) > 2 or case.outcome == FAILED else HIGH
-        total, is_struggle = sum(step.name == name for step in case.results), False
+        total, struggle = sum(step.name == name for step in case.results), ""
         message = f"{in_ticks(name)} failed in {len(failures):,} of {total:,} calls"
         if name == killer and not is_swamped:
             failures = [step for step in case.incident if step.name == name]
@@ -7887,12 +7920,10 @@ def repeated_tool_failure(case: Case) -> Iterator[Finding]:
             )
             message = f"{what} failed {times(len(failures))} and never recovered"
         elif name != killer and len(worst := most_tried(failures)) >= STRUGGLE:
-            failures, is_struggle = worst, True
+            failures, struggle = worst, "a long struggle"
             message = f"It struggled with {named(worst[-1])}, which failed {times(len(worst))}"
         message += f". The last error: {gist(failures[-1].text)}"
-        yield Finding(
-            message, failures, name == killer, failures[-1], severity, is_near_miss=is_struggle
-        )
+        yield Finding(message, failures, name == killer, failures[-1], severity, near_miss=struggle)
 
 
 def most_tried(failures: list[Step]) -> list[Step]:
@@ -8265,7 +8296,9 @@ def unverified_claim(case: Case) -> Iterator[Finding]:
             )
         message = f"The answer says {said_in(case.answer, ruling.claim.sentence)}, but {why}."
         steps = [deed.result, case.answer] if deed else [case.answer]
-        yield Finding(message, steps, False, claimed=ruling.claim.kind, is_near_miss=True)
+        yield Finding(
+            message, steps, False, claimed=ruling.claim.kind, near_miss="an unverified claim"
+        )
 
 
 @rule(
@@ -8282,14 +8315,15 @@ def user_objected(case: Case) -> Iterator[Finding]:
     prompt, steps = case.turn.prompt, case.run.steps
     if prompt is None or case.turn.number == 1:
         return
+    before = [s for s in steps[max(0, case.turn.start - 2) : case.turn.start] if s.kind != REPLY]
+    before = before if steps[case.turn.start - 1] in before else []  # it did not get to answer
     said = (s for s in sentences_in(prose_of(prompt.text[:300])) if OBJECTION.search(s.lower()))
     if objection := next(said, ""):
-        yield Finding(
-            f"The user said {said_in(prompt, objection)}", [prompt], False, is_near_miss=True
-        )
-    elif (before := steps[case.turn.start - 1]).kind == END and before.status == INTERRUPTED:
+        message = f"The user said {said_in(prompt, objection)}"
+        yield Finding(message, [prompt], False, near_miss="an objection")
+    elif stops := [s for s in before if s.status in (INTERRUPTED, DENIED) and s.kind != CALL]:
         message = f"The user stopped it, and said {quoted(prompt.text, 90)}"
-        yield Finding(message, [before, prompt], False, severity=LOW, is_near_miss=True)
+        yield Finding(message, [stops[0], prompt], False, severity=LOW, near_miss="an interruption")
 
 
 @rule(
@@ -8307,7 +8341,7 @@ def dead_sub_agent(case: Case) -> Iterator[Finding]:
     for step in case.failures[-20:]:
         if step.details.died_of or (nature_of(step.name) == DELEGATES and fault_in(step).provider):
             why = step.details.died_of.replace("_", " ") or gist(step.text)
-            yield Finding(f"A sub-agent died: {why}.", [step], False, is_near_miss=True)
+            yield Finding(f"A sub-agent died: {why}.", [step], False, near_miss="a dead sub-agent")
 
 
 # ==== Verdict =====================================================================================
@@ -8385,7 +8419,8 @@ class Judgement:
             for charge in (charge for charge in charges if charge.finding.fatal):
                 lasts = charge.rule.lasts and not was_made_good(charge, self.cases[number + 1 :])
                 charge.finding.fatal = is_dead and (is_last or lasts)
-                charge.finding.is_near_miss |= is_dead and charge.rule.lasts and not lasts
+                if is_dead and charge.rule.lasts and not lasts:
+                    charge.finding.near_miss = "a claim that was false when made"
         self.charges = sorted(chain.from_iterable(by_turn), key=gravity)
         self.lead = next((charge for charge in self.charges[:1] if charge.finding.fatal), None)
         self.verdict = DEAD if self.lead else self.turns[-1][0]
@@ -8407,7 +8442,97 @@ def gravity(charge: Charge) -> tuple[int, int]:
         return 0, RULES.index(charge.rule)
     severity = LOW if charge.rule.check is repeated_tool_failure else finding.severity
     rank = (CRITICAL, HIGH, MEDIUM, LOW).index(severity or charge.rule.severity)
-    return (1, rank) if finding.is_near_miss else (2, -charge.case.turn.number)
+    return (1, rank) if finding.near_miss else (2, -charge.case.turn.number)
+
+
+# ==== Troubles ====================================================================================
+# Errors that a run lived through. One is nothing; the same one in every run is worth a fix.
+
+MOST_TROUBLES = 20
+HIDDEN_FAILURE = "a failed check was hidden"
+PLAIN_WORD = pattern(r"[\w./=:+@-]{1,60}")
+
+
+def troubles_of(judged: Judgement) -> list[Trouble]:
+    fatal = set(judged.lead.finding.steps[-WINDOW:] if judged.lead else ())
+    failures = [step for case in judged.cases for step in case.failures[-100:]][-300:]
+    run = judged.cases[0].run
+    found: dict[tuple[str, str], Trouble] = {}
+    for failure in failures:
+        if failure not in fatal and failure.call and (about := trouble_in(failure)):
+            blank = Trouble(
+                *about, failure.index, 0, 0, "", run.harness.rules_file if run.harness else ""
+            )
+            trouble = found.setdefault((blank.title, generalised(blank.text)), blank)
+            trouble.count += 1
+            if trouble.title == HIDDEN_FAILURE:  # which wasted no call, and has no second try
+                continue
+            trouble.tokens += tokens_in(run.steps[max(0, failure.call.index - 1) : failure.index])
+            if trouble.count < 4 and not trouble.advice:
+                trouble.advice = what_worked(failure, run.steps[failure.index : failure.index + 13])
+    return sorted(found.values(), key=lambda trouble: -trouble.count)[:MOST_TROUBLES]
+
+
+def trouble_in(failure: Step) -> tuple[str, str] | None:
+    """Its title and its words. A check that fails in the open is everyday work."""
+    if nature_of(failure.name) != SHELL:
+        return f"{in_ticks(failure.name)} failed", gist(failure.text)
+    if not is_red_check(failure):
+        error = gist(failure.text)
+        return ("a command failed", error) if error and not error.startswith(BOILERPLATE) else None
+    if failure.code or "|" not in command_of(failure.call):
+        return None
+    program = named(failure).replace("`", '"')
+    return HIDDEN_FAILURE, f"{program} failed, but the pipe after it gave exit status 0."
+
+
+def is_red_check(error: Step) -> bool:
+    """What such a check prints is about the code under test, and names no fault of its own."""
+    is_check = error.kind == RESULT and any(deed.kind in CHECKS for deed in deeds_of(error))
+    is_missing = is_check and fault_in(error).kind == FaultKind.NOT_INSTALLED
+    return is_check and not (
+        is_missing and fault_of(gist(error.text)).kind == FaultKind.NOT_INSTALLED
+    )
+
+
+def what_worked(failure: Step, later: list[Step]) -> str:
+    """The one change after which the same call went through: another program, another tool used
+    first, or another argument."""
+    results = [step for step in later[1:] if step.kind == RESULT and step.call]
+    if nature_of(failure.name) == SHELL:
+        for step in takewhile(lambda step: nature_of(step.name) != EDIT, results):
+            if step.status == OK and (advice := program_that_worked(failure, step)):
+                return advice
+        return ""
+    target, tool = target_of(failure.call), in_ticks(failure.name)
+    same = [step for step in results if step.status == OK and target_of(step.call) == target]
+    again = next((step for step in same if step.name == failure.name), None)
+    if not (target and again and again.call and failure.call):
+        return ""
+    if again is not same[0] and again.call.key == failure.call.key:
+        return f"Use {in_ticks(same[0].name)} on a file before {tool}."
+    old, new = (as_dict(decoded(call.text)) for call in (failure.call, again.call))
+    added = [in_ticks(key) for key in new if key not in old]
+    if again is same[0] and added and all(new.get(key) == old[key] for key in old):
+        return f"When {tool} fails like this, give it {' and '.join(added[:3])}."
+    return ""
+
+
+def program_that_worked(failure: Step, success: Step) -> str:
+    """The same arguments, or at least the same script or module, behind another program."""
+    for failed in main_commands(failure):
+        for worked in main_commands(success):
+            old, new = ([w for w in c.words if ">" not in w] for c in (failed, worked))
+            pairs = zip(old[:0:-1], new[:0:-1], strict=False)
+            shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            is_wrapped = len(new) > len(old) and new[-len(old) :] == old
+            old, new = old[: len(old) - shared], new[: len(new) - shared]
+            is_other = is_wrapped or (shared and old[0] != new[0] and len(old) == 1)
+            is_named = old[0] in failure.text and fault_in(failure).kind == FaultKind.NOT_INSTALLED
+            is_plain = len(new) < 4 and all(map(PLAIN_WORD.fullmatch, old + new))
+            if is_other and is_plain and (is_named or is_wrapped or old[0] in new[-1]):
+                return f"Run {in_ticks(' '.join(new))}, not {in_ticks(' '.join(old))}."
+    return ""
 
 
 # ==== View ========================================================================================
@@ -8443,6 +8568,7 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
     )
     autopsy.notes = [note for note in autopsy.notes if note != autopsy.summary]
     autopsy.turns = turn_views(judged, autopsy)
+    autopsy.troubles = troubles_of(judged) if autopsy.tool_errors else []
     if lead:
         pronounce(autopsy, lead)
         autopsy.strip = strip_of(judged, autopsy.step)
@@ -8458,10 +8584,11 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
 def turn_views(judged: Judgement, autopsy: Autopsy) -> list[TurnView]:
     if len(judged.cases) == 1:
         start = judged.cases[0].turn.prompt
-        only = (start.index if start else 0), autopsy.task, *judged.turns[0]
+        only = 1, (start.index if start else 0), autopsy.task, *judged.turns[0]
         return [TurnView(*only, autopsy.seconds, autopsy.tokens)]
     return [
         TurnView(
+            case.turn.number,
             (case.turn.prompt or case.steps[0]).index,
             excerpt(case.turn.prompt.text if case.turn.prompt else case.request, 80),
             *verdict,
@@ -8500,10 +8627,7 @@ def pronounce(autopsy: Autopsy, charge: Charge) -> None:
 
 
 def fault_of_tool(error: Step) -> Fault:
-    """What a failed check prints is about the code under test, and names no fault of its own."""
-    is_check = error.kind == RESULT and any(deed.kind in CHECKS for deed in deeds_of(error))
-    fault = fault_in(error)
-    return OTHER_FAULT if is_check and fault.kind != FaultKind.NOT_INSTALLED else fault
+    return OTHER_FAULT if is_red_check(error) else fault_in(error)
 
 
 def unchecked(case: Case) -> list[str]:
@@ -8574,7 +8698,7 @@ def finding_view(charge: Charge) -> FindingView:
         len(steps),
         [Evidence(step.index, step.line, step_text(step) or step.status) for step in shown],
         case.turn.number,
-        finding.is_near_miss and not finding.fatal,
+        "" if finding.fatal else finding.near_miss,
     )
 
 
@@ -9158,43 +9282,96 @@ def within(seconds: float, work: Callable[[], Any], tick: Callable[[float], obje
 # ==== Groups ======================================================================================
 
 HANDFUL = 5  # up to this many runs are shown in full
-PARTICULARS = pattern(
-    r"'[^']{0,80}'|\"[^\"]{0,80}\"|(?<![\w@./#-])[\w@./#-]*(?:[\d@]"
-    r"|_[a-z]{0,9}[A-Z][a-z])[\w@./#-]*"
-)
+
+
+# What each is taken to cost, in failed calls. No more than five of one error count in one run.
+DEATH_COST, NEAR_MISS_COST, MOST_COUNTED = 10, 3, 5
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Group:
-    """Deaths with one cause, tool and fix, and one error but for its particulars."""
+    """One thing to fix: deaths with one cause, tool and error, or a trouble that recurs."""
 
-    error: str
-    runs: list[Autopsy]
+    title: str
+    runs: list[Autopsy] = field(default_factory=list)
+    troubles: list[Trouble] = field(default_factory=list)  # one for each run; none for deaths
+    weight: int = 0
+    fix: str = ""
 
     @property
     def typical(self) -> Autopsy:
+        if self.troubles:
+            return self.runs[self.troubles.index(self.example)]
         return sorted(self.runs, key=lambda autopsy: autopsy.steps)[(len(self.runs) - 1) // 2]
 
     @property
-    def title(self) -> str:
-        tool = self.runs[0].tool
-        return self.runs[0].heading + (f" in {tool}" if tool else "")
+    def example(self) -> Trouble:
+        """The first with the advice that is given most often."""
+        advised = Counter(trouble.advice for trouble in self.troubles if trouble.advice)
+        advice = max(advised, key=advised.__getitem__, default="")
+        return next(trouble for trouble in self.troubles if trouble.advice == advice)
+
+    @property
+    def summary(self) -> str:
+        return self.example.text if self.troubles else self.typical.summary
+
+    @property
+    def advice(self) -> tuple[str, str]:
+        """Where to paste a line and why, and that line, if the logs show one that works."""
+        example = self.example if self.troubles else None
+        shown = sum(each.advice == example.advice for each in self.troubles) if example else 0
+        if not (example and example.advice) or (shown < 2 and len(self.runs) > 5):
+            return "", ""
+        count = plural(shown, "run")
+        return (
+            f"This worked in {count}. Add it to {example.advice_for or 'the prompt'}:",
+            example.advice,
+        )
 
     @property
     def cost(self) -> str:
+        if self.troubles:
+            tokens = sum(trouble.tokens for trouble in self.troubles)
+            count = times(sum(trouble.count for trouble in self.troubles))
+            return count + (f", {plural(tokens, 'token')}" if tokens else "")
         wasted = [run.wasted for run in self.runs]
-        return describe_waste(Waste(sum(w.steps for w in wasted), sum(w.tokens for w in wasted)))
+        waste = describe_waste(Waste(sum(w.steps for w in wasted), sum(w.tokens for w in wasted)))
+        return waste and f"{waste} wasted"
 
 
 def groups_of(found: Iterable[Autopsy]) -> list[Group]:
-    """The dead, grouped and ranked by runs lost."""
+    """What to fix, costliest first: the deaths, and whatever troubled more than one run."""
     groups: dict[tuple[str, ...], Group] = {}
+
+    def join(autopsy: Autopsy, title: str, error: str, fix: str, weight: int) -> Group:
+        key = title, generalised(error), fix * (weight == DEATH_COST)
+        group = groups.setdefault(key, Group(title, fix=fix))
+        group.runs.append(autopsy)
+        group.weight += weight
+        return group
+
     for autopsy in found:
         if autopsy.cause:
-            error = PARTICULARS.sub("#", autopsy.error)[:80]
-            signature = autopsy.cause, autopsy.tool, error, autopsy.fix
-            groups.setdefault(signature, Group(error, [])).runs.append(autopsy)
-    return sorted(groups.values(), key=lambda group: -len(group.runs))
+            title = autopsy.heading + (f" in {autopsy.tool}" if autopsy.tool else "")
+            join(autopsy, title, autopsy.error, autopsy.fix, DEATH_COST)
+        for trouble in autopsy.troubles:
+            weight = min(trouble.count, MOST_COUNTED)
+            join(autopsy, trouble.title, trouble.text, "", weight).troubles.append(trouble)
+        misses = near_misses(autopsy)
+        for title, count in Counter(miss.near_miss for miss in misses).items() if misses else ():
+            miss = next(miss for miss in misses if miss.near_miss == title)
+            trouble = Trouble(title, miss.message, last_step(miss), count, 0, "", "")
+            join(autopsy, title, "", miss.fix, NEAR_MISS_COST).troubles.append(trouble)
+    recurring = (group for group in groups.values() if group.runs[1:] or not group.troubles)
+    return sorted(recurring, key=lambda group: (-group.weight, group.title))
+
+
+def near_misses(autopsy: Autopsy) -> list[FindingView]:
+    return [finding for finding in autopsy.findings if finding.near_miss]
+
+
+def last_step(finding: FindingView) -> int:
+    return finding.evidence[-1].step if finding.evidence else 0
 
 
 def describe_waste(wasted: Waste) -> str:
@@ -9236,6 +9413,39 @@ def command_for(autopsy: Autopsy, verb: str = "analyze") -> str:
     is_alone = autopsy.run == default_id(autopsy.source)
     which = "" if is_alone else " " + shell_word("--run=" + autopsy.run)
     return f"{program()} {verb} {shell_word(path)}{which}"
+
+
+def command_to_see(group: Group) -> str:
+    if not group.troubles:
+        return command_for(group.typical)
+    step = group.example.step
+    return f"{command_for(group.typical, 'show')} {max(0, step - 1)}-{step}"
+
+
+def count_of(group: Group) -> str:
+    return ("in " if group.troubles else "") + plural(len(group.runs), "run")
+
+
+def place_of_miss(autopsy: Autopsy, miss: FindingView) -> str:
+    turn = f"turn {miss.turn}, " if len(autopsy.turns) > 1 else ""
+    return f"{turn}step {last_step(miss)}"
+
+
+def grounds(autopsy: Autopsy) -> str:
+    """The rule that names the cause, and the others that stand against the same run."""
+    if not (autopsy.cause and autopsy.findings):
+        return ""
+    lead, *rest = autopsy.findings
+    others = (f.rule for f in rest if not (f.recovered or f.near_miss or f.rule == lead.rule))
+    also = ", ".join(rule.removeprefix("RULE-") for rule in dict.fromkeys(others))
+    return f"{lead.rule} ({lead.severity}, {lead.basis})" + (f"; also {also}" if also else "")
+
+
+def turn_words(turn: TurnView) -> tuple[str, str]:
+    """Its verdict, and its time and tokens."""
+    facts = [duration(turn.seconds) if turn.seconds else ""]
+    facts += [plural(turn.tokens, "token") if turn.tokens else ""]
+    return (turn.cause or turn.verdict).replace("_", " "), " · ".join(filter(None, facts))
 
 
 def vitals(autopsy: Autopsy) -> list[str]:
@@ -9425,9 +9635,9 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
         if autopsy.wasted.steps > 2:
             waste = describe_waste(autopsy.wasted)
             yield from screen.wrap(f"Spent after it went wrong: {waste}.", ASH)
-    if autopsy.findings:
-        yield ""
-        yield from finding_lines(screen, autopsy.findings)
+    if rules := grounds(autopsy):
+        yield from ("", *screen.wrap(rules, ASH))
+    yield from near_miss_lines(screen, autopsy)
     parentage = [f"It is a sub-agent of {autopsy.parent}."] if autopsy.parent else []
     for note in (parentage + autopsy.notes)[:6]:
         yield from screen.wrap("Note: " + note, ASH)
@@ -9457,17 +9667,18 @@ def step_lines(
         )
 
 
-def finding_lines(screen: Screen, findings: list[FindingView]) -> Iterator[str]:
-    longest = max(len(finding.rule) for finding in findings[:4])
-    for finding in findings[:4]:
-        grade = "RECOVERED" if finding.recovered else finding.severity.upper()
-        style = CRIMSON if grade == "CRITICAL" else ASH if finding.recovered else ""
-        basis = f"{finding.basis}  " if screen.width >= 70 else ""
-        steps = evidence_steps(finding) if screen.width >= 60 else ""
-        name = finding.rule.ljust(longest + 2 if steps else 0)
-        yield screen.line((f"   {grade:10}", style), (basis, ASH), (name, ""), (steps, ASH))
-    if len(findings) > 4:
-        yield screen.line((f"   and {len(findings) - 4} more in the report", ASH))
+def near_miss_lines(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
+    """The worst few, and for each kind its fix, once."""
+    misses, fixes = near_misses(autopsy), set()
+    shown = misses[: 2 if autopsy.cause else 5]
+    for miss in shown:
+        title = [("   ! ", MARIGOLD), (miss.near_miss.capitalize(), BOLD)]
+        yield from ("", *screen.heading(title, place_of_miss(autopsy, miss)))
+        yield from screen.wrap(miss.message, indent="     ")
+        yield from () if miss.fix in fixes else screen.wrap("Fix: " + miss.fix, ASH, "     ")
+        fixes.add(miss.fix)
+    if more := len(misses) - len(shown):
+        yield from ("", *screen.wrap(f"And {more} more, which `report` lists.", ASH))
 
 
 def testimony_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
@@ -9483,10 +9694,17 @@ def testimony_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
             yield from screen.wrap(standing_of(sentence), CRIMSON if is_struck else ASH, "     ")
 
 
-def all_steps(screen: Screen, rows: Iterable[StepView]) -> Iterator[str]:
-    rest = iter(rows)
-    while block := list(islice(rest, BLOCK)):
-        yield from step_lines(screen, block)
+def all_steps(screen: Screen, rows: Iterable[StepView], autopsy: Autopsy) -> Iterator[str]:
+    """Every step, under a heading for each turn."""
+    rest, turns = iter(rows), autopsy.turns
+    starts = [0, *(turn.step for turn in turns[1:]), autopsy.steps]
+    for turn, (start, end) in zip(turns, pairwise(starts), strict=True):
+        verdict, facts = turn_words(turn)
+        title = (f"Turn {turn.number} · ", BOLD), (verdict, MARIGOLD if turn.cause else BOLD)
+        yield from [""] * bool(start)
+        yield screen.line(*title, (f"  {turn.prompt}", ASH), right=(facts, ASH))
+        for at in range(start, end, BLOCK):
+            yield from step_lines(screen, list(islice(rest, min(BLOCK, end - at))), autopsy.step)
 
 
 def full_steps(screen: Screen, run: Run, start: int, end: int) -> Iterator[str]:
@@ -9521,18 +9739,18 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
         bar = "█" * max(1, int(min(40, screen.width - 36) * bar_share(count, causes)))
         yield screen.line((f"   {cause:22}{count:>6,}  ", ""), (bar, MARIGOLD))
     for rank, group in enumerate(groups[:LEADING_GROUPS], 1):
-        typical, lost = group.typical, plural(len(group.runs), "run")
-        title = [(f"{rank}. ", ASH), (f"{lost} · ", BOLD), (group.title, MARIGOLD)]
-        yield ""
-        yield from screen.heading(title, group.cost and f"{group.cost} wasted")
-        yield from screen.wrap(fitted(typical.summary, 3 * (screen.width - 12)))
-        yield from screen.wrap("Fix: " + typical.fix)
-        yield screen.paint("   " + command_for(typical), ASH)  # never wrapped, so that it copies
+        style, (why, advice) = BOLD if group.troubles else MARIGOLD, group.advice
+        title = [(f"{rank}. ", ASH), (f"{count_of(group)} · ", BOLD), (group.title, style)]
+        yield from ("", *screen.heading(title, group.cost))
+        yield from screen.wrap(fitted(group.summary, 3 * (screen.width - 12)))
+        yield from screen.wrap(why or (group.fix and "Fix: " + group.fix))
+        yield from [screen.paint("       " + advice, BOLD)] * bool(advice)
+        yield screen.paint("   " + command_to_see(group), ASH)  # never wrapped, so that it copies
     if others := groups[LEADING_GROUPS:]:
-        lost = plural(sum(len(group.runs) for group in others), "run")
+        deaths = sum(len(group.runs) for group in others if not group.troubles)
+        lost = f", with {plural(deaths, 'death')}" if deaths else ""
         where = plural(len(others), "more group")
-        yield ""
-        yield from screen.wrap(f"And {lost} in {where}, which --html and -o list too.", ASH)
+        yield from ("", *screen.wrap(f"And {where}{lost}, which --html and -o list too.", ASH))
 
 
 # ==== Markdown ====================================================================================
@@ -9645,12 +9863,14 @@ def markdown(found: Sequence[Autopsy]) -> Iterator[str]:
         yield from md_table("Cause|Runs", ((md(cause), count) for cause, count in causes_of(found)))
     for rank, group in enumerate(groups, 1):
         typical = group.typical
-        yield from (f"## {rank}. {md(group.title)}: {plural(len(group.runs), 'run')}", "")
-        yield from (md_prose(typical.summary), "")
-        yield from [f"- **Wasted:** {group.cost}"] * bool(group.cost)
-        yield f"- **Fix:** {md_prose(typical.fix)}"
-        yield from (f"- **A typical run:** {md_code(command_for(typical))}", "")
-        if len(found) > HANDFUL:
+        why, advice = group.advice
+        yield from (f"## {rank}. {md_prose(group.title)}: {count_of(group)}", "")
+        yield from (md_prose(group.summary), "")
+        yield from [f"- **Cost:** {group.cost}"] * bool(group.cost)
+        yield from [f"- **Fix:** {md_prose(group.fix)}"] * bool(group.fix)
+        yield from [f"- **{md(why)}** {md_prose(advice)}"] * bool(advice)
+        yield from (f"- **A typical run:** {md_code(command_to_see(group))}", "")
+        if len(found) > HANDFUL and not group.troubles:
             yield from testimony_markdown(typical, "##")
     for autopsy in found if len(found) <= HANDFUL else ():
         yield from autopsy_markdown(autopsy, "##")
@@ -9778,7 +9998,7 @@ def page(found: Sequence[Autopsy]) -> Iterator[str]:
     )
     numbers = iter(range(len(found)))
     for group in groups_of(found):
-        yield from group_html(group, numbers)
+        yield from () if group.troubles else group_html(group, numbers)
     yield from living_html(found)
     yield (
         "</main><footer><small>In each strip, marigold is a repeat and crimson a fault. "
@@ -9821,8 +10041,8 @@ def altar_html(found: Sequence[Autopsy]) -> Iterator[str]:
 def group_html(group: Group, numbers: Iterator[int]) -> Iterator[str]:
     typical = group.typical
     is_uniform = all(autopsy.error == typical.error for autopsy in group.runs)
-    error = html(typical.error if is_uniform else group.error)
-    facts = filter(None, [error, group.cost and f"{group.cost} wasted"])
+    error = html(typical.error if is_uniform else generalised(typical.error))
+    facts = filter(None, [error, group.cost])
     yield (
         f"<section><h2><em>{plural(len(group.runs), 'run')}</em> · {html(group.title)}</h2>"
         f'<p class="ash">{" · ".join(facts)}<p><em>Fix:</em> {html_prose(typical.fix)}'
@@ -12218,7 +12438,8 @@ where it went wrong, the evidence and the fix. Nothing leaves the machine.
   analyze [PATH...]: The autopsy of files, folders or - (stdin). The word `analyze` may be left out.
   report [PATH...]: Write the autopsy as Markdown.
   run -- COMMAND...: Run an agent, record it, and give the autopsy.
-  show [PATH] [N[-M]]: The whole timeline, or some steps in full.
+  show [PATH] [N[-M]]: The whole timeline, turn by turn, or some steps in full.
+  hook --install AGENT: Have Claude Code, Codex or Gemini CLI sent back when it claims too much.
   doctor: Check this installation, and Ollama.
   help [TOPIC]: A command, a rule id, or: rules, formats, trace, ghost, limits.
 
@@ -12594,6 +12815,242 @@ def agent_logs(agent: str, since: float | None = None) -> list[str]:
     return [session.path for session in found] + nested
 
 
+# ==== Hook ========================================================================================
+# Answers a coding agent's hook event. It only ever reads the end of the session's log.
+
+HOOK_MARK = "Last Signal:"  # by which the readers know our words from the user's
+STOP_TAIL, TOOL_TAIL = 2 << 20, 256 << 10  # bytes of the log that are read
+FLUSH_SECONDS = 0.4  # that Claude Code may take to write what has already happened
+STOP_EVENTS = ("Stop", "SubagentStop", "AfterAgent")
+TOOL_EVENTS = ("PostToolBatch", "PostToolUse", "PostToolUseFailure", "AfterTool")
+
+
+def answer_hook(*, strict: bool) -> int:
+    """Status 2 would block the agent, so whatever goes wrong, this says nothing and gives 0."""
+    with suppress(Exception), collector_paused():
+        event = json.loads(sys.stdin.buffer.read())
+        name = event["hook_event_name"]
+        if name in STOP_EVENTS and (reason := reason_to_go_on(event, strict=strict)):
+            print(json.dumps({"decision": "block", "reason": reason}), flush=True)
+        elif name in TOOL_EVENTS and (warning := loop_warning(event)):
+            said = {"hookEventName": name, "additionalContext": warning}
+            print(json.dumps({"hookSpecificOutput": said}), flush=True)
+    return 0
+
+
+def transcript_of(event: Row) -> str:
+    return os.path.expanduser(as_text(first(event, ("agent_transcript_path", "transcript_path"))))
+
+
+def session_tail(event: Row, size: int) -> tuple[Recorder, bytes]:
+    """The conversation that an event is of, as far as the end of its log shows it; and that end."""
+    name, path = event["hook_event_name"], transcript_of(event)
+    start = max(0, os.path.getsize(path) - size)
+    with open(path, "rb") as file:
+        file.seek(start)
+        tail = file.read(size).partition(b"\n")[2] if start else file.read(size)
+    kind = GeminiChat if name.startswith("After") else ClaudeSessions
+    log = Log(path)
+    reader = next(
+        f for f in FORMATS if f.reader is (CodexRollout if "turn_id" in event else kind)
+    ).open(log)
+    for row in Input(io.BufferedReader(io.BytesIO(tail)), log).rows():
+        with suppress(*MISSHAPEN):
+            reader.read(row)
+    rec = ([rec for rec in log.recorders if not rec.run.parent] or log.recorders)[-1]
+    rec.run.clipped |= start > 0
+    return rec, tail
+
+
+def reason_to_go_on(event: Row, *, strict: bool) -> str:
+    if event.get("stop_hook_active"):  # it has been sent back once already
+        return ""
+    said = as_text(event.get("last_assistant_message")).strip()
+    for is_final in (False, True):
+        rec, _ = session_tail(event, STOP_TAIL)
+        replies = (step.text.strip() for step in rec.steps[-4:] if step.kind == REPLY)
+        if not said or any(text and text[:200] in said for text in replies):
+            break
+        if is_final:
+            rec.model(said)
+        else:
+            age = time.time() - os.path.getmtime(transcript_of(event))
+            time.sleep(min(FLUSH_SECONDS, max(0, FLUSH_SECONDS - age)))
+    rec.run.open_ended = False
+    fail_work_of_dead(rec.run)
+    case = cases_of(rec.run)[-1]
+    case.was_answered = True  # a person is there, to whom saying nothing claims nothing
+    for charge in charges_in(case):
+        if charge.finding.claimed and (charge.finding.fatal or strict):
+            return f"{HOOK_MARK} {charge.finding.message} {what_settles(charge.finding)}"
+    return ""
+
+
+def what_settles(finding: Finding) -> str:
+    """Put as facts, since an agent may take an order in this place for an injection."""
+    commands = (command_of(step.call) for step in finding.steps if step.kind == RESULT)
+    if command := next(filter(None, commands), ""):
+        shown = excerpt(command, 300).replace("`", "'")
+        return f"The answer needs a fresh run of `{shown}` that bears it out, or else correcting."
+    return "The answer needs a tool call that bears it out, or else correcting."
+
+
+def loop_warning(event: Row) -> str:
+    if event.get("agent_id"):  # a sub-agent's call, with its parent's log
+        return ""
+    rec, tail = session_tail(event, TOOL_TAIL)
+    for made in event.get("tool_calls") or [event]:
+        record_latest(rec, made, tail)
+    case = cases_of(rec.run)[-1]
+    loop = case.final_loop
+    if not (loop and is_stuck(loop) and loop.results[-1] is case.results[-1]):
+        return ""
+    if (
+        len({command_of(step.call) or (step.call or step).key for step in loop.results})
+        > loop.cycle
+    ):
+        return ""  # an agent that changes its calls is still trying
+    message = loop_finding(loop, fatal=False).message
+    return f"{HOOK_MARK} {message} Another round is unlikely to help; a different step might."
+
+
+def record_latest(rec: Recorder, made: Row, tail: bytes) -> None:
+    """Add the call that an event tells of, or its result, if the log does not have it yet. Codex
+    and Gemini CLI log it first, under an id that the event lacks."""
+    ident, response = as_text(made.get("tool_use_id")), first(made, ("tool_response", "error"))
+    if rec.run.harness is not CLAUDE:
+        call = rec.waiting.popitem()[1] if len(rec.waiting) == 1 else None
+    elif ident.encode() in tail:
+        call = rec.waiting.pop(ident, None)
+    else:
+        call = rec.call(made.get("tool_name"), made.get("tool_input"))
+    if call and rec.run.harness is GEMINI:
+        record_gemini_output(rec, call, response.get("llmContent"), "error" in response or None)
+    elif call:
+        rec.result(call, content_text(dig(response, "stdout") or response))
+
+
+# ==== Hook settings ===============================================================================
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class HookSite:
+    """Where a coding agent keeps a project's hooks, and which of its events are wanted."""
+
+    path: str
+    events: tuple[str, str]
+    timeout: int
+    caveat: str
+
+
+HOOK_SITES = {
+    "claude": HookSite(
+        ".claude/settings.local.json",
+        ("Stop", "PostToolBatch"),
+        10,
+        "It acts from the next session.",
+    ),
+    "codex": HookSite(
+        ".codex/hooks.json",
+        ("Stop", "PostToolUse"),
+        10,
+        "Codex skips it until you approve it with /hooks.",
+    ),
+    "gemini": HookSite(  # its timeout is in milliseconds
+        ".gemini/settings.json", ("AfterAgent", "AfterTool"), 10_000, "It acts in a trusted folder."
+    ),
+}
+# Runs the file that it is given from cached bytecode, whatever its name.
+HOOK_LOADER = (
+    "import sys,importlib.machinery as m;"
+    'exec(m.SourceFileLoader("lastsignal",sys.argv.pop(1)).get_code(None))'
+)
+OUR_HOOK = pattern(r"lastsignal\b.* hook\b")
+
+
+def hook_line(*, strict: bool) -> str:
+    """Python ignores the project's modules and settings here; and if it fails, nothing is said."""
+    words = [sys.executable, "-IS", "-c", HOOK_LOADER, os.path.abspath(__file__), "hook"]
+    return " ".join(map(shell_word, words + ["--strict"] * strict)) + " 2>/dev/null || true"
+
+
+def settings_at(site: HookSite) -> Row:
+    try:
+        with open(site.path, "rb") as file:
+            settings = json.loads(file.read().strip() or "{}")
+        for event in site.events:
+            for group in settings.get("hooks", {}).get(event, []) + []:  # noqa: RUF005
+                list(map(is_our_hook, group.get("hooks", [])))
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise Problem(f"cannot read {site.path}: {error.strerror}") from None
+    except MISSHAPEN as error:
+        what = f"plain JSON ({error})" if isinstance(error, ValueError) else "shaped like settings"
+        raise Problem(f"{site.path} is not {what}, and was left as it is") from None
+    return as_dict(settings)
+
+
+def is_our_hook(hook: Row) -> bool:
+    return OUR_HOOK.search(as_text(hook.get("command"))) is not None
+
+
+def our_hooks(settings: Row, event: str) -> list[Row]:
+    groups = as_list(dig(settings, "hooks", event))
+    return [hook for group in groups for hook in group.get("hooks", []) if is_our_hook(hook)]
+
+
+def set_hook(agent: str, line: str) -> str:
+    """Make this the only command of ours in the settings, or with none, remove ours. Says how."""
+    site = HOOK_SITES[agent]
+    settings, wanted = settings_at(site), [line] * bool(line)
+    had = [[hook["command"] for hook in our_hooks(settings, event)] for event in site.events]
+    if had == [wanted, wanted]:
+        return f"The hook is {'already' if line else 'not'} in {site.path}; nothing was changed."
+    hooks = settings.setdefault("hooks", {})
+    for event in site.events:
+        groups = hooks.setdefault(event, [])
+        for group in [group for group in groups if any(map(is_our_hook, group.get("hooks", [])))]:
+            group["hooks"] = [hook for hook in group["hooks"] if not is_our_hook(hook)]
+            if not group["hooks"]:
+                groups.remove(group)
+        groups += [
+            {"hooks": [{"type": "command", "command": x, "timeout": site.timeout}]} for x in wanted
+        ]
+        if not groups:
+            del hooks[event]
+    if not hooks:
+        del settings["hooks"]
+    if settings or os.path.islink(site.path):
+        write_file(site.path, [json.dumps(settings, indent=2)])
+    else:
+        os.unlink(site.path)
+    if not line:
+        return f"Removed the hook from {site.path}."
+    done = "Updated the hook in" if any(had) else "Added the hook to"
+    private = "The file now names paths of this machine, so keep it out of version control."
+    return f"{done} {site.path}, for {' and '.join(site.events)}. {site.caveat} {private}"
+
+
+def check_hooks() -> str:
+    """Whether each hook in this project would still run."""
+    import shlex
+
+    found = []
+    for agent, site in HOOK_SITES.items():
+        for hook in our_hooks(settings_at(site), site.events[0])[:1]:
+            words = shlex.split(hook["command"]) if HOOK_LOADER in hook["command"] else []
+            if gone := [path for path in words[:5:4] if not os.path.exists(path)]:
+                again = f"run `hook --install {agent}` again"
+                raise Problem(
+                    f"the {agent} hook does nothing, as {safe_name(gone[0])} is gone; {again}"
+                )
+            found.append(f"{agent}{' (strict)' * ('--strict' in hook['command'])} in {site.path}")
+    if not found:
+        raise Problem("none in this project; `hook --install AGENT` adds one")
+    return ", ".join(found)
+
+
 # ==== Inquest =====================================================================================
 
 
@@ -12682,7 +13139,7 @@ def leading_deaths(found: Sequence[Autopsy], limit: int) -> list[Autopsy]:
     if len(found) <= HANDFUL:
         dead = [autopsy for autopsy in found if autopsy.cause]
     else:
-        dead = [group.typical for group in groups_of(found)]
+        dead = [group.typical for group in groups_of(found) if not group.troubles]
     return [autopsy for autopsy in dead[:limit] if autopsy.findings and not autopsy.testimony]
 
 
@@ -12890,7 +13347,7 @@ def show_command(options: argparse.Namespace) -> int:
         screen.show(
             full_steps(screen, run, *wanted)
             if wanted
-            else all_steps(screen, map(step_view, run.steps))
+            else all_steps(screen, map(step_view, run.steps), examine(run, log.path))
         )
     return 0
 
@@ -12922,6 +13379,19 @@ def chosen_run(log: Log, wanted: str | None) -> Run:
     return chosen
 
 
+def hook_command(options: argparse.Namespace) -> int:
+    """A hook for Claude Code, Codex and Gemini CLI. When the agent is about to stop on a refuted
+    or baseless claim, or a weakened check, it is sent back once with the evidence. After a tool,
+    it is told if it is in a loop. With no --install or --remove, this answers the event on stdin,
+    and always exits 0."""
+    if not (agent := options.install or options.remove):
+        raise Problem("name an agent, as in: hook --install claude")
+    screen = Screen(sys.stdout, colour=not options.no_color)
+    done = set_hook(agent, hook_line(strict=options.strict) if options.install else "")
+    screen.show(screen.wrap(done, indent=""))
+    return 0
+
+
 SPECIMEN = b"""
 {"event": "tool_call", "tool": "refund", "status": "failed", "error": "card expired"}
 {"event": "agent_end", "status": "ok", "metadata": {"output": "Your order has been refunded."}}
@@ -12929,13 +13399,14 @@ SPECIMEN = b"""
 
 
 def doctor_command(options: argparse.Namespace) -> int:
-    """Check Python, the readers and rules, report writing, Ollama and the model. Exits 0 if only
-    the optional ghost is missing."""
+    """Check Python, the readers and rules, report writing, this project's hooks, Ollama and the
+    model. Exits 0 if only the optional hook and ghost are missing."""
     screen, healthy = Screen(sys.stdout, colour=not options.no_color), True
     checks: list[tuple[str, Callable[[], str], bool]] = [
         ("Python", lambda: f"{sys.version.split()[0]}, Last Signal {__version__}", True),
         ("Autopsy", check_autopsy, True),
         ("Reports", check_reports, True),
+        ("Hook", check_hooks, False),
         ("Ghost", partial(check_ghost, options), False),
     ]
     for name, check, is_needed in checks:
@@ -12946,7 +13417,9 @@ def doctor_command(options: argparse.Namespace) -> int:
             if is_needed:
                 screen.show(screen.wrap(str(problem), CRIMSON, f"✗ {name:9}"))
             else:
-                screen.show(screen.wrap(f"{problem}. The ghost is optional.", ASH, f"· {name:9}"))
+                screen.show(
+                    screen.wrap(f"{problem}. The {name.lower()} is optional.", ASH, f"· {name:9}")
+                )
     return 0 if healthy else 1
 
 
@@ -13063,6 +13536,7 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "report": report_command,
     "run": run_command,
     "show": show_command,
+    "hook": hook_command,
     "doctor": doctor_command,
     "help": help_command,
 }
@@ -13093,6 +13567,11 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
         add("topic", nargs="*", default=[], metavar="TOPIC")
     elif verb == "run":
         add_run_options(parser)
+    elif verb == "hook":
+        either = partial(parser.add_mutually_exclusive_group().add_argument, choices=HOOK_SITES)
+        either("--install", help="add the hook to this project's settings for that agent")
+        either("--remove", help="take it out again")
+        add("--strict", action="store_true", help="also send back claims that were never checked")
     if verb in ("analyze", "report", "show"):
         add("--from", dest="agent", choices=STORES, metavar="AGENT", help=FROM_HELP)
         add("--run", metavar="ID", help="only the run with this id")
@@ -13100,7 +13579,7 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
         add_output_options(parser)
     if verb != "help":
         add("--no-ai", action="store_true", help="ask no model, and open no socket")
-    if verb not in ("help", "show"):
+    if verb not in ("help", "show", "hook"):
         add("-m", "--model", metavar="NAME", help="the Ollama model (llama3.2, else gemma3)")
         add("--ollama-url", metavar="URL", help="Ollama, on this machine or a private network")
     add("--no-color", action="store_true", help="plain text; NO_COLOR does the same")
@@ -13147,6 +13626,9 @@ def dispatch(arguments: list[str]) -> int:
         del arguments[flags]
     elif word.isalpha() and not os.path.lexists(word) and (hint := suggestion(word, COMMANDS)):
         raise Problem(f"there is no command or file {quoted(word)}{hint}")
+    is_typed = any(word.startswith(("--i", "--r", "--h", "-h", "-v", "--v")) for word in arguments)
+    if verb == "hook" and not (is_typed or (sys.stdin and sys.stdin.isatty())):
+        return answer_hook(strict="--strict" in arguments)  # argparse would exit 2, which blocks
     parser = parser_for(verb)
     if verb == "run" or "--" in arguments:
         return COMMANDS[verb](parser.parse_args(arguments))

@@ -5,6 +5,7 @@ It generates its own inputs in a temporary folder. POSIX only.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import subprocess
@@ -143,6 +144,23 @@ def folders(scale):
             print(f"    two cores are {one / two:.2f} times as fast as one")
 
 
+def hook(scale):
+    """The installed command line, against the imports that any Python tool would need."""
+    Path("lastsignal.py").write_bytes((ROOT / "lastsignal.py").read_bytes())
+    sample([*PYTHON, "lastsignal.py", "hook", "--install", "claude"])
+    settings = json.loads(Path(".claude/settings.local.json").read_text())
+    line = settings["hooks"]["Stop"][0]["hooks"][0]["command"]
+    imports = [*PYTHON, "-c", "import argparse, dataclasses, json, re"]
+    for rows in (50, scale(28_000)):
+        path = generate(inputs.claude(rows))
+        for event in ("Stop", "PostToolBatch"):
+            write([json.dumps({"hook_event_name": event, "transcript_path": path})], "event.json")
+            command = ["sh", "-c", f"exec <event.json; {line}"]
+            (floor, _, _), (cpu, _, _) = compare([imports, command], 20)
+            label = f"hook, {event}, {os.path.getsize(path) / 1e6:.1f} MB"
+            print(f"{label:30} {cpu * 1000:6.0f} ms {cpu / floor:5.1f}x the imports")
+
+
 CALLER = """
 import http.server, json, sys, threading, urllib.request
 class Model(http.server.BaseHTTPRequestHandler):
@@ -183,7 +201,8 @@ def supervisor(scale):
 
 
 GROUPS = {
-    f.__name__: f for f in (main_table, start_up, shapes, readers, outputs, folders, supervisor)
+    f.__name__: f
+    for f in (main_table, start_up, hook, shapes, readers, outputs, folders, supervisor)
 }
 
 

@@ -157,7 +157,7 @@ def test_show_takes_an_open_range_and_a_folder_with_one_log(cli):
 
 def test_show_with_no_path_takes_the_newest_trace(cli):
     write("ls(a)=x say:Done.")
-    assert cli("show").out.count("\n") == 3
+    assert cli("show").out.count("\n") == 4
     assert cli("show", "2").out == "step 2 · line 3 · reply · ok\n   Done.\n"
     assert [cli("show", "log.jsonl", steps).code for steps in ("2-1", "two")] == [2, 2]
 

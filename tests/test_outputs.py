@@ -107,6 +107,6 @@ def test_trace_text_stays_text_on_the_page(cli):
 
 def test_show_gives_the_whole_timeline_or_steps_in_full(cli):
     path = write([f"read(a)=start\n{'word ' * 900}\nfinish", *[f"ls({n})=x" for n in range(99)]])
-    assert cli("show", path).out.count("\n") == 200
+    assert cli("show", path).out.count("\n") == 201
     assert cli("show", path, "1").out.count("word") == 900
     assert "no step 200" in cli("show", path, "200").err
