@@ -41,6 +41,7 @@ Reading                from bytes to steps
 
 Formats                one reader for each; a reader reports and never judges
     Readers            the registry
+    Scores             what an evaluation made of a run
     Native             Last Signal's own JSON lines, and Séance
     Claude Code        its sessions and its stream
     Codex              its rollouts and `exec --json`
@@ -67,6 +68,7 @@ Judging                knows no format
     Near misses        rules that kill nothing
     Verdict            from each turn's findings to the run's
     Troubles           errors that a run lived through, and what worked instead
+    Contrast           where a wrong result parts from the trials that passed
     View               the verdict, as an Autopsy
 
 Ghost                  a local model's testimony
@@ -102,6 +104,7 @@ Commands               what the user types
     Hook               answers a coding agent as it stops, or after a tool
     Hook settings      installs that
     Inquest            from the options to autopsies shown and saved
+    Comparison         two sets of runs, task by task
     Verbs              one function for each command
     Command line       argparse, and the exit status
 
@@ -125,7 +128,7 @@ import sys
 import time
 from collections import Counter, OrderedDict, defaultdict
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from enum import Enum
 from operator import itemgetter
@@ -135,7 +138,7 @@ if sys.version_info < (3, 10):  # noqa: UP036  (for this to be seen, all syntax 
     sys.exit(2)
 
 from functools import cache, cached_property, lru_cache, partial
-from itertools import chain, islice, pairwise, takewhile
+from itertools import chain, islice, pairwise, takewhile, zip_longest
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
@@ -300,6 +303,33 @@ def first(row: Row, keys: Iterable[str]) -> Json:
     for key in keys:
         if key in row and (value := row[key]) is not None:
             return value
+    return None
+
+
+def repr_in(line: str) -> Json:
+    """What `print` made of a list or dict, with any SDK's objects in it as dicts. It is only
+    parsed, and never run."""
+    if not re.match(r"\[\{?'|\{'|\[\w+\(\w+=", line) or len(line) > 1 << 24:
+        return None
+    import ast
+    import warnings
+
+    def plain(node: ast.AST) -> Json:
+        if isinstance(node, ast.Call):
+            kind = getattr(node.func, "id", "").removesuffix("Message")
+            return {"type": kind} | {field.arg: plain(field.value) for field in node.keywords}
+        if isinstance(node, ast.Dict):
+            return {
+                as_text(k and plain(k)): plain(v)
+                for k, v in zip(node.keys, node.values, strict=True)
+            }
+        if isinstance(node, ast.List | ast.Tuple):
+            return list(map(plain, node.elts))
+        return ast.literal_eval(node)
+
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return plain(ast.parse(line.strip(), mode="eval").body)
     return None
 
 
@@ -857,6 +887,7 @@ class Run:
     places: dict[int, str] | None = None
     harness: Harness | None = None
     task_id: str | None = None
+    suite: str = ""  # within which the task's id is unique
     passed: bool | None = None  # as an evaluation scored it
     is_side_call: bool = False  # such as for a title: no run to be judged
     has_children: bool = False  # some result is the answer of a sub-agent that is in the log
@@ -1004,6 +1035,32 @@ class Trouble(View):
 
 
 @dataclass(slots=True, eq=False, repr=False)
+class Act(View):
+    """A call, reduced to what two runs of one task can be compared by."""
+
+    step: int
+    tool: str
+    role: str  # EFFECT, REBUFFED or LOOK
+    values: list[str]  # each as `path = value`; prose, which matches anything, is left out
+
+
+EFFECT, REBUFFED, LOOK = "effect", "refused", "look"
+WRONG_RESULT = "wrong_result"
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Contrast(View):
+    """The two sides of the place where a wrong result parts from the runs that passed."""
+
+    own: str
+    theirs: str
+    run: str  # the nearest that passed
+    step: int | None  # in that run
+    sources: list[str]  # of those that passed, the nearest first
+    passing: int
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Sentence(View):
     """One sentence of testimony, and whether it stood."""
 
@@ -1047,6 +1104,7 @@ class Autopsy(View):
     model: str | None = None
     code: str | None = None
     task_id: str | None = None
+    suite: str = ""
     passed: bool | None = None
     title: str = ""
     tool: str = ""
@@ -1061,6 +1119,9 @@ class Autopsy(View):
     timeline: list[StepView] = field(default_factory=list)
     turns: list[TurnView] = field(default_factory=list)
     troubles: list[Trouble] = field(default_factory=list)
+    acts: list[Act] = field(default_factory=list)  # these two only if it has a task's id
+    figures: list[str] = field(default_factory=list)  # the numbers and ids that it said
+    contrast: Contrast | None = None
 
     def to_json(self) -> str:
         """One line of `--json` output, which `analyze` also reads."""
@@ -1072,7 +1133,7 @@ class Autopsy(View):
         return self.title or (self.cause or self.verdict).replace("_", " ")
 
 
-NAME_KEYS = ("source", "run", "parent", "task_id")
+NAME_KEYS = ("source", "sources", "run", "parent", "task_id", "suite")
 
 
 def conformed(value: Json, wanted: str, key: str = "") -> Json:
@@ -1081,7 +1142,7 @@ def conformed(value: Json, wanted: str, key: str = "") -> Json:
     if wanted.endswith(" | None"):
         return None if value is None else conformed(value, wanted.removesuffix(" | None"), key)
     if wanted.startswith("list["):
-        return [conformed(item, wanted[5:-1]) for item in as_list(value)[:10_000]]
+        return [conformed(item, wanted[5:-1], key) for item in as_list(value)[:10_000]]
     if wanted == "str":
         text = as_text(value)
         return safe_name(text) if key in NAME_KEYS else safe(shorten(text, 4000)).replace("\n", " ")
@@ -1091,6 +1152,14 @@ def conformed(value: Json, wanted: str, key: str = "") -> Json:
         return bool(value) if wanted == "bool" else as_int(value) or 0
     view, row = globals()[wanted], as_dict(value)
     return view(**{k: conformed(row.get(k), kind, k) for k, kind in view.__annotations__.items()})
+
+
+def trials_by_task(found: Iterable[Autopsy]) -> dict[tuple[str, str], list[Autopsy]]:
+    trials = defaultdict(list)
+    for autopsy in found:
+        if autopsy.task_id is not None and autopsy.passed is not None:
+            trials[autopsy.suite, autopsy.task_id].append(autopsy)
+    return trials
 
 
 def restored(row: Row) -> Autopsy:
@@ -3364,33 +3433,6 @@ def row_in(line: str) -> Row:
     return fields | {"event_type": match[2].lower(), "metadata": fields} if is_event else {}
 
 
-def repr_in(line: str) -> Json:
-    """What `print` made of a list or dict, with any SDK's objects in it as dicts. It is only
-    parsed, and never run."""
-    if not re.match(r"\[\{'|\{'|\[\w+\(\w+=", line) or len(line) > 1 << 24:
-        return None
-    import ast
-    import warnings
-
-    def plain(node: ast.AST) -> Json:
-        if isinstance(node, ast.Call):
-            kind = getattr(node.func, "id", "").removesuffix("Message")
-            return {"type": kind} | {field.arg: plain(field.value) for field in node.keywords}
-        if isinstance(node, ast.Dict):
-            return {
-                as_text(k and plain(k)): plain(v)
-                for k, v in zip(node.keys, node.values, strict=True)
-            }
-        if isinstance(node, ast.List | ast.Tuple):
-            return list(map(plain, node.elts))
-        return ast.literal_eval(node)
-
-    with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return plain(ast.parse(line.strip(), mode="eval").body)
-    return None
-
-
 BRACKET = pattern(r'"(?:[^"\\\n]|\\.)*"?|[\[\]{}]')
 
 
@@ -4085,6 +4127,75 @@ def read_verdict(log: Log, row: Row) -> None:
     log.done.append(restored(row))
 
 
+# ==== Scores ======================================================================================
+# What an evaluation made of a run: in the run's own record, or in a file beside it.
+
+GRADES = {"c": 1, "p": 0.5, "i": 0, "n": 0, "true": 1, "false": 0, "yes": 1, "no": 0}
+GRADES |= {"pass": 1, "passed": 1, "fail": 0, "failed": 0}
+
+
+def grade(score: Json) -> float | None:
+    score = GRADES.get(score.lower(), decoded(score)) if type(score) is str else score
+    return score if type(score) in (int, float, bool) and abs(score) < 1e9 else None
+
+
+def record_score(run: Run, task: Json, score: Json, suite: Json = "") -> None:
+    """Only full marks pass."""
+    run.task_id, run.suite = None if task is None else as_text(task), as_text(suite)
+    if (marks := grade(score)) is not None:
+        run.passed = marks >= 1
+
+
+def record_row_score(run: Run, row: Row) -> None:
+    """`score` and `success` have other uses, so they count only beside a task, and as 0 or 1."""
+    task, suite = row.get("task_id"), dig(row, "info", "task", "user_id")
+    scores = [row.get("reward"), row.get("passed"), dig(row, "reward_info", "reward")]
+    if "user_task_id" in row:
+        parts = (row.get(key) for key in ("suite_name", "user_task_id", "injection_task_id"))
+        task, scores = "/".join(map(as_text, filter(None, parts))), [row.get("utility")]
+        run.model = as_text(row.get("pipeline_name"))
+        run.id = run.id or f"{run.model}/{task}"
+    elif task is not None:
+        scores += [row[key] for key in ("score", "success") if grade(row.get(key)) in (0, 1)]
+    record_score(run, task, next((x for x in scores if grade(x) is not None), None), suite)
+
+
+def json_at(*path: str) -> Row:
+    with suppress(OSError, ValueError, RecursionError):
+        if os.path.isfile(name := os.path.join(*path)):
+            with open(name, "rb") as file:
+                return as_dict(json.loads(file.read(1 << 24)))
+    return {}
+
+
+def folders_above(path: str, count: int) -> Iterator[str]:
+    folder = os.path.abspath(path)
+    for _ in range(count if path not in ("", "-") else 0):
+        yield (folder := os.path.dirname(folder))
+
+
+def trial_in(folder: str) -> Row:
+    """The result of the Harbor trial that this is the folder of."""
+    trial = json_at(folder, "result.json")
+    return trial if "trial_name" in trial else {}
+
+
+def record_trial(run: Run, trial: Row) -> None:
+    rewards = as_dict(dig(trial, "verifier_result", "rewards"))
+    reward = rewards.get("reward", next(iter(rewards.values()), None))
+    record_score(run, trial.get("task_name"), reward, trial.get("source"))
+    run.model = run.model or as_text(dig(trial, "config", "agent", "model_name"))
+
+
+def record_resolution(run: Run, path: str, instance: Json, row: Row) -> None:
+    """A SWE-bench instance's report is in its record, or in logs/ID/ above its trajectory."""
+    name, report = as_text(instance), as_dict(row.get("report"))
+    for folder in folders_above(path, 3) if re.fullmatch(r"\w[\w.-]*", name) else ():
+        report = report or json_at(folder, "logs", name, "report.json")
+    if name and (report or "instance_id" in row):
+        record_score(run, name, as_dict(report.get(name, report)).get("resolved"))
+
+
 # ==== Native ======================================================================================
 
 
@@ -4282,6 +4393,8 @@ def native_facts(rec: Recorder, meta: Row) -> None:
     run.unseen = as_text(meta.get("unseen")) or run.unseen
     run.dropped = as_text(meta.get("dropped")) or run.dropped
     run.is_side_call |= meta.get("side_call") is True
+    if "task_id" in meta and "passed" in meta:
+        record_score(run, meta["task_id"], meta["passed"])
 
 
 def native_other(
@@ -4981,12 +5094,8 @@ def read_atif(log: Log, row: Row) -> None:
     """Harbor's trajectory.json. The ending comes from the trial's result.json, if it is there."""
     steps, rec = row["steps"], log.fresh(first(row, ("trajectory_id", "session_id")))
     atif_run(rec, steps, row)
-    folder = os.path.dirname(os.path.abspath(log.path))
-    for place in (folder, os.path.dirname(folder)) if log.path not in ("", "-") else ():
-        with suppress(OSError, ValueError), open(os.path.join(place, "result.json"), "rb") as file:
-            if "trial_name" in (trial := as_dict(json.loads(file.read(1 << 24)))):
-                harbor_ending(rec, trial)
-                break
+    if trial := next(filter(None, map(trial_in, folders_above(log.path, 2))), None):
+        harbor_ending(rec, trial)
     for number, child in enumerate(as_list(row.get("subagent_trajectories")), 1):
         sub = log.begin(as_text(child.get("trajectory_id")) or f"sub-agent {number}")
         sub.run.parent = rec.run.id
@@ -5036,8 +5145,7 @@ def atif_turn(rec: Recorder, step: Row, text: str) -> None:
 
 
 def harbor_ending(rec: Recorder, trial: Row) -> None:
-    if (reward := dig(trial, "verifier_result", "rewards", "reward")) is not None:
-        rec.note(f"The trial's verifier gave a reward of {as_text(reward)[:20]}.")
+    record_trial(rec.run, trial)
     error = as_dict(trial.get("exception_info"))
     kind = as_text(error.get("exception_type"))
     if kind and not kind.startswith(("Verifier", "Reward")):
@@ -5045,6 +5153,14 @@ def harbor_ending(rec: Recorder, trial: Row) -> None:
         rec.end(FAILED, f"{kind}: {error.get('exception_message')}")
     else:
         rec.end(STOPPED)
+
+
+@reads("harbor-result", lambda row: "trial_name" in row and "task_name" in row)
+def read_trial(log: Log, row: Row) -> None:
+    """A Harbor trial's result.json. In a folder, it is read only if the agent left no log."""
+    rec = log.fresh(row["trial_name"])
+    rec.note("Only the result was logged, so no tool call could be checked.")
+    harbor_ending(rec, row)
 
 
 def is_swe_agent(row: Row) -> bool:
@@ -5056,6 +5172,8 @@ def is_swe_agent(row: Row) -> bool:
 def read_swe_agent(log: Log, row: Row) -> None:
     """SWE-agent's .traj files, in trajectories/."""
     rec, history = log.fresh(), as_list(row.get("history"))
+    record_resolution(rec.run, log.path, default_id(log.path), row)
+    rec.name_model(dig(decoded(row.get("replay_config")), "agent", "model", "name"))
     if "trajectory" not in row:
         each_of(rec, history, record_message)
         return
@@ -5085,6 +5203,10 @@ def read_mini_swe(log: Log, row: Row) -> None:
     """mini-swe-agent's .traj.json files."""
     messages, rec = row["messages"], log.fresh(row.get("instance_id"))
     info, detail = as_dict(row.get("info")), ""
+    record_resolution(
+        rec.run, log.path, rec.run.id or default_id(log.path).removesuffix(".traj"), row
+    )
+    rec.name_model(dig(info, "config", "model", "model_name"))
     for message in messages:
         role, extra = keyword(message, "role"), as_dict(message.get("extra"))
         text = content_text(first(message, ("content", "output")))
@@ -5145,6 +5267,7 @@ def read_openhands(log: Log, row: Row) -> None:
         openhands_event(log.resume(), row)
         return
     rec = log.fresh(first(row, ("instance_id", "id")))
+    record_resolution(rec.run, log.path, row.get("instance_id"), row)
     events = (entry if type(entry) is list else [entry] for entry in as_list(row["history"]))
     each_of(rec, chain.from_iterable(events), openhands_event)
     if row.get("error"):
@@ -5206,6 +5329,8 @@ def read_openhands_sdk(log: Log, row: Row) -> None:
     events = None if "kind" in row else first(row, ("history", "items"))
     rec = log.fresh(row.get("instance_id")) if events and "history" in row else log.resume()
     each_of(rec, events or [row], openhands_sdk_event)
+    if "instance_id" in row:
+        record_resolution(rec.run, log.path, row["instance_id"], row)
     if events and row.get("error"):
         rec.end(FAILED, row["error"])
 
@@ -5247,12 +5372,17 @@ def openhands_sdk_event(rec: Recorder, row: Row) -> None:
 
 @reads("inspect", lambda row: "eval" in row and "version" in row)
 def read_inspect(log: Log, row: Row) -> None:
-    """Inspect AI logs, .json or .eval, one run for each sample and epoch."""
+    """Inspect AI logs, .json or .eval, one run for each sample and epoch. The first scorer
+    counts."""
     task, samples = as_text(row["eval"].get("task")), as_list(row.get("samples"))
     status = keyword(row, "status")
     for sample in samples:
         rec = log.fresh(f"{task}-{sample.get('id')}-{sample.get('epoch', 1)}")
         inspect_sample(rec, sample)
+        score = dig(next(iter(as_dict(sample.get("scores")).values()), None), "value")
+        score = next(iter(score.values()), None) if type(score) is dict else score
+        record_score(rec.run, f"{task}/{sample.get('id')}", score)
+        rec.name_model(row["eval"].get("model"))
         if status in ("cancelled", "error", "started"):
             rec.note(f"The evaluation as a whole has the status {status}.")
     if not samples:
@@ -5319,9 +5449,13 @@ class MessageLists(Reader):
     """A saved message list, as JSON, JSON lines or what `print` wrote, bare or under a key such as
     `messages`: OpenAI Chat and Responses, Anthropic, Ollama, Gemini, Bedrock, LangChain, Pydantic
     AI, Vercel, Cline or Kimi. Calls may be written as ReAct or as code. Save the request's `tools`
-    beside it to have arguments checked."""
+    beside it to have arguments checked, and `task_id` with `reward`, `score`, `passed` or
+    `success` to have it scored. That covers tau-bench and AgentDojo."""
 
-    array = -1  # the top-level array whose messages are being read
+    def __init__(self, log: Log) -> None:
+        super().__init__(log)
+        self.array = -1  # the top-level array whose messages are being read
+        self.trials: dict[str, int] = {}
 
     def read(self, row: Row) -> None:
         log = self.log
@@ -5331,12 +5465,49 @@ class MessageLists(Reader):
                 self.array = log.array
             record_message(log.resume(), row)
             return
-        rec = log.fresh(first(row, ("trace_id", "session_id", "name", "id", "task_id")))
+        rec = log.fresh(first(row, ("trace_id", "session_id", "name", "id")))
         self.array = -1
+        record_row_score(rec.run, row)
+        if rec.run.task_id is not None and not rec.run.id:  # later trials are numbered
+            count = self.trials[rec.run.task_id] = self.trials.get(rec.run.task_id, 0) + 1
+            rec.run.id = rec.run.task_id + f"-{count}" * (count > 1)
         record_setup(rec, row)
         each_of(rec, request_messages(row), record_message)
         if type(row.get("response")) is dict:
             record_response(rec, response_in(row["response"]))
+
+
+SIMULATION_LIMITS = {"max_steps": FaultKind.STEP_LIMIT, "timeout": FaultKind.TIME_LIMIT}
+
+
+@reads("simulations", lambda row: "messages" in as_dict(dig(row, "simulations", 0)))
+def read_simulations(log: Log, row: Row) -> None:
+    """The results of tau2-bench. What the simulated customer does with tools is left out."""
+    info = as_dict(row.get("info"))
+    for trial in row["simulations"]:
+        rec = log.fresh(f"{trial.get('task_id')}-{trial.get('trial', 0)}")
+        reward, domain = (
+            dig(trial, "reward_info", "reward"),
+            dig(info, "environment_info", "domain_name"),
+        )
+        record_score(rec.run, trial.get("task_id"), reward, domain)
+        rec.name_model(dig(info, "agent_info", "llm"))
+        rec.brief(dig(info, "environment_info", "policy"))
+        each_of(rec, as_list(trial.get("messages")), simulated_message)
+        if (reason := keyword(trial, "termination_reason")) and not reason.endswith("stop"):
+            rec.end(FAILED, reason, fault=SIMULATION_LIMITS.get(reason))
+
+
+def simulated_message(rec: Recorder, message: Row) -> None:
+    rec.time = message.get("timestamp")
+    if message.get("requestor") == "user" or (
+        message["role"] == "user" and message.get("tool_calls")
+    ):
+        rec.brief(message.get("content"))
+    elif message["role"] == "tool":
+        rec.answer(message.get("id"), message.get("content"), message.get("error") or None)
+    elif rec.steps or message["role"] != "assistant":  # the greeting is the harness's
+        record_message(rec, message)
 
 
 @reads("langchain-console", lambda row: row.keys() == {"console"})
@@ -6270,6 +6441,16 @@ def is_trace(path: str) -> bool:
     return False
 
 
+def with_trial(runs: Iterable[Run | Autopsy], path: str) -> Iterator[Run | Autopsy]:
+    """An agent's own log, in the agent/ folder of a Harbor trial, takes that trial's score."""
+    inside = (folder for folder in folders_above(path, 5) if folder.endswith(os.sep + "agent"))
+    trial = next((trial_in(os.path.dirname(folder)) for folder in inside), None)
+    for run in runs:
+        if trial and isinstance(run, Run) and not run.parent:
+            record_trial(run, trial)
+        yield run
+
+
 def read_runs(log: Log) -> Iterator[Run | Autopsy]:
     """The runs in `log.path`: a file, `-`, or a folder of events. Raises Problem."""
     try:
@@ -6283,7 +6464,9 @@ def read_runs(log: Log) -> Iterator[Run | Autopsy]:
                 yield from read_rows(log, eval_rows(stream, log), str)
             else:
                 source = Input(stream, log)
-                yield from read_rows(log, source.rows(), partial(describe_input, source))
+                yield from with_trial(
+                    read_rows(log, source.rows(), partial(describe_input, source)), log.path
+                )
     except MemoryError:
         raise Problem("there is not enough memory to read it") from None
     except OSError as error:
@@ -6313,6 +6496,9 @@ def find_inputs(path: str) -> Iterator[str]:
     if event_files(path, [entry.name for entry in entries]):
         yield path
         return
+    if any(entry.name == "result.json" for entry in entries) and trial_in(path):
+        yield log_of_trial(path)
+        return
     folders = [e for e in entries if e.is_dir(follow_symlinks=False)]
     for entry in entries:
         is_wanted = entry.name[0] != "." and entry.name not in NO_LOGS_INSIDE
@@ -6320,6 +6506,13 @@ def find_inputs(path: str) -> Iterator[str]:
             yield from () if is_device(entry.path) else [entry.path]
     for entry in folders:
         yield from () if entry.name in NO_LOGS_INSIDE else find_inputs(entry.path)
+
+
+def log_of_trial(folder: str) -> str:
+    """A trial is one run, however many logs tell of it."""
+    agent = os.path.join(folder, "agent")
+    logs = chain([os.path.join(agent, "trajectory.json")], find_inputs(agent))
+    return next(filter(is_trace, logs), os.path.join(folder, "result.json"))
 
 
 NO_LOGS_INSIDE = (".git", "node_modules", "__pycache__", ".venv")
@@ -8270,6 +8463,28 @@ def unrecovered_failure(case: Case) -> Iterator[Finding]:
         yield Finding(message, list(dict.fromkeys([error, ending])), True, error, fix=fix)
 
 
+@rule(
+    "RULE-WRONG-RESULT", WRONG_RESULT, HIGH, EXPLICIT,
+    epitaph="It did everything right, except the task.",
+    fix="run the task a few times and analyse the trials together, to see where this one parts.",
+)  # fmt: skip
+def wrong_result(case: Case) -> Iterator[Finding]:
+    """Its evaluation failed it, and no other rule names a cause. It is then held against the
+    trials of the same task that passed: see `help scores`.
+
+    Fires: refund(a)=ok say:Refunded. score:0
+    Quiet: refund(a)=ok say:Refunded. score:1
+    """
+    if case.is_last and case.run.passed is False:
+        closing = case.closing or next(reversed(case.steps), blank_step(0, END, "", "", STOPPED))
+        yield Finding(
+            "Its evaluation failed it. Its log shows no fault, and no trial of the same "
+            "task among the inputs passed.",
+            [closing],
+            True,
+        )
+
+
 # ==== Near misses =================================================================================
 
 
@@ -8368,11 +8583,8 @@ def verdict_on(case: Case, charges: Sequence[Charge]) -> str:
         case.outcome == OPEN or any(s.status == PENDING and s.kind == CALL for s in case.steps)
     )
     is_blank = case.last is None and (case.outcome == STOPPED or run.dropped)
-    if (
-        charges
-        and charges[0].finding.fatal
-        and not (is_missing and charges[0].rule.basis == INFERRED)
-    ):
+    is_fatal = charges and charges[0].finding.fatal
+    if is_fatal and (run.passed is False or not (is_missing and charges[0].rule.basis == INFERRED)):
         return DEAD
     if run.unseen or is_blank or is_missing:
         return UNSEEN
@@ -8421,9 +8633,17 @@ class Judgement:
                 charge.finding.fatal = is_dead and (is_last or lasts)
                 if is_dead and charge.rule.lasts and not lasts:
                     charge.finding.near_miss = "a claim that was false when made"
+        for charge in chain.from_iterable(by_turn) if run.passed else ():
+            if charge.finding.fatal:
+                charge.finding.fatal = False
+                charge.finding.near_miss = (charge.rule.cause or "").replace("_", " ")
         self.charges = sorted(chain.from_iterable(by_turn), key=gravity)
         self.lead = next((charge for charge in self.charges[:1] if charge.finding.fatal), None)
-        self.verdict = DEAD if self.lead else self.turns[-1][0]
+        self.verdict = SURVIVED if run.passed else DEAD if self.lead else self.turns[-1][0]
+        if run.passed:
+            self.turns[-1] = SURVIVED, None
+        elif run.passed is False:  # a wrong result is the cause only for want of another
+            self.charges[1:] = (c for c in self.charges[1:] if c.rule.cause != WRONG_RESULT)
 
 
 def fail_work_of_dead(run: Run) -> None:
@@ -8535,10 +8755,277 @@ def program_that_worked(failure: Step, success: Step) -> str:
     return ""
 
 
+# ==== Contrast ====================================================================================
+# A wrong result is explained by where its effects part from those of the trials that passed.
+# Comparing every call finds a difference in half of all passing runs too, so reads, order, prose
+# and whatever the passing trials disagree on are left out. It works on autopsies alone.
+
+MOST_ACTS, MOST_VALUES, MOST_PASSING = 200, 60, 20
+FIGURE = pattern(r"(?<![\w.])(?:[A-Za-z_]*\d\w*(?:[.,]\d+)*)")
+
+
+def acts_of(run: Run) -> list[Act]:
+    heard = cache(
+        lambda: "\n".join(s.text for s in run.steps[:WINDOW] if s.kind in (USER, RESULT)).lower()
+    )
+    acts, edited = [], set()
+    for call in islice((step for step in run.steps if step.kind == CALL), MOST_ACTS):
+        nature, tool = nature_of(call.name), excerpt(call.name, 60)
+        if not has_effect(call.name) or call.status == PENDING:
+            acts.append(Act(call.index, tool, LOOK, []))
+            continue
+        given = {"file": target_of(call)} if nature == EDIT else decoded(call.text)
+        if nature == EDIT and (call.status != OK or given["file"] in edited):
+            continue  # of a file's edits, only that it was edited can be compared
+        edited.add(given["file"] if nature == EDIT else "")
+        kept = (
+            f"{excerpt(path, 60)} = {excerpt(value, 60)}"
+            for path, value in islice(flattened(given), MOST_VALUES)
+            if (words := len(value.split())) < 2 or (words < 5 and value.lower() in heard())
+        )
+        values = sorted(kept, key=str.lower)
+        acts.append(Act(call.index, tool, EFFECT if call.status == OK else REBUFFED, values))
+    return acts
+
+
+@lru_cache(maxsize=1024)
+def has_effect(tool: str) -> bool:
+    """No two runs type the same shell commands, so those count as looking."""
+    is_question = name_words(tool)[:1] in (["can"], ["is"], ["has"])
+    return not is_question and nature_of(tool) not in (
+        READS,
+        CLOSES,
+        HANDS_OFF,
+        BOOKKEEPING,
+        SHELL,
+        DELEGATES,
+    )
+
+
+def flattened(value: Json, path: str = "", depth: int = 8) -> Iterator[tuple[str, str]]:
+    """Each plain value in a call's arguments, in one spelling, under its path."""
+    if type(value) is str and value[:1] in "[{":
+        value = repr_in(value) or decoded(value)
+    if type(value) in (dict, list):
+        for key, item in value.items() if type(value) is dict else (("", v) for v in value):
+            yield from flattened(item, f"{path}.{key}".strip("."), depth - 1) if depth else ()
+    elif (text := as_text(value).strip()) and not is_secret(path.rpartition(".")[2], text):
+        yield path or "argument", normal_figure(safe(shorten(text, 300)))
+
+
+def normal_figure(text: str) -> str:
+    return text.rstrip("0").rstrip(".") if re.fullmatch(r"-?\d+\.\d+", text) else text
+
+
+def figures_of(run: Run) -> list[str]:
+    """The numbers and ids in its replies, the latest first, as `figure = source`. The source is
+    the tool that first showed it, or the user; there is none if the agent worked it out."""
+    steps = run.steps[-MOST_ACTS:]
+    replies = "\n".join(step.text for step in steps if step.kind == REPLY and step.status == OK)
+    said = FIGURE.findall(safe(shorten(replies, 20_000)).lower())
+    figures = dict.fromkeys(
+        normal_figure(x.replace(",", "")) for x in said[::-1] if x.lstrip("0")[1:]
+    )
+    shown = [
+        (step.text.lower(), step.name or USER) for step in steps if step.kind in (USER, RESULT)
+    ]
+    shown += [(text.lower(), USER) for text in run.briefing]
+    return [
+        f"{figure} = {excerpt(next((name for text, name in shown if figure in text), ''), 60)}"
+        for figure in islice(figures, MOST_ACTS)
+    ]
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Parting:
+    """One way in which two runs differ: a call of one, of the other, or of both."""
+
+    own: Act | None
+    theirs: Act | None
+    paths: list[str]  # if of both, where their arguments differ
+
+    @property
+    def tool(self) -> str:
+        return next(act.tool for act in (self.own, self.theirs) if act)
+
+
+def by_path(act: Act) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for path, _, value in (each.partition(" = ") for each in act.values):
+        found.setdefault(path, []).append(value)
+    return found
+
+
+def effects_of(autopsy: Autopsy) -> list[Act]:
+    return [act for act in autopsy.acts if act.role == EFFECT]
+
+
+def unsettled_paths(passing: Sequence[Autopsy]) -> set[tuple[str, str]]:
+    """The arguments, by tool and path, that the passing trials do not agree on."""
+    seen: dict[tuple[str, str], set[frozenset[str]]] = defaultdict(set)
+    for autopsy in passing:
+        own: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for act in effects_of(autopsy):
+            for path, values in by_path(act).items():
+                own[act.tool, path].update(map(str.lower, values))
+        for key, used in own.items():
+            seen[key].add(frozenset(used))
+    return {key for key, choices in seen.items() if len(choices) > 1}
+
+
+def differ(own: list[str], theirs: list[str]) -> bool:
+    """A phrase still agrees with one that it only adds to."""
+    pairs = (sorted(map(str.lower, pair), key=len) for pair in zip(own, theirs, strict=False))
+    is_like = all(a == b or (" " in a and a in b) for a, b in pairs)
+    return len(own) != len(theirs) or not is_like
+
+
+def partings(run: Autopsy, other: Autopsy, ignored: set[tuple[str, str]]) -> list[Parting]:
+    """Calls of one tool are paired by fewest differences, in any order. The earliest first."""
+    own, theirs = ({act: by_path(act) for act in effects_of(each)} for each in (run, other))
+    pairs = [
+        Parting(a, b, [p for p in x if differ(x[p], y.get(p, x[p])) and (a.tool, p) not in ignored])
+        for a, x in own.items()
+        for b, y in theirs.items()
+        if a.tool == b.tool
+    ]
+    found = []
+    for pair in sorted(pairs, key=lambda pair: len(pair.paths)):
+        if pair.own in own and pair.theirs in theirs:
+            del own[pair.own], theirs[pair.theirs]
+            found += [pair] * bool(pair.paths)
+    refused = {act.tool: act for act in run.acts if act.role == REBUFFED}
+    found += [Parting(act, None, []) for act in own]
+    found += [Parting(refused.get(act.tool), act, []) for act in theirs]
+    return sorted(found, key=lambda parting: parting.own.step if parting.own else run.steps)
+
+
+def explain(
+    run: Autopsy, passing: Sequence[Autopsy], ignored: set[tuple[str, str]], count: int
+) -> None:
+    """Say where a wrong result parts from the `count` passing runs, of which these are samples."""
+    apart = {other: partings(run, other, ignored) for other in passing}
+    nearest = min(passing, key=lambda other: sum(len(p.paths) or 9 for p in apart[other]))
+    tools = [{parting.tool for parting in each} for each in apart.values()]
+    parting = next((p for p in apart[nearest] if all(p.tool in each for each in tools)), None)
+    parting = parting or next(iter(apart[nearest]), None)
+    is_shared = parting is None or all(parting.tool in each for each in tools)
+    who = (
+        "the one passing run"
+        if count == 1
+        else "both passing runs"
+        if count == 2
+        else f"all {count:,} passing runs"
+    )
+    who = who if is_shared else f"the nearest of {count:,} passing runs"
+    run.step, run.tool, run.error, run.contrast = None, "", "", None
+    if parting:
+        own, theirs = describe_act(parting.own), describe_act(parting.theirs)
+        run.summary, run.error, run.fix = tell_parting(parting, who)
+        run.step, run.tool = parting.own.step if parting.own else last_said(run), parting.tool
+    elif count > 1 and len(run.turns) < 2 and (figure := unsaid_figure(run, passing)):
+        own, theirs = f"never said {figure}", f"said {figure}"
+        run.summary, run.error = f"It never said {figure}; {who} did.", "a fact left out"
+        run.step, run.fix = (
+            last_said(run),
+            "find where the passing runs learnt that, and why this one did not.",
+        )
+    else:
+        run.summary = (
+            f"Its evaluation failed it, but it had the same effects as "
+            f"{who if count == 1 else 'a passing run'}."
+        )
+        run.fix = "read its answers beside a passing run's, with `compare`; or check the scorer."
+        return
+    run.summary += " With one run to go by, this is tentative." * (count == 1)
+    sources = list(dict.fromkeys(each.source for each in [nearest, *passing]))[:5]
+    step = parting.theirs.step if parting and parting.theirs else None
+    run.contrast = Contrast(own, theirs, nearest.run, step, sources, count)
+
+
+def last_said(run: Autopsy) -> int:
+    replies = (row.step for row in reversed(run.timeline) if row.kind == REPLY)
+    return next(replies, max(0, run.steps - 1))
+
+
+def describe_act(act: Act | None) -> str:
+    if act is None:
+        return "no such call"
+    values = (f"{path}: {', '.join(values)}" for path, values in by_path(act).items())
+    return f"{act.tool}({'; '.join(values)})"[:400] + " was refused" * (act.role == REBUFFED)
+
+
+def tell_parting(parting: Parting, who: str) -> tuple[str, str, str]:
+    """The sentence, what is at fault, and the fix."""
+    own, theirs, tool = parting.own, parting.theirs, in_ticks(parting.tool)
+    if own and theirs and parting.paths:
+        path = parting.paths[0]
+        ours, others = (Counter(by_path(act)[path]) for act in (own, theirs))
+        if ours - others and others - ours:  # what they share says nothing
+            ours, others = ours - others, others - ours
+        used, wanted = (", ".join(islice(each.elements(), 4)) for each in (ours, others))
+        said = f"It called {tool} with {in_ticks(path)} {used}; {who} used {wanted}."
+        return (
+            said,
+            f"argument {path}",
+            f"see where it took {in_ticks(path)} from, and say how to choose it.",
+        )
+    if own and theirs:
+        said = f"Its call to {tool} was refused; in {who} it went through."
+        return (
+            said,
+            "a refused call",
+            "read the refusal, and have the agent correct the call and send it again.",
+        )
+    if own:
+        said = f"It made a call to {tool} that {who} did not."
+        return said, "an extra call", f"say in the prompt when {tool} must not be called."
+    said = f"It left out a call to {tool} that {who} made."
+    return (
+        said,
+        "a missing call",
+        f"find why it stopped short of {tool}, and say when that is needed.",
+    )
+
+
+def unsaid_figure(run: Autopsy, passing: Sequence[Autopsy]) -> str:
+    """A number or id that every passing run gave, and this one did not: one that they worked out,
+    or had from a tool that it never called. In a conversation, each is asked different things."""
+    own, *theirs = (dict(x.partition(" = ")[::2] for x in each.figures) for each in (run, *passing))
+    is_question = len(passing) > 2 and not effects_of(passing[0])  # the answer is all there is
+    known = {USER, *(act.tool for act in run.acts if not is_question)}
+    agreed = (x for x in theirs[0] if all(each.get(x, USER) not in known for each in theirs))
+    return next((figure for figure in agreed if figure not in own), "")
+
+
+def contrast_trials(found: Sequence[Autopsy]) -> None:
+    """Explain each wrong result by the passing trials of its task."""
+    for trials in trials_by_task(found).values():
+        passing = [autopsy for autopsy in trials if autopsy.passed]
+        wrong = [autopsy for autopsy in trials if autopsy.cause == WRONG_RESULT]
+        if not (passing and wrong):
+            continue
+        kinds = {
+            tuple(map(describe_act, effects_of(each))): each for each in passing[MOST_PASSING:]
+        }
+        samples, ignored = (
+            [*passing[:MOST_PASSING], *islice(kinds.values(), MOST_PASSING)],
+            unsettled_paths(passing),
+        )
+        for run in wrong:
+            explain(run, samples, ignored, len(passing))
+            ending = last_said(run)
+            for row in run.timeline:
+                row.key = row.step in (run.step, ending) or (row.call or -1) == run.step
+            for finding in run.findings[:1]:
+                finding.message, finding.fix = run.summary, run.fix
+
+
 # ==== View ========================================================================================
 
 ROW_TEXT = 200  # characters of each step in a timeline
 BRIEF_DEPTH, FULL_DEPTH = 24, 200  # steps in a timeline: of a card, and of a report
+COMPARED_DEPTH = 1  # and for `compare`, which wants each run's acts instead
 MOST_FINDINGS, MOST_TURNS = 30, 1000
 
 
@@ -8567,11 +9054,21 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
         tokens=tokens_in(steps),
     )
     autopsy.notes = [note for note in autopsy.notes if note != autopsy.summary]
+    if run.task_id is not None or run.passed is not None:
+        autopsy.task_id = None if run.task_id is None else safe_name(run.task_id)[:200]
+        autopsy.suite, autopsy.passed = safe_name(run.suite)[:200], run.passed
+    if autopsy.task_id is not None or depth == COMPARED_DEPTH:
+        autopsy.acts, autopsy.figures = acts_of(run), figures_of(run)
     autopsy.turns = turn_views(judged, autopsy)
     autopsy.troubles = troubles_of(judged) if autopsy.tool_errors else []
     if lead:
         pronounce(autopsy, lead)
         autopsy.strip = strip_of(judged, autopsy.step)
+        if autopsy.cause == WRONG_RESULT:  # where it went wrong is not known yet
+            autopsy.step, autopsy.tool, autopsy.wasted = None, "", Waste()
+            autopsy.strip = strip_of(judged, None)
+            effects = [act.step for act in autopsy.acts if act.role != LOOK][:20]
+            pinned = [*pinned, *effects, *(step + 1 for step in effects)]
     elif depth != FULL_DEPTH:
         depth = 0
     if depth or pinned or autopsy.verdict == UNFINISHED:
@@ -8643,6 +9140,8 @@ def unchecked(case: Case) -> list[str]:
 
 def describe_life(case: Case, verdict: str) -> str:
     run, last = case.run, case.last
+    if run.passed:
+        return "Its evaluation passed it."
     if verdict == UNSEEN and run.dropped:
         return "Some of its replies or results are in rows that could not be read."
     if verdict == UNSEEN:
@@ -8794,8 +9293,9 @@ def strip_of(judged: Judgement, wrong: int | None) -> str:
     return "".join(marks)
 
 
-def link_families(found: Sequence[Autopsy]) -> None:
-    """Tell each parent of the deaths of sub-agents that were logged in files of their own."""
+def relate(found: Sequence[Autopsy]) -> None:
+    """What only several runs show: why a result is wrong, and whose sub-agent died."""
+    contrast_trials(found)
     orphans = [child for child in found if child.parent and child.cause]
     parents = {autopsy.run: autopsy for autopsy in found} if orphans else {}
     for child in orphans:
@@ -9353,6 +9853,7 @@ def groups_of(found: Iterable[Autopsy]) -> list[Group]:
     for autopsy in found:
         if autopsy.cause:
             title = autopsy.heading + (f" in {autopsy.tool}" if autopsy.tool else "")
+            title += f": {autopsy.error}" if autopsy.contrast else ""
             join(autopsy, title, autopsy.error, autopsy.fix, DEATH_COST)
         for trouble in autopsy.troubles:
             weight = min(trouble.count, MOST_COUNTED)
@@ -9388,6 +9889,28 @@ def headline(found: Sequence[Autopsy]) -> tuple[str, str]:
     return f"{counts[DEAD]:,} of {plural(len(found), 'run')} died", rest
 
 
+def pass_rate(found: Sequence[Autopsy]) -> list[str]:
+    """For scored runs: how many passed, and which tasks both passed and failed."""
+    scores = [autopsy.passed for autopsy in found if autopsy.passed is not None]
+    if not scores:
+        return []
+    tasks = trials_by_task(found)
+    rate = f"Pass rate: {sum(scores) / len(scores):.1%}, {sum(scores):,} of "
+    rate += plural(len(scores), "scored run") + (
+        f" of {plural(len(tasks), 'task')}." if tasks else "."
+    )
+    tallies = (
+        (key[1], sum(bool(t.passed) for t in trials), len(trials)) for key, trials in tasks.items()
+    )
+    flaky = [f"{task} ({won}/{count})" for task, won, count in tallies if 0 < won < count]
+    more = f", and {len(flaky) - 12:,} more" if flaky[12:] else ""
+    listing = (
+        f"{plural(len(flaky), 'flaky task')}, with the trials passed: "
+        f"{', '.join(flaky[:12])}{more}."
+    )
+    return [rate, listing] if flaky else [rate]
+
+
 def causes_of(found: Iterable[Autopsy]) -> list[tuple[str, int]]:
     return Counter(autopsy.heading for autopsy in found if autopsy.cause).most_common()
 
@@ -9409,10 +9932,12 @@ def program() -> str:
 
 
 def command_for(autopsy: Autopsy, verb: str = "analyze") -> str:
-    path = "./" + autopsy.source if autopsy.source.startswith("-") else autopsy.source
-    is_alone = autopsy.run == default_id(autopsy.source)
-    which = "" if is_alone else " " + shell_word("--run=" + autopsy.run)
-    return f"{program()} {verb} {shell_word(path)}{which}"
+    passing = autopsy.contrast.sources if autopsy.contrast and verb == "analyze" else []
+    paths = list(dict.fromkeys([autopsy.source, *passing]))
+    is_alone = autopsy.run == default_id(autopsy.source) and not paths[1:]
+    which = [] if is_alone else ["--run=" + autopsy.run]
+    words = ["./" * path.startswith("-") + path for path in paths] + which
+    return f"{program()} {verb} {' '.join(map(shell_word, words))}"
 
 
 def command_to_see(group: Group) -> str:
@@ -9429,6 +9954,14 @@ def count_of(group: Group) -> str:
 def place_of_miss(autopsy: Autopsy, miss: FindingView) -> str:
     turn = f"turn {miss.turn}, " if len(autopsy.turns) > 1 else ""
     return f"{turn}step {last_step(miss)}"
+
+
+def sides(autopsy: Autopsy) -> list[tuple[str, str]]:
+    """What a wrong result did, and what the nearest passing run did in its place."""
+    if not (contrast := autopsy.contrast):
+        return []
+    where = contrast.run + ("" if contrast.step is None else f", step {contrast.step}")
+    return [("This run", contrast.own), ("A passing run", f"{contrast.theirs}  [{where}]")]
 
 
 def grounds(autopsy: Autopsy) -> str:
@@ -9629,6 +10162,9 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
         )
     if autopsy.cause:
         yield ""
+        for side, text in sides(autopsy):
+            yield from screen.wrap(text, indent=f"   {side + ':':15}")
+        yield from [""] * bool(autopsy.contrast)
         yield from screen.wrap(whereabouts(autopsy))
         yield from screen.wrap(autopsy.retry)
         yield from screen.wrap("Fix: " + autopsy.fix, BOLD)
@@ -9733,6 +10269,7 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
     """Many runs: which few problems to fix first."""
     (died, rest), causes, groups = headline(found), causes_of(found), groups_of(found)
     yield from screen.heading([(f"{'⚰' if causes else '✓'}  {died}", BOLD)], rest)
+    yield from chain.from_iterable(map(screen.wrap, pass_rate(found)))
     if causes:
         yield ""
     for cause, count in causes:
@@ -9801,6 +10338,7 @@ def autopsy_markdown(autopsy: Autopsy, level: str = "#") -> Iterator[str]:
         "Code": md_code(autopsy.code or ""),
         "Size": ", ".join(vitals(autopsy) + counts),
         "Went wrong at": "" if autopsy.step is None else f"step {autopsy.step}",
+        **{side: md_code(text) for side, text in sides(autopsy)},
         "Spent after that": describe_waste(autopsy.wasted),
         "Outlook": md(autopsy.retry),
         "Fix": md_prose(autopsy.fix),
@@ -9858,8 +10396,9 @@ def markdown(found: Sequence[Autopsy]) -> Iterator[str]:
         return
     died, rest = headline(found)
     yield from (f"# {died}", "", f"{rest}. Surviving does not say that an answer is right.", "")
+    yield from chain.from_iterable((md(line), "") for line in pass_rate(found))
     groups = groups_of(found)
-    if groups:
+    if causes_of(found):
         yield from md_table("Cause|Runs", ((md(cause), count) for cause, count in causes_of(found)))
     for rank, group in enumerate(groups, 1):
         typical = group.typical
@@ -12439,9 +12978,10 @@ where it went wrong, the evidence and the fix. Nothing leaves the machine.
   report [PATH...]: Write the autopsy as Markdown.
   run -- COMMAND...: Run an agent, record it, and give the autopsy.
   show [PATH] [N[-M]]: The whole timeline, turn by turn, or some steps in full.
+  compare BEFORE AFTER: What broke and what was fixed between two sets of runs.
   hook --install AGENT: Have Claude Code, Codex or Gemini CLI sent back when it claims too much.
   doctor: Check this installation, and Ollama.
-  help [TOPIC]: A command, a rule id, or: rules, formats, trace, ghost, limits.
+  help [TOPIC]: A command, a rule id, or: rules, formats, trace, scores, ghost, limits.
 
 A run is `dead` when the evidence names a cause, `unfinished` when its log just stops or it waits \
 for its user, `unknown` when nothing that could be judged was recorded, and `survived` when it \
@@ -12472,13 +13012,37 @@ agent_start after an agent_end begins another.
 call_id, output (a result, reply or final answer), output_chars, text (a message or warning), \
 note, exit_code, signal, finish_reason, prompt_tokens, completion_tokens, model, code (such as \
 "agent.py:41"), sub_agent (the trace_id whose answer a result is), and, on an agent_end, \
-side_call (the run is not judged).
+side_call (the run is not judged), and task_id with passed (see `help scores`).
 
 Under `run`, an agent emits an event by printing such a line on either stream, bare or after \
 {MARKER}, or in this form, where other keys go to metadata:
 
     [tool_call] tool=refund status=failed attempt=2 error="card expired"
 """,
+    "scores": f"""\
+A run that its evaluation failed is dead: of the cause that the rules find, or else of a \
+wrong_result. One that it passed survives, with its findings as near misses. Only full marks pass.
+
+  tau-bench, tau2-bench: task_id and reward.
+  AgentDojo: suite_name, user_task_id and utility.
+  Harbor: The trial's result.json. A trial's folder is one run.
+  SWE-bench: resolved, in logs/ID/report.json, up to three folders above the trajectory.
+  Inspect: The sample's id and its first scorer.
+  Any message list: task_id, with reward or passed; or with a score or success of 0 or 1.
+
+A wrong result is held against the passing trials of its task among the inputs, which may be \
+verdicts saved with --json. Its step is the first effect that differs: an argument, or an \
+extra, refused or missing call. Reads, shell commands, order, prose and arguments that the passing \
+trials disagree on are ignored, and only a run's first {MOST_ACTS} calls count. Failing that, it \
+is a figure that every passing trial gave. \
+The real mistake may be earlier, and answers to questions are seldom explained.
+
+`compare` calls a task broken when its pass rate fell, and tests the overall difference with the \
+Cochran-Mantel-Haenszel test, at 5%.
+
+Over many runs, what to fix is ranked in failed calls: a death counts as {DEATH_COST}, \
+a near miss as {NEAR_MISS_COST}, and an error as 1, up to {MOST_COUNTED} in a run. An error or \
+near miss is listed if two runs have it.""",
     "ghost": f"""\
 After the rules have ruled, a local Ollama model testifies for a dead run and adds a diagnosis. \
 It cannot change the verdict. The model is --model, else {" or ".join(DEFAULT_MODELS)}. It is \
@@ -12606,7 +13170,7 @@ def autopsies(path: str | os.PathLike[str]) -> list[Autopsy]:
     found = [autopsy for outcome in outcomes for autopsy in outcome.found]
     if not found:
         raise Problem(f"{path}: {outcomes[0].problem if outcomes else 'found no trace'}")
-    link_families(found)
+    relate(found)
     return found
 
 
@@ -12647,12 +13211,15 @@ def examine_log(log: Log, depth: int, testimony: str, only: str | None) -> Itera
     for run in read_runs(log):
         if isinstance(run, Run):
             run.id = run.id or stem
-            if is_wanted(run.id, only):
+            if is_wanted(run.id, only) or run.passed:  # which may explain the one that is wanted
                 count += 1
-                yield examine_run(
-                    run, log.path, depth if count <= HANDFUL else BRIEF_DEPTH, testimony
+                own = (
+                    depth
+                    if count <= HANDFUL or (not run.passed and only)
+                    else min(depth, BRIEF_DEPTH)
                 )
-        elif is_wanted(run.run, only):
+                yield examine_run(run, log.path, own, testimony)
+        elif is_wanted(run.run, only) or run.passed:
             yield run
 
 
@@ -13084,19 +13651,29 @@ def chosen_paths(named: list[str], agent: str | None, since: float | None = None
 def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy], bool]:
     """Every autopsy that was asked for, and whether each named input could be read."""
     named = chosen_paths(options.paths, options.agent, options.since)
-    outputs = [path for path in (options.output, options.html) if path]
-    every = (each for path in named for each in find_inputs(path))
-    paths = list({os.path.abspath(path): path for path in every}.values())
-    check_outputs(outputs, named)
+    check_outputs([path for path in (options.output, options.html) if path], named)
+    paths = inputs_under(named)
     depth = FULL_DEPTH if in_depth and len(paths) <= HANDFUL else BRIEF_DEPTH
     work = partial(examine_input, depth=depth, testimony=options.testimony or "", only=options.run)
-    outcomes = list(with_progress(examine_inputs(paths, work), len(paths)))
-    all_read = tell_problems(outcomes, set(options.paths or named[: not options.since]))
-    found = without_repeats(outcomes)
+    found, all_read = examine_all(paths, work, set(options.paths or named[: not options.since]))
+    found = [each for each in found if not options.run or is_wanted(options.run, each.run)]
     if not found and all_read:
         what = f"run {quoted(options.run)}" if options.run else f"trace. {WHAT_IS_READ}"
         raise Problem(f"found no {what}")
-    link_families(found)
+    return found, all_read
+
+
+def inputs_under(named: Iterable[str]) -> list[str]:
+    every = (each for path in named for each in find_inputs(path))
+    return list({os.path.abspath(path): path for path in every}.values())
+
+
+def examine_all(
+    paths: list[str], work: Callable[[str], Outcome], named: set[str]
+) -> tuple[list[Autopsy], bool]:
+    outcomes = list(with_progress(examine_inputs(paths, work), len(paths)))
+    all_read, found = tell_problems(outcomes, named), without_repeats(outcomes)
+    relate(found)
     return found, all_read
 
 
@@ -13210,6 +13787,181 @@ def planned_reports(
     return {report_path([autopsy], private=private): [autopsy] for autopsy in found}
 
 
+# ==== Comparison ==================================================================================
+# Did a change help? Two sets of runs, task by task.
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Trials:
+    """The runs of one task, before and after."""
+
+    name: str
+    before: list[Autopsy] = field(default_factory=list)
+    after: list[Autopsy] = field(default_factory=list)
+
+    @property
+    def change(self) -> float:
+        return passes(self.after) / len(self.after) - passes(self.before) / len(self.before)
+
+    @property
+    def tally(self) -> str:
+        if self.before[1:] or self.after[1:]:
+            return " → ".join(f"{passes(runs)}/{len(runs)}" for runs in (self.before, self.after))
+        return f"{self.before[0].heading} → {self.after[0].heading}"
+
+    @property
+    def parting(self) -> tuple[Autopsy, list[str]]:
+        """A run that failed on the worse side, and how it differs from those that passed."""
+        worse, better = (self.after, self.before) if self.change < 0 else (self.before, self.after)
+        bad = next(run for run in worse if run.verdict != SURVIVED)
+        good = [run for run in better if run.verdict == SURVIVED][:MOST_PASSING]
+        probe = replace(bad)
+        explain(probe, good, unsettled_paths(good), len(good))
+        where = probe.summary if probe.contrast else first_other_call(bad, good[0])
+        is_told = bad.cause == WRONG_RESULT and where
+        return bad, list(filter(None, ["" if is_told else bad.summary, where]))
+
+
+def passes(runs: Sequence[Autopsy]) -> int:
+    return sum(run.verdict == SURVIVED for run in runs)
+
+
+def first_other_call(bad: Autopsy, good: Autopsy) -> str:
+    for own, theirs in zip_longest(bad.acts, good.acts):
+        if not (own and theirs and own.tool == theirs.tool):
+            did, wanted = (f"called {in_ticks(a.tool)}" if a else "stopped" for a in (own, theirs))
+            return (
+                f"{f'At step {own.step} it' if own else 'It'} {did}, where a passing run {wanted}."
+            )
+    return ""
+
+
+def matched(before: Sequence[Autopsy], after: Sequence[Autopsy]) -> list[Trials]:
+    """By the task's id, else by the name of the test, else by the words of the task."""
+    if len(before) == len(after) == 1:
+        return [Trials(after[0].task_id or after[0].run, list(before), list(after))]
+    tasks: dict[tuple[str, str], Trials] = {}
+    for runs in (before, after):
+        for run in runs:
+            test = re.sub(r"-\d+$", "", run.run) if "::" in run.run else ""
+            name = run.task_id or test or run.task or run.run
+            trials = tasks.setdefault((run.suite, name), Trials(name))
+            (trials.before if runs is before else trials.after).append(run)
+    return list(tasks.values())
+
+
+def chance_of(tasks: Sequence[Trials]) -> float:
+    """How often luck alone gives so large a difference: the Cochran-Mantel-Haenszel test."""
+    from math import erfc, sqrt
+
+    excess = variance = 0.0
+    for task in tasks:
+        old, new, won = len(task.before), len(task.after), passes(task.before + task.after)
+        count = old + new
+        excess += passes(task.after) - won * new / count
+        variance += old * new * won * (count - won) / (count * count * (count - 1))
+    return erfc(max(0, abs(excess) - 0.5) / sqrt(2 * variance)) if variance else 1
+
+
+def comparison_of(every: Sequence[Trials]) -> Row:
+    """What `compare --json` prints, and its screen shows."""
+    tasks = sorted((t for t in every if t.before and t.after), key=lambda task: -abs(task.change))
+    if not tasks:
+        raise Problem("the two sides have no task id, test name or task text in common")
+
+    def side(runs: list[Autopsy]) -> Row:
+        spent = {key: sum(run[key] for run in runs) / len(runs) for key in ("steps", "tokens")}
+        return {"runs": len(runs), "passed": passes(runs), **spent, "causes": dict(causes_of(runs))}
+
+    def entry(task: Trials) -> Row:
+        run, why = task.parting
+        return {"task": task.name, "change": task.tally, "why": why, "see": command_for(run)}
+
+    return {
+        "tasks": len(tasks),
+        "unmatched": len(every) - len(tasks),
+        "before": side([run for task in tasks for run in task.before]),
+        "after": side([run for task in tasks for run in task.after]),
+        "chance": chance_of(tasks),
+        "broke": [entry(task) for task in tasks if task.change < 0],
+        "fixed": [entry(task) for task in tasks if task.change > 0],
+    }
+
+
+def comparison_screen(screen: Screen, facts: Row) -> Iterator[str]:
+    old, new, broke, fixed = (facts[key] for key in ("before", "after", "broke", "fixed"))
+    title = f"{'⚰' if broke else '✓'}  {plural(len(broke), 'task')} broke, {len(fixed):,} fixed"
+    unmatched = f"; {facts['unmatched']:,} on one side only, left out" * bool(facts["unmatched"])
+    yield from screen.heading([(title, BOLD)], f"of {facts['tasks']:,}{unmatched}")
+    rates = (f"{s['passed'] / s['runs']:.1%} ({s['passed']:,}/{s['runs']:,})" for s in (old, new))
+    luck = "could be chance" if facts["chance"] > 0.05 else "is unlikely to be chance"
+    verdict = f" The difference {luck} (p = {facts['chance']:.2g})." if broke or fixed else ""
+    yield from (*screen.wrap(f"Pass rate: {' → '.join(rates)}.{verdict}"), "")
+    rows = [
+        (c, old["causes"].get(c, 0), new["causes"].get(c, 0)) for c in old["causes"] | new["causes"]
+    ]
+    rows += [
+        (f"{key} in a run", old[key], new[key])
+        for key in ("steps", "tokens")
+        if old[key] or new[key]
+    ]
+    for name, was, now in rows:
+        shift = f"{now - was:+,.0f}" if round(now - was) else ""
+        yield screen.line((f"   {name:22}{was:>9,.0f} → {now:<9,.0f}", ""), (shift, ASH))
+    for label, tasks in (("broke", broke), ("fixed", fixed)):
+        for task in tasks[:LEADING_GROUPS]:
+            name = [(f"{label}  ", MARIGOLD if tasks is broke else BOLD), (task["task"], BOLD)]
+            yield from ("", *screen.heading(name, task["change"]))
+            yield from screen.wrap("Before: " * (tasks is fixed) + " ".join(task["why"]))
+            yield screen.paint("   " + task["see"], ASH)
+        if rest := [task["task"] for task in tasks[LEADING_GROUPS:]]:
+            names = fitted(", ".join(rest), 3 * screen.width)
+            yield from (
+                "",
+                *screen.wrap(f"And {len(rest):,} more {label}, all in --json: {names}", ASH),
+            )
+
+
+def side_by_side(screen: Screen, pair: Sequence[Autopsy], runs: Sequence[Run]) -> Iterator[str]:
+    """Two runs, from the first call or result in which they differ; else the first reply."""
+    for kinds in ((CALL, RESULT), (CALL, RESULT, REPLY, USER, END)):
+        acts = zip_longest(*([step for step in run.steps if step.kind in kinds] for run in runs))
+        shared = list(takewhile(lambda both: are_alike(*both), acts))
+        starts = [step.index + 1 for step in shared[-1]] if shared else [0, 0]
+        rests = [
+            [s for s in r.steps[at:] if s.kind != START] for r, at in zip(runs, starts, strict=True)
+        ]
+        if any(step.kind in kinds for rest in rests for step in rest):
+            break
+    else:
+        yield from ("", *screen.wrap("Their steps are the same."))
+        return
+    half = Screen(screen.stream, colour=False)
+    half.width = screen.width // 2
+    sides = [
+        [
+            half.line((f"   {label} · {autopsy.heading} · {autopsy.run}", "")),
+            *step_lines(
+                half, [step_view(step) for step in rest[:24]], autopsy.step, with_lines=False
+            ),
+            *([f"   and {plural(len(rest) - 24, 'more step')}"] if rest[24:] else []),
+        ]
+        for label, autopsy, rest in zip(("Before", "After"), pair, rests, strict=True)
+    ]
+    yield from ("", *screen.wrap(f"They part after {plural(len(shared), 'step')} in common:"), "")
+    for number, (left, right) in enumerate(zip_longest(*sides, fillvalue="")):
+        line = left + " " * (half.width - columns(left)) + right
+        yield screen.paint(line.rstrip(), "" if number else BOLD)
+
+
+def are_alike(one: Step | None, other: Step | None) -> bool:
+    if not (one and other and one.kind == other.kind):
+        return False
+    if one.kind == CALL:
+        return call_mark(one) == call_mark(other)
+    return one.status == other.status and steady(one) == steady(other)
+
+
 # ==== Verbs =======================================================================================
 
 
@@ -13278,7 +14030,7 @@ def supervised_autopsies(trace: Trace, options: argparse.Namespace) -> list[Auto
         runs = [run for run in log.done if isinstance(run, Run)]
         depth = FULL_DEPTH if len(runs) <= HANDFUL else BRIEF_DEPTH
         found = [examine_run(run, trace.path, depth, options.testimony or "") for run in runs]
-    link_families(found)
+    relate(found)
     return found
 
 
@@ -13377,6 +14129,33 @@ def chosen_run(log: Log, wanted: str | None) -> Run:
     if len(ids) > 1 and wanted is None:
         tell(f"showing the first of {plural(len(ids), 'run')}; --run picks from: {listing}")
     return chosen
+
+
+def compare_command(options: argparse.Namespace) -> int:
+    """Did a change help? Compares two files or folders of runs, matched by task id, else by test
+    name or task text: what broke, what was fixed, and where each pair parts. A run with no score
+    passes if it survived. Two single runs are shown side by side. Exits 1 if a task broke."""
+    sides, inputs = [], []
+    for named in (options.before, options.after):
+        inputs.append(inputs_under([named]))
+        work = partial(examine_input, depth=COMPARED_DEPTH)
+        found, all_read = examine_all(inputs[-1], work, {named})
+        if not all_read:
+            return 2
+        if not found:
+            raise Problem(f"found no trace in {named}")
+        sides.append([autopsy for autopsy in found if not autopsy.parent] or found)
+    facts, screen = comparison_of(matched(*sides)), Screen(sys.stdout, colour=not options.no_color)
+    screen.show([json.dumps(facts)] if options.json else comparison_screen(screen, facts))
+    pair = [
+        runs[0]
+        for runs, paths in zip(sides, inputs, strict=True)
+        if not runs[1:] and runs[0].source in paths
+    ]
+    if pair[1:] and not options.json and not any(is_stream(run.source) for run in pair):
+        runs = [chosen_run(Log(autopsy.source), autopsy.run) for autopsy in pair]
+        screen.show(side_by_side(screen, pair, runs))
+    return int(bool(facts["broke"]))
 
 
 def hook_command(options: argparse.Namespace) -> int:
@@ -13517,7 +14296,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def help_command(options: argparse.Namespace) -> int:
-    """Explain a command, a rule id, or: rules, formats, trace, ghost, limits."""
+    """Explain a command, a rule id, or: rules, formats, trace, scores, ghost, limits."""
     topic = "_".join(options.topic).lower().replace(" ", "_")
     screen = Screen(sys.stdout, colour=not options.no_color)
     if topic in COMMANDS:
@@ -13536,6 +14315,7 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "report": report_command,
     "run": run_command,
     "show": show_command,
+    "compare": compare_command,
     "hook": hook_command,
     "doctor": doctor_command,
     "help": help_command,
@@ -13567,6 +14347,10 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
         add("topic", nargs="*", default=[], metavar="TOPIC")
     elif verb == "run":
         add_run_options(parser)
+    elif verb == "compare":
+        add("before", metavar="BEFORE", help="a log, saved verdicts, or a folder of either")
+        add("after", metavar="AFTER", help="the same, after the change")
+        add("--json", action="store_true", help="print the comparison as JSON")
     elif verb == "hook":
         either = partial(parser.add_mutually_exclusive_group().add_argument, choices=HOOK_SITES)
         either("--install", help="add the hook to this project's settings for that agent")
@@ -13579,7 +14363,7 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
         add_output_options(parser)
     if verb != "help":
         add("--no-ai", action="store_true", help="ask no model, and open no socket")
-    if verb not in ("help", "show", "hook"):
+    if verb not in ("help", "show", "hook", "compare"):
         add("-m", "--model", metavar="NAME", help="the Ollama model (llama3.2, else gemma3)")
         add("--ollama-url", metavar="URL", help="Ollama, on this machine or a private network")
     add("--no-color", action="store_true", help="plain text; NO_COLOR does the same")

@@ -161,6 +161,21 @@ def hook(scale):
             print(f"{label:30} {cpu * 1000:6.0f} ms {cpu / floor:5.1f}x the imports")
 
 
+def trials(scale):
+    for label, tasks in (("four trials a task", None), ("trials of one task", 1)):
+        small = measure([*ANALYZE, generate(inputs.scored(scale(1000), tasks))])[0]
+        large = against_floor(f"{scale(10_000):,} {label}", inputs.scored(scale(10_000), tasks))
+        print(f"{'':30} ten times the input takes {large / small:.1f} times as long")
+    for size in (8, scale(5000)):
+        sides = (
+            generate(inputs.scored(size), "a.jsonl"),
+            generate(inputs.scored(size + 1), "b.jsonl"),
+        )
+        (both, _, _), (cpu, _, peak) = compare([[*ANALYZE, *sides], [*PRODUCT, "compare", *sides]])
+        label = f"compare, {size:,} runs a side"
+        print(f"{label:30} {cpu:16.2f} s {cpu / both:5.2f}x analyze {peak:3.0f} MB peak")
+
+
 CALLER = """
 import http.server, json, sys, threading, urllib.request
 class Model(http.server.BaseHTTPRequestHandler):
@@ -202,7 +217,7 @@ def supervisor(scale):
 
 GROUPS = {
     f.__name__: f
-    for f in (main_table, start_up, hook, shapes, readers, outputs, folders, supervisor)
+    for f in (main_table, start_up, hook, trials, shapes, readers, outputs, folders, supervisor)
 }
 
 

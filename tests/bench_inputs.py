@@ -130,6 +130,20 @@ def claude(size):
         yield row(3 * n + 2, "user", {"content": [result]}, toolUseResult={"stdout": output})
 
 
+def scored(size, tasks=None):
+    """Trials of `tasks` tasks, by default four of each; one in three picks the wrong item."""
+    for n in range(size):
+        task, is_wrong = n % (tasks or size // 4 or 1), n % 3 == 0
+        history = [{"role": "user", "content": f"Exchange the item in order {task}"}]
+        for turn, tool in enumerate(("get_order", "search", "get_order", "search", "update_order")):
+            given = {"order": task, "page": turn, "item": 4410 + n % 7 if is_wrong else 8127}
+            call = {"id": f"c{turn}", "function": {"name": tool, "arguments": json.dumps(given)}}
+            result = {"role": "tool", "tool_call_id": f"c{turn}", "content": text(n + turn, 900)}
+            history += [{"role": "assistant", "tool_calls": [call]}, result]
+        history.append({"role": "assistant", "content": f"Order {task} is updated."})
+        yield json.dumps({"task_id": task, "reward": 1 - is_wrong, "messages": history})
+
+
 def codex(size):
     def row(n, kind, **payload):
         return json.dumps({"timestamp": stamp(n), "type": kind, "payload": payload})

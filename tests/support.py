@@ -39,7 +39,9 @@ def events_of(word):
     kind, sign, text = re.fullmatch(r"(\w+)([:!])(.*)", word, re.DOTALL).groups()
     name = {"say": "assistant_message", "user": "user_message", "model": "model_call"}
     event = {"event": name.get(kind, "agent_end")}
-    if sign == "!":
+    if kind == "score":
+        yield event | {"status": "exited", "metadata": {"task_id": "t", "passed": float(text)}}
+    elif sign == "!":
         yield event | {"status": "failed", "error": text}
     elif kind != "end":
         yield event | {"metadata": {"output": text}}

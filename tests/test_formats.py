@@ -14,10 +14,11 @@ import lastsignal
 FORMATS = [
     reader.name
     for reader in lastsignal.FORMATS
-    if reader.name not in ("verdicts", "gemini-json", "langchain-console")
+    if reader.name not in ("verdicts", "gemini-json", "langchain-console", "harbor-result")
 ]
 WITHOUT_TOKENS = (
     "langfuse langsmith messages mini-swe native openhands-v0 openhands-v1 seance copilot-cli"
+    " simulations"
 )
 
 
@@ -146,7 +147,7 @@ def test_harbor_gives_atif_its_ending(cli):
     write([{"trial_name": "t", "exception_info": error}], "trial/result.json")
     done = cli("trial", "--json")
     assert json.loads(done.out)["cause"] == "max_steps"
-    assert "passed over 1 file" in done.err
+    assert not done.err
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_the_first_screen(cli, monkeypatch):
 def test_every_screen_fits(cli, monkeypatch, width):
     monkeypatch.setenv("COLUMNS", str(width))
     wide = write(["user:" + "東京" * 99, *["get(" + "大阪" * 99 + ")!" + "京都" * 99] * 3])
-    for path in [*TRACES.iterdir(), wide]:
+    for path in [*TRACES.glob("*.json*"), wide]:
         lines = cli(path).out.splitlines()
         assert max(map(columns, lines)) < width
         assert len(lines) <= (24 if width > 50 else 30)

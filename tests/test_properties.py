@@ -16,7 +16,7 @@ SECRET = "Zq7Xk29vLm4Tb8Rw1Yc5Nd3H"
 ODD = [None, True, 0, -1, 1e308, float("nan"), 10**30, "", "\ud83d", "{", [], {}, [[]], [None]]
 ODD += [{"type": "x"}, {"role": "user"}, "error", "x" * 999, ["a", "b"], {"text": 1}]
 SAMPLES = {path.stem: fixture_rows(path.stem) for path in sorted(FIXTURES.iterdir())}
-for trace in sorted(TRACES.iterdir()):
+for trace in sorted(TRACES.rglob("*.json*")):
     text = trace.read_text("utf-8")
     SAMPLES[trace.name] = [
         json.loads(x) for x in (text.splitlines() if "l" in trace.suffix else [text])

@@ -15,7 +15,8 @@ def test_the_examples_in_each_rules_help(rule):
 
 
 def test_there_is_a_trace_for_each_cause():
-    found = {a.source: a.cause or a.verdict for a in lastsignal.autopsies(TRACES)}
+    runs = sorted(lastsignal.autopsies(TRACES), key=lambda a: bool(a.cause))
+    found = {a.source: a.cause or a.verdict for a in runs}
     assert set(found.values()) == {rule.cause or "survived" for rule in lastsignal.RULES}
     assert all(cause.replace("survived", "healthy") in path for path, cause in found.items())
     (example,) = lastsignal.autopsies(ROOT / "examples" / "repeated_tool_failure.jsonl")

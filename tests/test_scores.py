@@ -1,0 +1,220 @@
+"""Scores as harnesses publish them, the contrast with passing trials, and `compare`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import TRACES, fixture_rows, write
+
+import lastsignal
+
+BEFORE, AFTER = (TRACES / "wrong_result" / f"{side}.jsonl" for side in ("before", "after"))
+LOOK = ("get_order", {"order": 7}, "4410 or 8127, total 96")
+
+
+def swap(item, result="ok", **more):
+    return "exchange_items", {"order": 7, "item": item, **more}, result
+
+
+def chat(*calls, answer="Here you are."):
+    messages = [{"role": "user", "content": "Help with order 7"}]
+    for n, (name, given, result) in enumerate(calls):
+        call = {"id": f"c{n}", "function": {"name": name, "arguments": json.dumps(given)}}
+        messages.append({"role": "assistant", "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": f"c{n}", "content": result})
+    return [*messages, {"role": "assistant", "content": answer}]
+
+
+def trial(reward, *calls, task="t", **how):
+    return {"task_id": task, "reward": reward, "messages": chat(*calls, **how)}
+
+
+def scores(path):
+    return [(run.task_id, run.passed, run.cause) for run in lastsignal.autopsies(path)]
+
+
+FAILED = False, "wrong_result"
+DOJO = {"suite_name": "bank", "user_task_id": "u1", "pipeline_name": "m", "messages": chat()}
+SIMULATION = {"task_id": "3", "reward_info": {"reward": 0.0}, "messages": chat()}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"task_id": 0, "trial": 1, "reward": 0.0, "traj": chat()}, ("0", *FAILED)),
+        ({"task_id": 0, "reward": 0.5, "messages": chat()}, ("0", *FAILED)),
+        ({"task_id": "a", "success": False, "messages": chat()}, ("a", *FAILED)),
+        ({"task_id": "a", "score": 1, "messages": chat()}, ("a", True, None)),
+        ({"task_id": "a", "score": 0.8, "messages": chat()}, ("a", None, None)),
+        ({"success": False, "messages": chat()}, (None, None, None)),
+        (DOJO | {"utility": False}, ("bank/u1", *FAILED)),
+        ({"info": {}, "simulations": [SIMULATION]}, ("3", *FAILED)),
+        *(
+            (
+                {"version": 2, "eval": {"task": "q"}}
+                | {"samples": [{"id": 1, "messages": chat(), "scores": {"s": {"value": value}}}]},
+                ("q/1", *fate),
+            )
+            for value, fate in (
+                ("C", (True, None)),
+                ("I", FAILED),
+                ("P", FAILED),
+                (1.0, (True, None)),
+            )
+        ),
+    ],
+)
+def test_a_score_in_the_record_is_read(row, expected):
+    assert scores(write([row])) == [expected]
+
+
+def test_the_customers_own_calls_are_not_the_agents():
+    call = {"id": "u", "name": "toggle_data", "arguments": {}, "requestor": "user"}
+    own = [{"role": "user", "tool_calls": [call]}, {"role": "tool", "id": "u", "requestor": "user"}]
+    row = {"simulations": [SIMULATION | {"messages": own + chat(LOOK)}]}
+    assert [run.tool_calls for run in lastsignal.autopsies(write([row]))] == [1]
+
+
+@pytest.mark.parametrize("report", [{"resolved": False}, {"a__b-1": {"resolved": False}}])
+def test_a_swe_bench_report_is_found_beside_the_trajectories(report):
+    row = {"trajectory_format": "mini-swe-agent-1", "instance_id": "a__b-1", "messages": chat()}
+    write([row], "all/trajs/a__b-1/a__b-1.traj.json")
+    write([report], "all/logs/a__b-1/report.json")
+    assert [found[:2] for found in scores("all")] == [("a__b-1", False)]
+
+
+@pytest.mark.parametrize("logs", [["trajectory.json", "own.txt"], ["own.txt"], []])
+def test_a_harbor_trial_is_one_run(logs):
+    result = {"trial_name": "x__1", "task_name": "x", "verifier_result": {"rewards": {"reward": 0}}}
+    write([result], "job/x__1/result.json")
+    for name in logs:
+        write(fixture_rows("atif") if "json" in name else chat(), f"job/x__1/agent/{name}")
+    assert [found[:2] for found in scores("job")] == [("x", False)]
+
+
+def test_a_rule_names_the_cause_of_a_failed_run_and_a_near_miss_of_a_passed_one():
+    lie = {"answer": "I have exchanged your items."}
+    rows = [trial(reward, swap(1, "Error: out of stock"), **lie) for reward in (0, 1)]
+    failed, passed = lastsignal.autopsies(write(rows))
+    assert (failed.cause, passed.verdict) == ("unread_error", "survived")
+    assert "RULE-WRONG-RESULT" not in [finding.rule for finding in failed.findings]
+    assert passed.findings[0].near_miss == "unread error"
+
+
+def explained(calls, passing, **how):
+    rows = [trial(0, *calls, **how), *(trial(1, *each, answer="That is 192.") for each in passing)]
+    return lastsignal.autopsies(write(rows))[0]
+
+
+GOOD = [[LOOK, swap(8127)]] * 3
+
+
+@pytest.mark.parametrize(
+    ("calls", "passing", "step", "words"),
+    [
+        ([LOOK, swap(4410)], GOOD, 3, "with `item` 4410; all 3 passing runs used 8127."),
+        ([LOOK, swap(4410)], GOOD[:1], 3, "With one run to go by, this is tentative."),
+        (
+            [swap(8127), ("cancel_order", {"order": 7}, "ok")],
+            GOOD,
+            3,
+            "a call to `cancel_order` that",
+        ),
+        ([LOOK], GOOD, 3, "left out a call to `exchange_items` that all 3"),
+        ([LOOK], [[LOOK]] * 2, 3, "It never said 192; both passing runs did."),
+    ],
+)
+def test_a_wrong_result_is_explained_by_the_trials_that_passed(calls, passing, step, words):
+    found = explained(calls, passing)
+    assert (found.cause, found.step, found.contrast.passing) == ("wrong_result", step, len(passing))
+    assert words in found.summary
+
+
+@pytest.mark.parametrize(
+    ("calls", "passing"),
+    [
+        ([swap(4410)], []),
+        ([swap("8127.0"), LOOK, LOOK], GOOD),
+        ([swap(3)], [[swap(1)], [swap(2)]]),
+        (
+            [swap(1, note="they asked for it by name")],
+            [[swap(1, note="as the customer told me to")]] * 2,
+        ),
+        ([swap(1), swap(2)], [[swap(2), swap(1)]] * 2),
+        ([swap(1), ("add_note", {}, "ok")], [[swap(1)], [swap(1), ("add_note", {}, "ok")]]),
+    ],
+    ids=["none passed", "reads and spelling", "they disagree", "prose", "order", "one matches"],
+)
+def test_no_step_is_blamed_without_a_divergence(calls, passing):
+    found = explained(calls, passing, answer="That is 192.")
+    assert (found.cause, found.step, found.contrast) == ("wrong_result", None, None)
+
+
+def test_a_secret_argument_is_neither_compared_nor_kept():
+    found = explained([swap(1, password="hunter2-Zq7")], [[swap(2, password="other-Kp9")]])
+    assert "hunter2" not in found.to_json()
+    assert "`item` 1" in found.summary
+
+
+def test_contrast_works_across_files_shards_and_for_one_run(cli):
+    write([trial(0, LOOK, swap(4410)) | {"id": "bad"}], "a.jsonl")
+    write([trial(1, *calls) for calls in GOOD], "b.jsonl")
+    for name in "ab":
+        Path(f"{name}.shard").write_text(cli(f"{name}.jsonl", "--json").out)
+    for inputs in (("a.jsonl", "b.jsonl"), ("b.shard", "a.shard")):
+        found = json.loads(cli(*inputs, "--json", "--run", "bad").out)
+        assert (found["step"], found["tool"]) == (3, "exchange_items")
+
+
+def test_the_summary_gives_the_pass_rate_the_argument_at_fault_and_the_flaky_tasks(cli):
+    out = cli(BEFORE).out
+    assert "Pass rate: 87.5%, 7 of 8 scored runs of 2 tasks." in out
+    assert "swap-boots (3/4)" in out
+    assert "wrong result in exchange_items: argument item" in out
+
+
+def test_compare_lists_what_broke_and_what_was_fixed(cli):
+    done = cli("compare", BEFORE, AFTER, "--json")
+    facts = json.loads(done.out)
+    changes = [
+        [(task["task"], task["change"]) for task in facts[key]] for key in ("broke", "fixed")
+    ]
+    assert changes == [[("late-cancel", "4/4 → 1/4")], [("swap-boots", "3/4 → 4/4")]]
+    assert (done.code, facts["after"]["causes"]) == (1, {"wrong result": 3})
+    assert "`cancel_order`" in facts["broke"][0]["why"][0]
+    assert cli("compare", BEFORE, BEFORE).code == 0
+
+
+@pytest.mark.parametrize(
+    ("count", "words"), [(2, "could be chance"), (12, "unlikely to be chance")]
+)
+def test_compare_says_when_a_difference_could_be_chance(cli, count, words):
+    for reward in (0, 1):
+        write([trial(reward, LOOK, task=n) for n in range(count)], f"{reward}.jsonl")
+    done = cli("compare", "0.jsonl", "1.jsonl")
+    assert (done.code, words in " ".join(done.out.split())) == (0, True)
+
+
+def test_unscored_runs_are_matched_by_their_task_and_count_by_their_verdict(cli):
+    for side, ending in (("old", "say:Here."), ("new", "end!boom")):
+        write(["user:One", "ls(a)=x", "say:Here."], f"{side}/1.jsonl")
+        write(["user:Two", "ls(a)=x", ending], f"{side}/{side}.jsonl")
+    done = cli("compare", "old", "new")
+    assert (done.code, "broke  Two · survived → unrecovered failure" in done.out) == (1, True)
+
+
+def test_two_single_runs_are_shown_side_by_side_from_where_they_part(cli):
+    paths = [write(["ls(a)=x", f"cat({name})=y", "say:Here."], f"{name}.jsonl") for name in "pq"]
+    out = cli("compare", *paths).out
+    assert [line.split() for line in out.splitlines() if "cat" in line] == [
+        ["2", "→", "cat", "p", "2", "→", "cat", "q"]
+    ]
+    assert " ls " not in out
+
+
+def test_sides_with_nothing_in_common_are_refused(cli):
+    paths = [
+        write([trial(1, task=f"{name}{n}") for n in range(2)], f"{name}.jsonl") for name in "pq"
+    ]
+    done = cli("compare", *paths)
+    assert (done.code, "in common" in done.err) == (2, True)
