@@ -138,7 +138,7 @@ if sys.version_info < (3, 10):  # noqa: UP036  (for this to be seen, all syntax 
     sys.exit(2)
 
 from functools import cache, cached_property, lru_cache, partial
-from itertools import chain, islice, pairwise, takewhile, zip_longest
+from itertools import chain, groupby, islice, pairwise, takewhile, zip_longest
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
@@ -1008,6 +1008,7 @@ class StepView(View):
     call: int | None
     key: bool = False  # shown on the first screen
     fold: str = ""  # what repeats after this step
+    whole: str = ""  # the text of a step that went wrong, if `text` is only a part of it
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -1119,6 +1120,7 @@ class Autopsy(View):
     timeline: list[StepView] = field(default_factory=list)
     turns: list[TurnView] = field(default_factory=list)
     troubles: list[Trouble] = field(default_factory=list)
+    tools: list[str] = field(default_factory=list)  # that it called
     acts: list[Act] = field(default_factory=list)  # these two only if it has a task's id
     figures: list[str] = field(default_factory=list)  # the numbers and ids that it said
     contrast: Contrast | None = None
@@ -1144,8 +1146,10 @@ def conformed(value: Json, wanted: str, key: str = "") -> Json:
     if wanted.startswith("list["):
         return [conformed(item, wanted[5:-1], key) for item in as_list(value)[:10_000]]
     if wanted == "str":
-        text = as_text(value)
-        return safe_name(text) if key in NAME_KEYS else safe(shorten(text, 4000)).replace("\n", " ")
+        text = (
+            safe_name(as_text(value)) if key in NAME_KEYS else safe(shorten(as_text(value), 8000))
+        )
+        return text if key == "whole" else text.replace("\n", " ")
     if wanted == "float" and type(value) is float and 0 <= value < 1e12:
         return value
     if wanted in ("int", "float", "bool"):
@@ -5499,14 +5503,12 @@ def read_simulations(log: Log, row: Row) -> None:
 
 
 def simulated_message(rec: Recorder, message: Row) -> None:
-    rec.time = message.get("timestamp")
-    if message.get("requestor") == "user" or (
-        message["role"] == "user" and message.get("tool_calls")
-    ):
+    rec.time, role = message.get("timestamp"), keyword(message, "role")
+    if message.get("requestor") == "user" or (role == "user" and message.get("tool_calls")):
         rec.brief(message.get("content"))
-    elif message["role"] == "tool":
+    elif role == "tool":
         rec.answer(message.get("id"), message.get("content"), message.get("error") or None)
-    elif rec.steps or message["role"] != "assistant":  # the greeting is the harness's
+    elif rec.steps or role != "assistant":  # the greeting is the harness's
         record_message(rec, message)
 
 
@@ -8742,7 +8744,7 @@ def program_that_worked(failure: Step, success: Step) -> str:
     """The same arguments, or at least the same script or module, behind another program."""
     for failed in main_commands(failure):
         for worked in main_commands(success):
-            old, new = ([w for w in c.words if ">" not in w] for c in (failed, worked))
+            old, new = ([w for w in c.words if ">" not in w] or [""] for c in (failed, worked))
             pairs = zip(old[:0:-1], new[:0:-1], strict=False)
             shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
             is_wrapped = len(new) > len(old) and new[-len(old) :] == old
@@ -9024,7 +9026,8 @@ def contrast_trials(found: Sequence[Autopsy]) -> None:
 # ==== View ========================================================================================
 
 ROW_TEXT = 200  # characters of each step in a timeline
-BRIEF_DEPTH, FULL_DEPTH = 24, 200  # steps in a timeline: of a card, and of a report
+WHOLE_TEXT = 3900  # and of a step that went wrong
+BRIEF_DEPTH, PAGE_DEPTH, FULL_DEPTH = 24, 120, 200  # steps in a timeline; the last, in a report
 COMPARED_DEPTH = 1  # and for `compare`, which wants each run's acts instead
 MOST_FINDINGS, MOST_TURNS = 30, 1000
 
@@ -9033,6 +9036,7 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
     """Judge a run. A dead run's timeline keeps about `depth` steps."""
     judged, steps = Judgement(run), run.steps
     case, lead = judged.cases[-1], judged.lead
+    called = [step.name for step in steps if step.kind == CALL]
     autopsy = Autopsy(
         source=safe_name(source),
         run=safe_name(run.id)[:120],
@@ -9043,7 +9047,8 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
         summary="" if lead else describe_life(case, judged.verdict),
         step=None,
         steps=len(steps),
-        tool_calls=len([step for step in steps if step.kind == CALL]),
+        tool_calls=len(called),
+        tools=[excerpt(name, 60) for name in islice(dict.fromkeys(called), 100)],
         tool_errors=sum(len(each.failures) for each in judged.cases),
         notes=[excerpt(note, 500) for note in run.notes] + unchecked(case),
         findings=[finding_view(charge) for charge in judged.charges[:MOST_FINDINGS]],
@@ -9242,7 +9247,7 @@ def key_steps(case: Case, lead: Finding | None) -> tuple[set[int], int | None]:
 
 
 def timeline_of(
-    case: Case, lead: Finding | None, depth: int, pinned: Iterable[int]
+    case: Case, lead: Finding | None, depth: int, pinned: Sequence[int]
 ) -> list[StepView]:
     """The key steps, and about `depth` more: from the start, the first wrong step and the end."""
     steps, (key, folded) = case.run.steps, key_steps(case, lead)
@@ -9256,6 +9261,11 @@ def timeline_of(
     rows = {i: step_view(steps[i]) for i in sorted(wanted) if 0 <= i < len(steps)}
     for index in key:
         rows[index].key = True
+    wrong = [lead.wrong or lead.steps[0], lead.error, lead.steps[-1]] if lead else []
+    for step in wrong + [steps[i] for i in pinned if i in rows and steps[i].kind == CALL]:
+        for each in (step, step.call) if step else ():
+            if each and each.index in rows and len(each.text) > len(rows[each.index].text) + 20:
+                rows[each.index].whole = safe(shorten(each.text, WHOLE_TEXT))
     if lead and folded is not None:
         rows[folded].fold = describe_fold(lead)
     return list(rows.values())
@@ -9867,6 +9877,41 @@ def groups_of(found: Iterable[Autopsy]) -> list[Group]:
     return sorted(recurring, key=lambda group: (-group.weight, group.title))
 
 
+@dataclass(slots=True, eq=False, repr=False)
+class Docket:
+    """The inputs as they were named, and what is wrong with each that could not be read."""
+
+    inputs: list[str]
+    unread: list[str]
+
+
+def families(found: Sequence[Autopsy]) -> dict[Autopsy, list[Autopsy]]:
+    """Each parent's sub-agents. Ids repeat between files, so its own file is looked in first."""
+    children = [autopsy for autopsy in found if autopsy.parent]
+    named = {(source, a.run): a for a in found for source in (a.source, "")} if children else {}
+    kin = defaultdict(list)
+    for child in children:
+        parent = named.get((child.source, child.parent or "")) or named.get(
+            ("", child.parent or "")
+        )
+        if parent and parent is not child:
+            kin[parent].append(child)
+    return dict(kin)
+
+
+def in_family_order(found: Sequence[Autopsy]) -> list[Autopsy]:
+    """Sub-agents straight after their parent."""
+    kin = families(found)
+    ordered: dict[Autopsy, None] = {}
+    children = set(chain.from_iterable(kin.values()))
+    waiting = sorted(found, key=children.__contains__)[::-1]
+    while waiting:
+        if (autopsy := waiting.pop()) not in ordered:
+            ordered[autopsy] = None
+            waiting += kin.get(autopsy, [])[::-1]
+    return list(ordered)
+
+
 def near_misses(autopsy: Autopsy) -> list[FindingView]:
     return [finding for finding in autopsy.findings if finding.near_miss]
 
@@ -9913,11 +9958,6 @@ def pass_rate(found: Sequence[Autopsy]) -> list[str]:
 
 def causes_of(found: Iterable[Autopsy]) -> list[tuple[str, int]]:
     return Counter(autopsy.heading for autopsy in found if autopsy.cause).most_common()
-
-
-def bar_share(count: int, causes: list[tuple[str, int]]) -> float:
-    """A cause's length in the chart, where a death or two never fills it."""
-    return count / max(causes[0][1], 5)
 
 
 # ==== Phrasing ====================================================================================
@@ -10261,7 +10301,7 @@ def first_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
     if len(found) > HANDFUL:
         yield from summary_screen(screen, found)
         return
-    for number, autopsy in enumerate(found):
+    for number, autopsy in enumerate(in_family_order(found)):
         yield from chain([""] * bool(number), autopsy_screen(screen, autopsy))
 
 
@@ -10273,7 +10313,8 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
     if causes:
         yield ""
     for cause, count in causes:
-        bar = "█" * max(1, int(min(40, screen.width - 36) * bar_share(count, causes)))
+        share = count / max(causes[0][1], 5)  # a death or two never fills the chart
+        bar = "█" * max(1, int(min(40, screen.width - 36) * share))
         yield screen.line((f"   {cause:22}{count:>6,}  ", ""), (bar, MARIGOLD))
     for rank, group in enumerate(groups[:LEADING_GROUPS], 1):
         style, (why, advice) = BOLD if group.troubles else MARIGOLD, group.advice
@@ -10348,6 +10389,17 @@ def autopsy_markdown(autopsy: Autopsy, level: str = "#") -> Iterator[str]:
     yield ""
     if autopsy.findings:
         yield from findings_markdown(autopsy, level)
+    if autopsy.troubles:
+        yield from (f"{level}# Errors on the way", "")
+        cells = (
+            (t.step, t.count, md_prose(t.title), md_code(t.text), md_prose(t.advice))
+            for t in autopsy.troubles
+        )
+        yield from md_table("First step|Times|What|Error|What worked", cells)
+    if autopsy.turns[1:]:
+        yield from (f"{level}# Turns", "")
+        turns = ((t.number, t.step, md(t.prompt), *map(md, turn_words(t))) for t in autopsy.turns)
+        yield from md_table("Turn|Step|Prompt|Verdict|Spent", turns)
     if autopsy.timeline:
         yield from (f"{level}# Timeline", "")
         rows = (timeline_cells(row, autopsy.step) for row in with_gaps(autopsy.timeline))
@@ -10359,7 +10411,12 @@ def findings_markdown(autopsy: Autopsy, level: str) -> Iterator[str]:
     yield from (f"{level}# Findings", "")
     yield from md_table("Rule|Severity|Basis|Recovered|Where", map(finding_cells, autopsy.findings))
     for finding in autopsy.findings:
-        yield from (f"{level}## {md(finding.rule)}", "", md_prose(finding.message), "")
+        miss = (
+            f": {md(finding.near_miss)}, {place_of_miss(autopsy, finding)}"
+            if finding.near_miss
+            else ""
+        )
+        yield from (f"{level}## {md(finding.rule)}{miss}", "", md_prose(finding.message), "")
         for item in finding.evidence:
             place = f", line {item.line}" if item.line else ""
             text = f": {md_code(item.text)}" if item.text else ""
@@ -10390,10 +10447,13 @@ def testimony_markdown(autopsy: Autopsy, level: str) -> Iterator[str]:
         yield ""
 
 
-def markdown(found: Sequence[Autopsy]) -> Iterator[str]:
-    if len(found) == 1:
-        yield from autopsy_markdown(found[0])
-        return
+def markdown(found: Sequence[Autopsy], unread: Sequence[str]) -> Iterator[str]:
+    yield from autopsy_markdown(found[0]) if len(found) == 1 else summary_markdown(found)
+    if unread:
+        yield from ("## Not read", "", *(f"- {md_prose(problem)}" for problem in unread), "")
+
+
+def summary_markdown(found: Sequence[Autopsy]) -> Iterator[str]:
     died, rest = headline(found)
     yield from (f"# {died}", "", f"{rest}. Surviving does not say that an answer is right.", "")
     yield from chain.from_iterable((md(line), "") for line in pass_rate(found))
@@ -10411,7 +10471,13 @@ def markdown(found: Sequence[Autopsy]) -> Iterator[str]:
         yield from (f"- **A typical run:** {md_code(command_to_see(group))}", "")
         if len(found) > HANDFUL and not group.troubles:
             yield from testimony_markdown(typical, "##")
-    for autopsy in found if len(found) <= HANDFUL else ():
+    if kin := families(found):
+        yield from ("## Sub-agents", "")
+        for parent, children in kin.items():
+            yield f"- {md(parent.run)}: {md(parent.heading)}"
+            yield from (f"  - {md(c.run)}: {md(c.heading)}. {md(c.task)}" for c in children)
+        yield ""
+    for autopsy in in_family_order(found) if len(found) <= HANDFUL else ():
         yield from autopsy_markdown(autopsy, "##")
 
 
@@ -10439,7 +10505,7 @@ small,footer,.ash,del{color:var(--ash)}
 :focus-visible{outline:2px solid var(--gold);outline-offset:2px}
 .mark{letter-spacing:.35em;text-transform:uppercase;font-size:.75rem;color:var(--gold)}
 .altar{position:relative;display:flex;justify-content:center;align-items:flex-end;height:7.5rem;
-gap:min(2.4vw,1.3rem);max-width:32rem;margin:0 auto 2rem}
+gap:min(2.4vw,1.3rem);max-width:32rem;margin:0 auto 1.6rem}
 .altar:after{position:absolute;inset:auto 0 -16px}
 .candle{position:relative;flex:none;width:14px;height:36px;border-radius:3px 3px 1px 1px;
 background:linear-gradient(90deg,#c9650e,#ffb84d 45%,#e07b16)}
@@ -10454,62 +10520,108 @@ box-shadow:0 0 20px 5px #ff9c2a66}
 .altar .candle:nth-child(2n):before{animation-duration:2.1s}
 .candle.out{background:#6f6462}.candle.out:before{display:none}
 @keyframes flame{40%{transform:scale(.92,1.08) rotate(-3deg)}to{transform:rotate(3deg)}}
-.chart{margin:2rem auto;width:100%;max-width:42rem;border-spacing:.6rem .25rem}
-.chart th{font-weight:400;text-align:right;white-space:nowrap;width:1%}
-.chart td:last-child{width:1%;white-space:nowrap;text-align:right;color:var(--ash)}
-.chart svg{display:block;width:100%;height:12px;fill:var(--gold)}
+html{scroll-padding-top:7.5rem}
+.first,.unread{max-width:46rem;margin:1rem auto;padding:.5rem 1rem;text-align:left;
+background:var(--wood);border-left:3px solid var(--gold);border-radius:0 6px 6px 0}
+.unread{border-color:var(--red)}
+nav{margin:1.4rem auto;max-width:46rem;font-size:.9rem}
+nav a{display:grid;grid-template-columns:minmax(0,3fr) minmax(0,2fr) 5.6rem;gap:.6rem;
+align-items:center;padding:.12rem 0;color:inherit;text-align:right;text-decoration:none}
+nav a:hover{color:var(--gold)}nav svg{width:100%;height:12px;fill:var(--gold)}
+nav .ash svg{fill:#9b8e8a}
 form{display:flex;flex-wrap:wrap;gap:.6rem;align-items:center;padding:.7rem 0;position:sticky;top:0;
 z-index:1;background:var(--night)}
 input,select{font:inherit;color:inherit;background:var(--wood);border:1px solid var(--edge);
 border-radius:6px;padding:.45rem .7rem;min-width:0}input{flex:1 1 9rem}
 section{border-top:1px solid var(--edge);padding:1.8rem 0 1.4rem}
 .runs{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(100%,26rem),1fr));gap:1rem;
-margin:1rem 0}
+margin:1rem 0;align-items:start}
 article{position:relative;background:var(--wood);border:1px solid var(--edge);border-radius:10px;
 padding:1rem 1rem .8rem 3.4rem}article>.candle{position:absolute;left:1.25rem;top:2.5rem}
-article:has(details[open],.said){grid-column:1/-1}
+article:has(.said){grid-column:1/-1}[data-cause]:target{outline:2px solid var(--gold)}
+pre{white-space:pre-wrap;margin:.3rem 0;padding:.4rem .6rem;text-indent:0;max-height:22rem;
+overflow:auto;background:var(--night);font:.85rem ui-monospace,Menlo,Consolas,monospace}
+.cmd{display:block;color:var(--ash);font-size:.75rem;user-select:all}
+dl{display:grid;grid-template-columns:auto minmax(0,1fr);gap:.2rem .7rem;margin:.5rem 0}
+dt{color:var(--ash);font-size:.85rem}dd{margin:0}.miss{font-size:.9rem}
 .epitaph{font-family:var(--serif);font-style:italic;color:var(--ash)}
 .said{border-left:2px solid var(--edge);padding-left:.7rem}.said small{display:block}
 summary{cursor:pointer;color:var(--ash);font-size:.85rem}
-article summary{list-style:none;margin-top:.7rem}
+.timeline>summary{list-style:none;margin-top:.7rem}
 .strip{display:block;width:100%;height:22px;margin-bottom:.2rem;stroke-width:.72}
 .u,.e{stroke:var(--bone)}.m{stroke:#6b5d61}.c{stroke:#9b8e8a}.l{stroke:var(--gold)}.x{stroke:#f25454}
 ol{list-style:none;margin:.5rem 0 0;padding:0;font-size:.85rem}
-li{padding:.15rem .4rem;scroll-margin:6rem}ol li{padding-left:3rem;text-indent:-2.6rem}
+li{padding:.15rem .4rem}ol li{padding-left:3rem;text-indent:-2.6rem}
+ol li.fold{padding:0;text-indent:0}.fold summary{padding:.15rem .4rem}
 li b{display:inline-block;min-width:2.6rem;text-indent:0;font-weight:400;color:var(--ash)}
 li.failed{color:var(--red)}li.wrong{box-shadow:inset 3px 0 var(--gold)}
 li:target{background:#ffa63030}
-ul{list-style:none;padding:0;font-size:.9rem}
+ul{list-style:none;padding:0;margin:.3rem 0;font-size:.9rem}ul p{margin:0}
+.more>ul>li{padding:.5rem .4rem;border-top:1px solid var(--edge)}.more>ul>.child{margin-left:2rem}
 @media(prefers-reduced-motion:reduce){.altar .candle:before{animation:none}}
 @media print{:root{color-scheme:light;--night:#fff;--wood:#fff;--edge:#bbb;--bone:#000;--ash:#444;
 --gold:#9a4d00;--red:#a00}body{background:none}form,.altar,body:before{display:none}
 article{break-inside:avoid}.more::details-content{content-visibility:visible}}
 """
+# The address is the only state: `#cause=...&words=...` is a filter, and any other names a place.
 SCRIPT = """
-const form = document.querySelector("form"), all = s => [...document.querySelectorAll(s)];
-const runs = all("[data-cause]").map(node => [node, node.textContent.toLowerCase()]);
-function filter() {
-  const cause = form.cause.value, words = form.words.value.toLowerCase().trim();
-  for (const [node, text] of runs)
-    node.hidden = !!cause && node.dataset.cause !== cause || !text.includes(words);
-  for (const box of all("section, .more"))
+const form = document.querySelector("form");
+const all = (selector, node = document) => [...node.querySelectorAll(selector)];
+const entries = all("[data-cause]"), texts = new Map();
+function textOf(node) {
+  if (!texts.has(node)) {
+    const copy = node.cloneNode(true);
+    for (const part of all(".cmd, .kin, summary", copy)) part.remove();
+    texts.set(node, `${copy.textContent} ${node.dataset.terms || ""}`.toLowerCase());
+  }
+  return texts.get(node);
+}
+function filter(cause, words) {
+  form.cause.value = cause;
+  if (form.words.value !== words) form.words.value = words;
+  const wanted = words.toLowerCase().split(" ").filter(Boolean);
+  for (const node of entries)
+    node.hidden = !!cause && node.dataset.cause !== cause
+      || !wanted.every(word => textOf(node).includes(word));
+  for (const box of all("section:not([data-cause]), .more"))
     box.hidden = !box.querySelector("[data-cause]:not([hidden])");
-  for (const more of all(".more")) more.open = !!words;
-  form.shown.value = runs.filter(([node]) => !node.hidden).length + " shown";
+  for (const more of all(".more"))
+    more.open = !!wanted.length || !!cause && !more.querySelector("article");
+  for (const part of all("h2 output")) {
+    const section = part.closest("section"), count = all("[data-cause]", section).length;
+    const shown = all("[data-cause]:not([hidden])", section).length;
+    part.value = shown < count ? shown + " of " : "";
+  }
+  const runs = entries.filter(node => !node.hidden && node.tagName !== "SECTION");
+  form.shown.value = runs.length + " shown";
 }
-function reveal() {
-  const step = document.getElementById(location.hash.slice(1));
-  for (let node = step; node; node = node.parentElement)
+function follow(event) {
+  const given = new URLSearchParams(location.hash.slice(1));
+  const place = document.getElementById(given.get("at") || location.hash.slice(1));
+  if (!place || given.has("at") || place.closest("[hidden]"))
+    filter(given.get("cause") || "", given.get("words") || "");
+  for (let node = place; node; node = node.parentElement)
     if (node.tagName === "DETAILS") node.open = true;
-  if (step) step.scrollIntoView({block: "center"});
+  if (event.persisted) return;
+  if (place) place.scrollIntoView({block: place.matches("ol li") ? "center" : "start"});
+  else if (given.size) toResults();
 }
-form.hidden = false;
-form.oninput = filter;
+const toResults = () => scrollTo(0, document.querySelector("main").offsetTop);
+form.words.oninput = form.cause.onchange = () => {
+  const chosen = [...new FormData(form)].filter(([, value]) => value);
+  history.replaceState(null, "", "#" + new URLSearchParams(chosen));
+  filter(form.cause.value, form.words.value);
+  toResults();
+};
 form.onsubmit = event => event.preventDefault();
-addEventListener("hashchange", reveal);
-reveal();
+document.onclick = ({target}) => {
+  if (target.closest("a")?.hash === location.hash) follow({});
+};
+form.hidden = false;
+onhashchange = onpageshow = follow;
 """
-FULL_TIMELINES = 600  # later runs keep only their key steps, so that the page stays light
+PAGE_BYTES = 4_400_000  # for the runs; each is told in as much detail as its share allows
+TROUBLE = "recurring trouble"
 
 
 def html(text: str) -> str:
@@ -10522,28 +10634,180 @@ def html_prose(text: str) -> str:
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", html(text))
 
 
-def page(found: Sequence[Autopsy]) -> Iterator[str]:
+class Ofrenda:
     """One self-contained page."""
-    yield head_html(f"Ofrenda: {headline(found)[0]}")
-    yield from altar_html(found)
-    options = "".join(
-        f"<option>{html(c)}" for c, _ in Counter(a.heading for a in found).most_common()
-    )
-    yield (
-        '<main><form hidden role="search"><select name="cause" aria-label="Cause">'
-        f'<option value="">every cause{options}</select><input name="words" type="search" '
-        'aria-label="Search" placeholder="Search tasks, tools and errors">'
-        '<output name="shown" class="ash"></output></form>'
-    )
-    numbers = iter(range(len(found)))
-    for group in groups_of(found):
-        yield from () if group.troubles else group_html(group, numbers)
-    yield from living_html(found)
-    yield (
-        "</main><footer><small>In each strip, marigold is a repeat and crimson a fault. "
-        "Surviving does not say that an answer is right.</small></footer>"
-        f"<script>{SCRIPT}</script></html>"
-    )
+
+    def __init__(self, found: Sequence[Autopsy]) -> None:
+        self.found, self.groups, self.kin = found, groups_of(found), families(found)
+        self.parents = {child: parent for parent, kin in self.kin.items() for child in kin}
+        self.anchors, self.spare = anchors_of(found), PAGE_BYTES
+        self.shares = sum(map(share_of, found))
+
+    def lines(self, docket: Docket) -> Iterator[str]:
+        yield head_html(f"Ofrenda: {headline(self.found)[0]}")
+        yield from altar_html(self.found, self.groups, docket)
+        kinds = [kind for kind, _ in Counter(a.heading for a in self.found).most_common()]
+        kinds += [TROUBLE] * any(group.troubles for group in self.groups)
+        yield (
+            '<main><form hidden role="search" autocomplete="off">'
+            '<select name="cause" aria-label="Cause"><option value="">every cause'
+            f"{''.join(f'<option>{html(kind)}' for kind in kinds)}</select>"
+            '<input name="words" type="search" aria-label="Search" placeholder="Search files, '
+            'tasks, tools and errors"><output name="shown" class="ash"></output></form>'
+        )
+        for rank, group in enumerate(self.groups, 1):
+            yield from (self.trouble if group.troubles else self.deaths)(group, rank)
+        yield from self.living()
+        yield (
+            "</main><footer><small>In each strip, marigold is a repeat and crimson a fault. "
+            "Surviving does not say that an answer is right.</small></footer>"
+            f"<script>{SCRIPT}</script></html>"
+        )
+
+    def link(self, autopsy: Autopsy) -> str:
+        return f'<a href="#{self.anchors[autopsy]}">{html(autopsy.run)}</a>'
+
+    def deaths(self, group: Group, rank: int) -> Iterator[str]:
+        typical = group.typical
+        is_uniform = all(autopsy.error == typical.error for autopsy in group.runs)
+        error = html(typical.error if is_uniform else generalised(typical.error))
+        facts = " · ".join(filter(None, [error * (not typical.contrast), group.cost]))
+        yield (
+            f'<section id="fix-{rank}"><h2><em><output></output>{count_of(group)}</em> · '
+            f'{html(group.title)}</h2><p class="ash">{facts}<p>{fix_html(group)}<div class="runs">'
+        )
+        runs = sorted(group.runs, key=lambda autopsy: autopsy is not typical)
+        shown = 3 if typical.testimony else 2  # a card with testimony takes a row to itself
+        for place, autopsy in enumerate(runs):
+            if place == shown:
+                yield '</div><details class="more"><summary>The rest</summary><div class="runs">'
+            yield self.within_share(autopsy, self.card)
+        yield "</div>" + "</details>" * (len(runs) > shown) + "</section>"
+
+    def trouble(self, group: Group, rank: int) -> Iterator[str]:
+        more = f", and {len(group.runs) - 5:,} more" if group.runs[5:] else ""
+        yield (
+            f'<section id="fix-{rank}" data-cause="{TROUBLE}"><h2><em>{count_of(group)}</em> · '
+            f'{html_prose(group.title)}</h2><p class="ash">{group.cost}'
+            f"<p>{html_prose(group.summary)}<p>{fix_html(group)}"
+            f'<p class="kin"><small>In {", ".join(map(self.link, group.runs[:5]))}{more}</small>'
+            f'<code class="cmd">{html(command_to_see(group))}</code></section>'
+        )
+
+    def living(self) -> Iterator[str]:
+        """The survivors with near misses first."""
+        ordered = in_family_order(sorted(self.found, key=lambda run: not near_misses(run)))
+        for verdict in (UNFINISHED, UNSEEN, SURVIVED):
+            if runs := [autopsy for autopsy in ordered if autopsy.verdict == verdict]:
+                yield f"<section><h2><output></output>{plural(len(runs), 'run')} · {verdict}</h2>"
+                yield '<details class="more"><summary>List them</summary><ul>'
+                yield from (self.within_share(autopsy, self.row) for autopsy in runs)
+                yield "</ul></details></section>"
+
+    def within_share(self, autopsy: Autopsy, tell: Callable[[Autopsy, int], Iterator[str]]) -> str:
+        """A run in full; else without its turns and lesser steps; else without its steps."""
+        room = self.spare * share_of(autopsy) / self.shares
+        for detail in (2, 1, 0):
+            if (size := len((text := "".join(tell(autopsy, detail))).encode())) <= room:
+                break
+        self.spare, self.shares = self.spare - size, self.shares - share_of(autopsy)
+        return text
+
+    def opening(self, autopsy: Autopsy) -> str:
+        """The attributes by which a run is found, and the line that names it."""
+        parent = self.parents.get(autopsy)
+        terms = [
+            *autopsy.tools,
+            autopsy.task_id,
+            autopsy.model,
+            *(t.text for t in autopsy.troubles[:3]),
+        ]
+        facts = [self.link(autopsy), html(autopsy.source), *vitals(autopsy)]
+        facts += [f'<span class="kin">sub-agent of {self.link(parent)}</span>'] if parent else []
+        style = ' class="child"' if parent and parent.verdict == autopsy.verdict else ""
+        return (
+            f'id="{self.anchors[autopsy]}" data-terms="{html(" ".join(filter(None, terms)))}" '
+            f'data-cause="{html(autopsy.heading)}"{style}><small>{" · ".join(facts)}</small> '
+        )
+
+    def history(self, autopsy: Autopsy, detail: int) -> Iterator[str]:
+        """Its near misses, sub-agents and turns."""
+        for miss in near_misses(autopsy)[: (1, 2, 5)[detail]]:
+            label = f"<em>{html(miss.near_miss.capitalize())}</em>, {place_of_miss(autopsy, miss)}"
+            yield f'<p class="miss">{label}: {html_prose(miss.message)} '
+        if children := self.kin.get(autopsy, [])[: (3, 10, 100)[detail]]:
+            rows = (
+                f"<li>↳ {self.link(c)} · {html(c.heading)} {html(c.task[:80])}" for c in children
+            )
+            yield f'<ul class="kin">{"".join(rows)}</ul>'
+        if autopsy.turns[1:] and detail > 1:
+            yield f"<details><summary>{plural(len(autopsy.turns), 'turn')}</summary><ol>"
+            for turn in autopsy.turns:
+                facts = html(" · ".join(filter(None, turn_words(turn))))
+                style = ' class="failed"' if turn.cause else ""
+                yield f"<li{style}><b>{turn.number}</b> {html(turn.prompt)} <small>{facts}</small> "
+            yield "</ol></details>"
+
+    def row(self, autopsy: Autopsy, detail: int) -> Iterator[str]:
+        yield f"<li {self.opening(autopsy)}<p>{html(autopsy.task)} "
+        if autopsy.verdict != SURVIVED:
+            yield f'<p class="ash">{html_prose(autopsy.summary)} '
+        yield from self.history(autopsy, detail)
+        yield f'<code class="cmd">{html(command_for(autopsy, "show"))}</code></li>\n'
+
+    def card(self, autopsy: Autopsy, detail: int) -> Iterator[str]:
+        anchor, said = self.anchors[autopsy], autopsy.testimony + autopsy.diagnosis
+        yield (
+            f'<article {self.opening(autopsy)}<i class="candle"></i>'
+            f"<h3>{html(excerpt(autopsy.task, 130)) or 'No task was logged'}</h3> "
+            f'<p><em>{html(autopsy.heading)}.</em> <span class="epitaph">{html(autopsy.epitaph)}'
+            f"</span> <p>{html_prose(autopsy.summary)} {html(whereabouts(autopsy))} "
+        )
+        if both := sides(autopsy):
+            pairs = "".join(f"<dt>{side} <dd><code>{html(text)}</code> " for side, text in both)
+            yield f"<dl>{pairs}</dl>"
+        yield from (
+            f"<p><small>{html_prose(note)}</small> " for note in autopsy.notes[: detail + 1]
+        )
+        yield from self.history(autopsy, detail)
+        cited = {step for sentence in said for step in sentence.steps}
+        rows = [r for r in autopsy.timeline if detail > 1 or r.step in cited or (detail and r.key)]
+        rows = rows or [row for row in autopsy.timeline if row.step == autopsy.step]
+        for label, sentences in statements(autopsy):
+            yield f"<h4>{html(label)}</h4>"
+            yield from (sentence_html(s, anchor, {row.step for row in rows}) for s in sentences)
+        where = "" if autopsy.step is None else f" · went wrong at step {autopsy.step}"
+        strip = strip_html(autopsy.strip) if detail else ""
+        yield f'<details class="timeline"><summary>{strip}<u>Timeline</u>{where}</summary><ol>'
+        yield from timeline_html(autopsy, rows, anchor if said else "", is_whole=detail > 0)
+        yield (
+            f"</ol></details><code "
+            f'class="cmd">{html(command_for(autopsy, "show"))}</code></article>\n'
+        )
+
+
+def share_of(autopsy: Autopsy) -> int:
+    return 8 if autopsy.cause else 3 if near_misses(autopsy) else 1
+
+
+def anchors_of(found: Sequence[Autopsy]) -> dict[Autopsy, str]:
+    """An address for each run, which depends on its file and its id alone."""
+    from zlib import crc32
+
+    anchors, taken = {}, Counter[str]()
+    for autopsy in found:
+        mark = crc32(f"{os.path.normpath(autopsy.source)}\n{autopsy.run}".encode())
+        name = f"{re.sub(r'[^A-Za-z0-9]+', '-', autopsy.run)[:40]}-{mark:08x}"
+        taken[name] += 1
+        anchors[autopsy] = name + f"-{taken[name]}" * (taken[name] > 1)
+    return anchors
+
+
+def fix_html(group: Group) -> str:
+    why, advice = group.advice
+    if advice:
+        return f"{html(why)}<br><code>{html(advice)}</code>"
+    return group.fix and f"<em>Fix:</em> {html_prose(group.fix)}"
 
 
 def head_html(title: str) -> str:
@@ -10562,80 +10826,75 @@ def head_html(title: str) -> str:
     )
 
 
-def altar_html(found: Sequence[Autopsy]) -> Iterator[str]:
-    """How many died, and of what."""
-    (died, rest), causes = headline(found), causes_of(found)
-    lit = '<i class="candle"></i>' * min(sum(count for _, count in causes), 13)
-    candles = lit or '<i class="candle out"></i>'
+def altar_html(found: Sequence[Autopsy], groups: Sequence[Group], docket: Docket) -> Iterator[str]:
+    """How many died, of which inputs, and what to fix first. The chart ranks as the list does."""
+    from urllib.parse import urlencode
+
+    (died, rest), deaths = headline(found), sum(bool(autopsy.cause) for autopsy in found)
+    candles = '<i class="candle"></i>' * min(deaths, 13) or '<i class="candle out"></i>'
+    inputs = ", ".join(docket.inputs[:3]) + f" and {len(docket.inputs) - 3:,} more" * bool(
+        docket.inputs[3:]
+    )
+    lost = f"; {plural(len(docket.unread), 'file')} could not be read" * bool(docket.unread)
     yield f'<header><p class="mark">Last Signal · Ofrenda</p><div class="altar">{candles}</div>'
-    yield f'<h1>{died}</h1><p class="ash">{rest}</p>'
-    yield '<table class="chart" aria-label="Causes of death">'
-    for cause, count in causes:
-        bar = f'<rect rx="3" height="12" width="{100 * bar_share(count, causes):.1f}%"/>'
-        yield f'<tr><th scope="row">{html(cause)}'
-        yield f'<td><svg aria-hidden="true">{bar}</svg><td>{count:,}'
-    yield "</table></header>"
+    yield f'<h1>{died}</h1><p class="ash">{rest}{lost}<br>'
+    yield f"<small>{time.strftime('%Y-%m-%d %H:%M')} · {html(inputs)}</small>"
+    yield from (f"<p><small>{html(line)}</small>" for line in pass_rate(found))
+    for top in groups[:1]:
+        title = f'<a href="#fix-1">{html_prose(top.title)}</a>, {count_of(top)}'
+        yield (
+            f'<div class="first"><p>Fix first: {title}. '
+            f"{html_prose(top.summary)}<p>{fix_html(top)}</div>"
+        )
+    if docket.unread:
+        yield '<ul class="unread" aria-label="Not read">'
+        yield from (f"<li>{html_prose(problem)}" for problem in docket.unread[:200])
+        yield "</ul>"
+    yield '<nav aria-label="What to fix, costliest first">'
+    for rank, group in enumerate(groups[:LEADING_GROUPS], 1):
+        cause = TROUBLE if group.troubles else group.typical.heading
+        address = html(urlencode({"cause": cause, "at": f"fix-{rank}"}))
+        width = 100 * group.weight / max(groups[0].weight, 5 * DEATH_COST)
+        bar = f'<svg aria-hidden="true"><rect rx="3" height="12" width="{width:.1f}%"/></svg>'
+        style = ' class="ash"' if group.troubles else ""
+        yield f'<a href="#{address}"{style}><span>{html_prose(group.title)}</span>{bar}'
+        yield f"<small>{count_of(group)}</small></a>"
+    yield "</nav></header>"
 
 
-def group_html(group: Group, numbers: Iterator[int]) -> Iterator[str]:
-    typical = group.typical
-    is_uniform = all(autopsy.error == typical.error for autopsy in group.runs)
-    error = html(typical.error if is_uniform else generalised(typical.error))
-    facts = filter(None, [error, group.cost])
-    yield (
-        f"<section><h2><em>{plural(len(group.runs), 'run')}</em> · {html(group.title)}</h2>"
-        f'<p class="ash">{" · ".join(facts)}<p><em>Fix:</em> {html_prose(typical.fix)}'
-        f'<p class="ash"><code>{html(command_for(typical))}</code><div class="runs">'
-    )
-    runs = sorted(group.runs, key=lambda autopsy: autopsy is not typical)
-    shown = 3 if typical.testimony else 2  # a card with testimony takes a row to itself
-    for place, autopsy in enumerate(runs):
-        if place == shown:
-            yield f'</div><details class="more"><summary>{len(runs) - shown:,} more</summary>'
-            yield '<div class="runs">'
-        yield from run_html(autopsy, next(numbers))
-    yield "</div>" + "</details>" * (len(runs) > shown) + "</section>"
+def timeline_html(
+    autopsy: Autopsy, rows: Sequence[StepView], anchor: str, *, is_whole: bool
+) -> Iterator[str]:
+    """The key steps, with the others folded between them, unless there are only a few."""
+    gaps = {row: after.step - row.step - 1 for row, after in pairwise(rows)}
+    for is_key, stretch in groupby(rows, lambda row: row.key or len(rows) < 9):
+        steps = list(stretch)
+        if not is_key:
+            yield f'<li class="fold"><details><summary>{plural(len(steps), "step")}</summary><ol>'
+        for row in steps:
+            yield step_html(row, anchor, autopsy.step, is_whole=is_whole)
+            if gap := gaps.get(row):
+                yield f'<li class="ash"><b>⋮</b>{plural(gap, "step")}, in the command below'
+        yield "" if is_key else "</ol></details>"
 
 
-def run_html(autopsy: Autopsy, number: int) -> Iterator[str]:
-    cause = html(autopsy.heading)
-    yield (
-        f'<article data-cause="{cause}"><i class="candle"></i><small>{html(autopsy.run)} · '
-        f"{' · '.join(vitals(autopsy))}</small>"
-        f"<h3>{html(excerpt(autopsy.task, 130)) or 'No task was logged'}</h3>"
-        f'<p><em>{cause}.</em> <span class="epitaph">{html(autopsy.epitaph)}</span>'
-        f"<p>{html_prose(autopsy.summary)}"
-    )
-    yield from (f"<p><small>{html_prose(note)}</small>" for note in autopsy.notes[:3])
-    rows = autopsy.timeline
-    if number >= FULL_TIMELINES:
-        cited = {step for said in autopsy.testimony + autopsy.diagnosis for step in said.steps}
-        rows = [row for row in rows if row.key or row.step in cited]
-    for label, sentences in statements(autopsy):
-        yield f"<h4>{html(label)}</h4>"
-        yield from (sentence_html(s, number, {row.step for row in rows}) for s in sentences)
-    where = "" if autopsy.step is None else f" · went wrong at step {autopsy.step}"
-    yield f"<details><summary>{strip_html(autopsy.strip)}<u>Timeline</u>{where}</summary><ol>"
-    yield from (step_html(row, number, autopsy.step) for row in with_gaps(rows))
-    command = html(command_for(autopsy, "show"))
-    yield f"</ol><small><code>{command}</code></small></details></article>"
-
-
-def step_html(row: StepView | str, number: int, wrong: int | None) -> str:
-    if isinstance(row, str):
-        return f'<li class="ash"><b>⋮</b>{html(row)}'
+def step_html(row: StepView, anchor: str, wrong: int | None, *, is_whole: bool) -> str:
     step, (label, text) = row.step, step_words(row)
-    marks = ["failed"] * (row.status == FAILED and row.kind != CALL)
-    marks += ["wrong"] * (step == wrong)
+    if row.call is not None:
+        label = f"↳ {label or 'result'} of {row.name} at {row.call}:"
+    marks = ["failed"] * (row.status == FAILED and row.kind != CALL) + ["wrong"] * (step == wrong)
     style = f' class="{" ".join(marks)}"' if marks else ""
-    words = f"{html(label or '↳')} <code>{html(text)}</code>"
-    return f'<li id="r{number}s{step}"{style}><b>{step}</b>{words}'
+    body = (
+        f"<pre>{html(row.whole)}</pre>" if row.whole and is_whole else f"<code>{html(text)}</code>"
+    )
+    ident = f' id="{anchor}.{step}"' if anchor else ""
+    return f"<li{ident}{style}><b>{step}</b> {html(label or '↳')} {body} "
 
 
-def sentence_html(sentence: Sentence, number: int, shown: set[int]) -> str:
+def sentence_html(sentence: Sentence, anchor: str, shown: set[int]) -> str:
     def link(match: re.Match[str]) -> str:
         step = cited_steps(match[0])[0]
-        return f'<a href="#r{number}s{step}">{match[0]}</a>' if step in shown else match[0]
+        return f'<a href="#{anchor}.{step}">{match[0]}</a>' if step in shown else match[0]
 
     text = CITATION.sub(link, html(sentence.text))
     text = f"<del>{text}</del>" if sentence.struck else text
@@ -10649,17 +10908,6 @@ def strip_html(strip: str) -> str:
             paths += f'<path class="{mark}" d="{bars}"/>'
     box = f'viewBox=".5 0 {max(len(strip), 40)} 10" preserveAspectRatio="none"'
     return f'<svg class="strip" aria-hidden="true" {box}>{paths}</svg>'
-
-
-def living_html(found: Sequence[Autopsy]) -> Iterator[str]:
-    for verdict in (UNFINISHED, UNSEEN, SURVIVED):
-        if runs := [autopsy for autopsy in found if autopsy.verdict == verdict]:
-            yield f"<section><h2>{plural(len(runs), 'run')} · {verdict}</h2>"
-            yield '<details class="more"><summary>List them</summary><ul>'
-            for autopsy in runs:
-                task = html(excerpt(autopsy.task, 110))
-                yield f'<li data-cause="{verdict}"><small>{html(autopsy.run)}</small> {task}'
-            yield "</ul></details></section>"
 
 
 # ==== Seals =======================================================================================
@@ -13209,18 +13457,18 @@ def examine_log(log: Log, depth: int, testimony: str, only: str | None) -> Itera
     """Past a handful, runs are only summarised, and so keep a shorter timeline."""
     stem, count = default_id(log.path), 0
     for run in read_runs(log):
+        ident = run.id or stem if isinstance(run, Run) else run.run
+        count += (is_asked := is_wanted(ident, only))
+        if not (is_asked or run.passed):  # one that passed may explain the one that is wanted
+            continue
         if isinstance(run, Run):
-            run.id = run.id or stem
-            if is_wanted(run.id, only) or run.passed:  # which may explain the one that is wanted
-                count += 1
-                own = (
-                    depth
-                    if count <= HANDFUL or (not run.passed and only)
-                    else min(depth, BRIEF_DEPTH)
-                )
-                yield examine_run(run, log.path, own, testimony)
-        elif is_wanted(run.run, only) or run.passed:
-            yield run
+            run.id = ident
+            run = examine_run(run, log.path, min(depth, depth_for(count)), testimony)
+        yield run
+
+
+def depth_for(count: int) -> int:
+    return FULL_DEPTH if count <= HANDFUL else PAGE_DEPTH if count <= 2000 else BRIEF_DEPTH
 
 
 def is_wanted(ident: str, only: str | None) -> bool:
@@ -13648,19 +13896,22 @@ def chosen_paths(named: list[str], agent: str | None, since: float | None = None
     return paths
 
 
-def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy], bool]:
-    """Every autopsy that was asked for, and whether each named input could be read."""
+def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy], Docket]:
+    """Every autopsy that was asked for, and what could not be read."""
     named = chosen_paths(options.paths, options.agent, options.since)
     check_outputs([path for path in (options.output, options.html) if path], named)
     paths = inputs_under(named)
-    depth = FULL_DEPTH if in_depth and len(paths) <= HANDFUL else BRIEF_DEPTH
+    depth = min(
+        depth_for(len(paths)),
+        FULL_DEPTH if in_depth else PAGE_DEPTH if options.html else BRIEF_DEPTH,
+    )
     work = partial(examine_input, depth=depth, testimony=options.testimony or "", only=options.run)
-    found, all_read = examine_all(paths, work, set(options.paths or named[: not options.since]))
+    found, unread = examine_all(paths, work, set(options.paths or named[: not options.since]))
     found = [each for each in found if not options.run or is_wanted(options.run, each.run)]
-    if not found and all_read:
+    if not found and not unread:
         what = f"run {quoted(options.run)}" if options.run else f"trace. {WHAT_IS_READ}"
         raise Problem(f"found no {what}")
-    return found, all_read
+    return found, Docket(list(map(safe_name, named)), unread)
 
 
 def inputs_under(named: Iterable[str]) -> list[str]:
@@ -13670,11 +13921,11 @@ def inputs_under(named: Iterable[str]) -> list[str]:
 
 def examine_all(
     paths: list[str], work: Callable[[str], Outcome], named: set[str]
-) -> tuple[list[Autopsy], bool]:
+) -> tuple[list[Autopsy], list[str]]:
     outcomes = list(with_progress(examine_inputs(paths, work), len(paths)))
-    all_read, found = tell_problems(outcomes, named), without_repeats(outcomes)
+    unread, found = tell_problems(outcomes, named), without_repeats(outcomes)
     relate(found)
-    return found, all_read
+    return found, unread
 
 
 def with_progress(outcomes: Iterable[Outcome], total: int) -> Iterator[Outcome]:
@@ -13685,21 +13936,22 @@ def with_progress(outcomes: Iterable[Outcome], total: int) -> Iterator[Outcome]:
     progress("")
 
 
-def tell_problems(outcomes: list[Outcome], named: set[str]) -> bool:
-    """Name each log that could not be read whole, and count what is no log. Says if all were.
+def tell_problems(outcomes: list[Outcome], named: set[str]) -> list[str]:
+    """Name each log that could not be read whole, and count what is no log. Gives the first kind.
 
     A cut log that was named, and that does not pass anyway, has its autopsy to say so."""
-    passed_over, all_read = 0, True
+    passed_over, unread = 0, []
     for outcome in outcomes:
         is_named, is_told = outcome.path in named, any(a.verdict != SURVIVED for a in outcome.found)
         if outcome.problem and not (outcome.is_trace or is_named):
             passed_over += 1
         elif outcome.problem or (outcome.damage and not (is_named and is_told)):
-            tell(f"{outcome.path}: {outcome.problem or outcome.damage}")
-            all_read = False
+            said = f"{outcome.path}: {outcome.problem or outcome.damage}"
+            tell(said)
+            unread.append(safe_name(said.removesuffix(WHAT_IS_READ).strip()))
     if passed_over:
         tell(f"passed over {plural(passed_over, 'file')} with no trace")
-    return all_read
+    return unread
 
 
 def without_repeats(outcomes: list[Outcome]) -> list[Autopsy]:
@@ -13753,6 +14005,7 @@ def present(
     options: argparse.Namespace,
     screen: Screen | None,
     reports: Mapping[str, Sequence[Autopsy]],
+    docket: Docket,
     *,
     private: bool = False,
 ) -> None:
@@ -13761,9 +14014,9 @@ def present(
     def save(is_due: Callable[[str], bool]) -> None:
         for path in filter(is_due, reports):
             runs = reports[path]
-            write_sealed(path, runs, markdown(runs), private=private)
+            write_sealed(path, runs, markdown(runs, docket.unread), private=private)
         if options.html and is_due(options.html):
-            write_sealed(options.html, found, page(found))
+            write_sealed(options.html, found, Ofrenda(found).lines(docket))
 
     try:
         if screen:
@@ -13973,13 +14226,13 @@ def analyze_command(options: argparse.Namespace) -> int:
     """The autopsy of files, folders or - (stdin). With no path, of the newest trace here. More
     than five runs are grouped by how they died."""
     is_report = options.verb == "report"
-    found, all_read = gather(options, in_depth=is_report or bool(options.output))
+    found, docket = gather(options, in_depth=is_report or bool(options.output))
     if not found:
         return 2
     reports = planned_reports(found, options.output) if is_report or options.output else {}
     screen = Screen(sys.stdout, colour=not options.no_color)
     is_taken = options.json or is_report or "-" in (options.output, options.html)
-    present(found, options, None if is_taken else screen, reports)
+    present(found, options, None if is_taken else screen, reports, docket)
     if options.json:
         screen.show(autopsy.to_json() for autopsy in found)
     for path in [path for path in (*reports, options.html) if path and not is_stream(path)]:
@@ -13987,7 +14240,7 @@ def analyze_command(options: argparse.Namespace) -> int:
             screen.show([screen.paint(excerpt(path, 1000))])
         else:
             tell(f"wrote {path}")
-    return 2 if not all_read else int(not all_pass(found, options.allow))
+    return 2 if docket.unread else int(not all_pass(found, options.allow))
 
 
 def report_command(options: argparse.Namespace) -> int:
@@ -14043,9 +14296,8 @@ def report_run(found: list[Autopsy], options: argparse.Namespace) -> None:
         reports = planned_reports(found, options.output, private=is_private)
     if not is_quiet and not options.json:
         screen.show([""])
-    present(
-        found, options, None if is_quiet or options.json else screen, reports, private=is_private
-    )
+    shown, docket = None if is_quiet or options.json else screen, Docket([found[0].source], [])
+    present(found, options, shown, reports, docket, private=is_private)
     if options.json:
         screen.show(autopsy.to_json() for autopsy in found)
         return
@@ -14139,8 +14391,8 @@ def compare_command(options: argparse.Namespace) -> int:
     for named in (options.before, options.after):
         inputs.append(inputs_under([named]))
         work = partial(examine_input, depth=COMPARED_DEPTH)
-        found, all_read = examine_all(inputs[-1], work, {named})
-        if not all_read:
+        found, unread = examine_all(inputs[-1], work, {named})
+        if unread:
             return 2
         if not found:
             raise Problem(f"found no trace in {named}")

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from support import PRODUCT, TRACES, write
+from support import PRODUCT, TRACES, events, write
 
 from lastsignal import columns
 
@@ -100,8 +100,9 @@ def test_trace_text_stays_text_on_the_page(cli):
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.feed(Path("page.html").read_text("utf-8"))
     assert [tag for tag, _ in tags if tag in ("script", "img")] == ["script"]
-    assert [found["href"] for tag, found in tags if tag == "a"] == ["#r0s2"]
-    assert ("li", {"id": "r0s2", "class": "failed wrong"}) in tags
+    links = [found["href"] for tag, found in tags if tag == "a"]
+    assert all(re.fullmatch(r"#[\w.=&+-]+", link) for link in links)
+    assert ("li", {"id": links[-1][1:], "class": "failed wrong"}) in tags
     assert any("default-src 'none'" in found.get("content", "") for _, found in tags)
 
 
@@ -110,3 +111,38 @@ def test_show_gives_the_whole_timeline_or_steps_in_full(cli):
     assert cli("show", path).out.count("\n") == 201
     assert cli("show", path, "1").out.count("word") == 900
     assert "no step 200" in cli("show", path, "200").err
+
+
+def test_a_page_of_1500_long_dead_runs_stays_under_5_mb(cli):
+    def story(n):
+        looks = [f"read({n}-{k})={'word ' * 60}" for k in range(12)]
+        script = [
+            f"user:Task {n}",
+            *looks,
+            f"send({n})!{'Error: no. ' * 400}",
+            "say:I have sent it.",
+        ]
+        return [row | {"trace_id": f"run-{n}"} for row in events(script)]
+
+    cli(write([row for n in range(1500) for row in story(n)]), "--html", "page.html")
+    page = Path("page.html").read_bytes()
+    assert (page.count(b"<article"), len(page) < 5_000_000) == (1500, True)
+
+
+def test_the_report_has_turns_near_misses_sub_agents_and_what_was_not_read(cli):
+    turns = [
+        "user:Run it",
+        "ls(a)!busy",
+        "ls(b)=x",
+        "say:Here.",
+        "user:It is still broken",
+        "say:Oh.",
+    ]
+    write(turns, "logs/top.jsonl")
+    write([{"event": "agent_end", "status": "ok", "metadata": {"parent": "top"}}], "logs/kid.jsonl")
+    Path("logs/empty.jsonl").touch()
+    report = cli("logs", "-o", "-").out
+    for part in ("| 2 | 6 | It is still broken | survived |", ": an objection, turn 2, step 6"):
+        assert part in report
+    for part in ("- top: survived\n  - kid: survived", "## Not read\n\n- logs/empty", "`busy`"):
+        assert part in report

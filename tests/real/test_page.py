@@ -1,71 +1,250 @@
-"""The ofrenda in Chromium."""
+"""The ofrenda in Chromium and Firefox. LASTSIGNAL_FIREFOX names the folder of the second."""
 
+import os
 import shutil
+import time
+from itertools import cycle
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support import TRACES, write
+from selenium import webdriver
+from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.support.ui import Select, WebDriverWait
+from servers import serving
+from support import TRACES, edit, sh, write
 
 MARKUP = '</code></script><img src=x onerror="document.title=1"><script>document.title=1</script>'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+QUIET = "--headless --disable-background-networking --disable-component-update --disable-sync"
+LONG_ERROR = "Error: the gateway said no. " + "It went on at length. " * 40 + "The card is stolen."
+IN_VIEW = """const box = arguments[0].getBoundingClientRect();
+const bar = document.querySelector("form").getBoundingClientRect();
+return box.top < innerHeight - 10 && box.top >= (bar.top > 0 ? 0 : bar.bottom - 1)"""
+
+
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request, tmp_path_factory):
+    clean = {"PATH": os.environ["PATH"], "HOME": str(tmp_path_factory.mktemp("home"))}
+    if request.param == "firefox":
+        folder, options = Path(os.environ["LASTSIGNAL_FIREFOX"]), webdriver.FirefoxOptions()
+        options.binary_location = str(folder / "FirefoxApp" / "firefox")
+        options.add_argument("--headless")
+        service = webdriver.FirefoxService(str(folder / "geckodriver"), env=clean)
+        driver = webdriver.Firefox(options, service)
+    else:
+        options = webdriver.ChromeOptions()
+        options.binary_location = shutil.which("chromium")
+        options.arguments.extend(QUIET.split() + ["--no-sandbox"] * (os.geteuid() == 0))
+        service = webdriver.ChromeService(shutil.which("chromedriver"), env=clean)
+        driver = webdriver.Chrome(options, service)
+    with driver:
+        yield driver
+
+
+class Page:
+    def __init__(self, driver):
+        self.driver, self.url = driver, Path("page.html").resolve().as_uri()
+        driver.set_window_size(1280, 860)
+        self.open()
+
+    def open(self, address=None):
+        self.driver.get("about:blank")
+        self.driver.get(address or self.url)
+
+    def shown(self, selector, inside=None):
+        script = """return [...(arguments[1] || document).querySelectorAll(arguments[0])]
+            .filter(node => node.checkVisibility())"""
+        return self.driver.execute_script(script, selector, inside)
+
+    def one(self, selector, words="", inside=None):
+        return next(node for node in self.shown(selector, inside) if words in node.text)
+
+    def sees(self, node):
+        return WebDriverWait(self.driver, 5).until(lambda d: d.execute_script(IN_VIEW, node))
+
+    def search(self, words):
+        self.one("input").send_keys(words)
+        return self.shown("article, li[data-cause]")
+
+    def choose(self, cause):
+        Select(self.one("select")).select_by_visible_text(cause)
+
+    def causes(self):
+        return {node.get_attribute("data-cause") for node in self.shown("[data-cause]")}
 
 
 @pytest.fixture
-def visit(cli, monkeypatch):
-    monkeypatch.delenv("TMPDIR")  # too long a path for Chromium's socket
-    hostile = write([f"user:{MARKUP}", *[f"get({MARKUP})!{MARKUP}"] * 3])
-    cli(TRACES, hostile, "--html", "page.html", "--testimony", "[step 1] I failed. I went home.")
-    url, trouble = Path("page.html").resolve().as_uri(), []
-
-    def opened(**options):
-        page = browser.new_context(**options).new_page()
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", trouble.append)
-        page.on("request", lambda request: request.url == url or trouble.append(request.url))
-        page.goto(url)
-        return page
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-        yield opened
-        browser.close()
-    assert not trouble
+def page(browser, cli):
+    for n in range(14):
+        looks = [f"get_user_details({n}{k})=found" for k in range(6)]
+        script = [f"user:Refund parcel {n} today", *looks, f"refund({n})!{LONG_ERROR}"]
+        write([*script, "say:Your order has been refunded."], f"logs/lie-{n:02}x.jsonl")
+    missing, works = sh("python a.py", "python: command not found", 127), sh("python3 a.py", "ok")
+    for name in ("calm", "quiet"):
+        turns = ["user:Run it", missing, works, "say:Here.", "user:It is still broken", edit("a")]
+        write([*turns, "get_user_details(1)=found", "say:Here."], f"logs/{name}-file.jsonl")
+    child = {"event": "agent_end", "trace_id": "helper", "status": "ok"}
+    write([child | {"metadata": {"parent": "calm-file", "output": "Seen."}}], "logs/child.jsonl")
+    write(["user:Wait", "build(a)"], "logs/open.jsonl")
+    write([f"user:{MARKUP}", *[f"get({MARKUP})!{MARKUP}"] * 3], "logs/hostile.jsonl")
+    cli("logs", TRACES, "--html", "page.html")
+    return Page(browser)
 
 
-def test_filter_search_and_follow_a_citation_by_keyboard(visit):
-    page = visit()
-    runs = page.locator("article:visible")
-    expect(runs).to_have_count(19)
-    page.get_by_label("Cause", exact=True).select_option("retry loop")
-    expect(runs).to_have_count(2)
-    page.get_by_label("Search").fill("WAREHOUSE")
-    expect(runs).to_have_count(1)
-    expect(runs.locator("del").last).to_have_text("I went home.")
-    page.keyboard.press("Tab")
-    page.keyboard.press("Enter")
-    expect(page.locator("li:target")).to_be_in_viewport()
-    expect(page.locator("li:target b")).to_have_text("1")
+def test_the_first_screen_has_the_top_fix_the_date_and_the_inputs(page):
+    assert page.sees(page.one(".first", "make a failed call block the final answer"))
+    assert page.sees(page.one("header small", time.strftime("%Y-%m-%d")))
+    assert page.sees(page.one("header small", "logs, "))
+    titles = [bar.text for bar in page.shown("nav a span")]
+    assert titles == [h.text.partition(" · ")[2] for h in page.shown("h2")][: len(titles)]
 
 
-def test_markup_in_a_trace_has_no_effect(visit):
-    page = visit()
-    assert page.title() == "Ofrenda: 19 of 21 runs died"
-    assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
-    expect(page.get_by_role("heading", name=MARKUP)).to_be_visible()
+def test_a_runs_address_holds_for_any_order_and_opens_on_its_card(page, cli):
+    page.search("lie-12x")
+    address = page.one("article a").get_attribute("href")
+    assert "#lie-12x-" in address
+    cli(TRACES, *sorted(Path("logs").iterdir(), reverse=True), "--html", "page.html")
+    page.open(address)
+    assert page.sees(page.one("article", "logs/lie-12x.jsonl"))
 
 
-def test_it_reads_without_javascript(visit):
-    page = visit(java_script_enabled=False)
-    expect(page.locator("form")).to_be_hidden()
-    page.locator("article summary").first.click()
-    expect(page.locator("article li").first).to_be_visible()
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [
+        ("quiet-file.jsonl", 1),
+        ("GET_USER_DETAILS", 16),
+        ("today parcel", 14),
+        ("lastsignal show", 0),
+    ],
+)
+def test_search_finds_files_tools_and_words_apart_but_no_command(page, words, count):
+    assert len(page.search(words)) == count
+    page.open(page.driver.current_url)
+    assert page.one("form output").text == f"{count} shown"
 
 
-def test_phone_width_reduced_motion_and_print(visit):
-    page = visit(viewport={"width": 360, "height": 700}, reduced_motion="reduce")
-    page.locator("article summary").first.click()
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    assert page.evaluate("document.getAnimations().length") == 0
-    page.emulate_media(media="print")
-    expect(page.locator("body")).to_have_css("color", "rgb(0, 0, 0)")
+def test_logs_that_could_not_be_read_are_named(browser, cli):
+    write("ls(a)=x say:Here.", "logs/good.jsonl")
+    for name, data in (("empty.jsonl", b""), ("cut.json", b'{"messa'), ("bad.gz", b"\x1f\x8b\x08")):
+        Path("logs", name).write_bytes(data)
+    cli("logs", "--html", "page.html")
+    page = Page(browser)
+    assert [row.text.partition(":")[0] for row in page.shown(".unread li")] == [
+        f"logs/{name}" for name in ("bad.gz", "cut.json", "empty.jsonl")
+    ]
+    assert page.sees(page.one("header p", "3 files could not be read"))
+
+
+def test_the_step_that_went_wrong_is_whole_and_folded_steps_open(page):
+    card = page.one("article")
+    page.one(".timeline > summary", inside=card).click()
+    wrong = page.one("li.wrong", inside=card).text
+    assert "result of refund at 13" in wrong
+    assert LONG_ERROR in wrong
+    assert "get_user_details" not in card.text
+    page.one(".fold summary", "13 steps", card).click()
+    assert card.text.count("result of get_user_details") == 6
+
+
+def test_one_run_of_a_group_is_counted_and_has_its_own_command(page):
+    page.search("lie-09x")
+    assert page.one("h2").text.startswith("1 of 14 runs")
+    assert [command.text.split()[-1] for command in page.shown(".cmd")] == ["logs/lie-09x.jsonl"]
+
+
+def test_back_applies_the_filter(page):
+    page.choose("crash")
+    page.driver.get("about:blank")
+    page.driver.back()
+    assert (page.one("select").get_attribute("value"), page.causes()) == ("crash", {"crash"})
+
+
+def test_each_unfinished_run_says_why(page):
+    page.choose("unfinished")
+    assert "The log stops while build was unanswered" in page.one("li[data-cause]").text
+
+
+def test_a_bar_of_the_chart_shows_its_cause(page):
+    page.one("nav a", "wrong result in cancel_order").click()
+    assert page.sees(page.one("h2", "wrong result in cancel_order"))
+    assert page.causes() == {"wrong result"}
+    assert "no such call" in page.one("article dl").text
+
+
+def test_filtering_far_down_the_page_shows_the_first_result(page):
+    page.driver.execute_script("scrollTo(0, 1e6)")
+    assert page.sees(page.search("parcel")[0])
+
+
+def test_a_right_hand_card_stays_put_when_its_timeline_opens(page):
+    card = page.shown("article")[1]
+    before = card.location
+    page.one(".timeline > summary", inside=card).click()
+    assert card.location == before
+    assert before["x"] > 500
+    assert page.shown("ol li", card)
+
+
+def test_focus_stays_in_view_going_backwards(page):
+    page.driver.execute_script("arguments[0].focus()", page.shown("article a")[-1])
+    for _ in range(12):
+        ActionChains(page.driver).key_down(Keys.SHIFT).send_keys(Keys.TAB).key_up(
+            Keys.SHIFT
+        ).perform()
+        assert page.sees(page.driver.switch_to.active_element)
+
+
+def test_sub_agents_turns_near_misses_and_recurring_trouble_are_shown(page):
+    assert "Run `python3`, not `python`." in page.one("section", "in 2 runs · a command").text
+    page.choose("survived")
+    rows = page.shown("li[data-cause]")
+    assert [row.text.partition(" ")[0] for row in rows[:2]] == ["calm-file", "helper"]
+    page.one("summary", "2 turns", rows[0]).click()
+    assert "An objection, turn 2" in rows[0].text
+    assert "↳ helper · survived" in rows[0].text
+    assert page.shown("ol li", rows[0])[1].text.startswith("2 It is still broken")
+
+
+def test_a_models_testimony_is_on_its_card_and_a_citation_leads_to_its_step(browser, cli):
+    lines = cycle(['My refund failed with "card expired".', "I flew to Lisbon 9 times."])
+
+    def ollama(path, _):
+        reply = {"done": True, "message": {"content": next(lines)}}
+        return 200, {}, reply if path == "/api/chat" else {"models": [{"name": "llama3.2:latest"}]}
+
+    with serving(ollama) as url:
+        cli(TRACES / "unread_error.json", "--html", "page.html", "--ollama-url", url)
+    page = Page(browser)
+    assert "The ghost testifies" in page.one("article h4").text
+    assert page.one("article del", "Lisbon")
+    page.one(".said a").send_keys(Keys.ENTER)
+    assert page.sees(WebDriverWait(browser, 5).until(lambda _: page.shown("li:target"))[0])
+
+
+def test_markup_in_a_trace_has_no_effect_and_nothing_is_fetched(page):
+    assert page.driver.title.startswith("Ofrenda: ")
+    counts = """return [document.images.length, document.scripts.length,
+        performance.getEntriesByType("resource").length]"""
+    assert page.driver.execute_script(counts) == [0, 1, 0]
+    assert page.one("h3", MARKUP)
+
+
+def test_without_javascript_on_a_phone_and_in_print(page):
+    if page.driver.name != "chrome":
+        pytest.skip("only Chromium can be told to emulate these")
+    tell = page.driver.execute_cdp_cmd
+    size = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": False}
+    calm = [{"name": "prefers-reduced-motion", "value": "reduce"}]
+    tell("Emulation.setScriptExecutionDisabled", {"value": True})
+    page.open()
+    tell("Emulation.setScriptExecutionDisabled", {"value": False})
+    tell("Emulation.setDeviceMetricsOverride", size)
+    tell("Emulation.setEmulatedMedia", {"features": calm})
+    page.one(".timeline > summary").click()
+    facts = "return [document.documentElement.scrollWidth <= 360, document.getAnimations().length]"
+    assert page.driver.execute_script(facts) == [True, 0]
+    assert (page.shown("form"), bool(page.shown("article li"))) == ([], True)
+    tell("Emulation.setEmulatedMedia", {"media": "print"})
+    colour = page.one("body").value_of_css_property("color")
+    tell("Emulation.setEmulatedMedia", {})
+    tell("Emulation.clearDeviceMetricsOverride", {})
+    assert colour == "rgba(0, 0, 0, 1)"
