@@ -3124,7 +3124,10 @@ class Log:
 
     def close(self) -> None:
         runs = (rec.run for rec in self.recorders)
-        self.done += [r for r in runs if (r.steps or r.notes or r.unseen) and not r.is_side_call]
+        told = (
+            run for run in runs if run.steps or run.notes or run.unseen or run.passed is not None
+        )
+        self.done += [run for run in told if not run.is_side_call]
         self.recorders, self.by_id, self.current, self.spare = [], {}, None, self.budget
 
     def mark_cut(self, line: int | None) -> None:
@@ -5433,7 +5436,8 @@ def inspect_sample(rec: Recorder, sample: Row) -> None:
 def is_conversation(row: Row) -> bool:
     found = history_of(row)
     opening = found[0] if type(found) is list and found else None
-    return type(opening) in (dict, list) and is_message(opening)
+    is_lost_trial = found == [] and "task_id" in row  # which still counts against the pass rate
+    return is_lost_trial or (type(opening) in (dict, list) and is_message(opening))
 
 
 def is_message(row: Json) -> bool:
@@ -8478,7 +8482,7 @@ def wrong_result(case: Case) -> Iterator[Finding]:
     Quiet: refund(a)=ok say:Refunded. score:1
     """
     if case.is_last and case.run.passed is False:
-        closing = case.closing or next(reversed(case.steps), blank_step(0, END, "", "", STOPPED))
+        closing = case.closing or case.steps[-1]
         yield Finding(
             "Its evaluation failed it. Its log shows no fault, and no trial of the same "
             "task among the inputs passed.",
@@ -8619,6 +8623,8 @@ class Judgement:
     def __init__(self, run: Run) -> None:
         if run.has_children:
             fail_work_of_dead(run)
+        if run.passed is False and not run.steps:  # a finding needs a step to point at
+            run.steps.append(blank_step(0, END, "", "", STOPPED))
         self.cases = cases_of(run)
         by_turn = [charges_in(case) for case in self.cases]
         self.turns = [

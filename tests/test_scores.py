@@ -42,6 +42,7 @@ SIMULATION = {"task_id": "3", "reward_info": {"reward": 0.0}, "messages": chat()
     ("row", "expected"),
     [
         ({"task_id": 0, "trial": 1, "reward": 0.0, "traj": chat()}, ("0", *FAILED)),
+        ({"task_id": 0, "reward": 0.0, "traj": []}, ("0", *FAILED)),
         ({"task_id": 0, "reward": 0.5, "messages": chat()}, ("0", *FAILED)),
         ({"task_id": "a", "success": False, "messages": chat()}, ("a", *FAILED)),
         ({"task_id": "a", "score": 1, "messages": chat()}, ("a", True, None)),
