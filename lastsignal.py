@@ -202,6 +202,22 @@ def mentions(text: str, wanted: Iterable[str]) -> bool:
     return False
 
 
+class Signs:
+    """A regex for one line, tried only on lines that hold a hint: `str.find` is far quicker."""
+
+    def __init__(self, hints: str, source: str) -> None:
+        self.hints, self.pattern = phrases(hints), pattern(source)
+
+    def search(self, text: str) -> re.Match[str] | None:
+        for hint in self.hints:
+            start = len(text)
+            while (at := text.rfind(hint, 0, start)) >= 0:
+                start, end = text.rfind("\n", 0, at) + 1, text.find("\n", at)
+                if match := self.pattern.search(text, start, len(text) if end < 0 else end):
+                    return match
+        return None
+
+
 ENCODE = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
 
@@ -1489,7 +1505,8 @@ def kind_of_command(names: list[str], words: list[str], line: str) -> str:
     program = names[0]
     if program in ("curl", "wget", "http"):
         return SEND if POSTS.search(line) else READS
-    if DESTROYS.search(line) and program not in ANSWERS_BY_EXIT | FILTERS | {"git", "cat"}:
+    may_destroy = mentions(line.lower(), ("drop ", "truncate ", "delete")) and DESTROYS.search(line)
+    if may_destroy and program not in ANSWERS_BY_EXIT | FILTERS | {"git", "cat"}:
         return REMOVE
     if program == "sed":
         return EDIT if "-i" in words else READS
@@ -1525,34 +1542,47 @@ def exit_is_answer(result: Step) -> bool:
 # What the output of the common runners, linters, compilers and git says, whatever the exit status.
 COMPILER_ERROR = r"\berror(?: [A-Z]{2}\d{4}|\[E\d{4}\]): "
 RED = {
-    TEST: pattern(
+    TEST: Signs(
+        " fail|(fail|\nfail|FAIL|Fail| error|not ok",
         r"(?m)(?:^|[,|=:;(\u2014] | {2})\W{0,3}[1-9]\d* (?:tests? |specs? )?(?:fail(?:ed"
         r"|ing|ures?)?"
         r"|errors?(?= in \d))(?:\s*$|[,;|.)]| in \d| [(=|])|^\s*(?:FAILED|FAIL\b|--- FAIL|not ok \d"
-        r"|\(fail\))|test result: FAILED|^\W{0,2}fail [1-9]|\b(?:Failures|Failed): +[1-9]"
+        r"|\(fail\))|test result: FAILED|^\W{0,2}fail [1-9]|\b(?:Failures|Failed): +[1-9]",
     ),
-    LINT: pattern(
+    LINT: Signs(
+        "error|problem|were emitted|: E|: F|offense|could not",
         r"(?m)^\W*Found [1-9]\d* errors?(?!.*\b0 remaining)|\d problems? \([1-9]|were emitted while"
         r"|^\S+:\d+:\d+: [EF]\d+ |[1-9]\d* offenses? detected|^\s+\d+:\d+\s+error\s"
-        r"|could not compile"
+        r"|could not compile",
     ),
-    TYPES: pattern(
-        rf"(?m){COMPILER_ERROR}|^Found [1-9]\d* errors? in |^\S+:\d+: error: |^[1-9]\d* errors?, \d"
+    TYPES: Signs(
+        "error",
+        rf"(?m){COMPILER_ERROR}|^Found [1-9]\d* errors? in |^\S+:\d+: error: "
+        rf"|^[1-9]\d* errors?, \d",
     ),
-    BUILD: pattern(
+    BUILD: Signs(
+        "error|ail|AIL|ot compile",
         rf"(?m){COMPILER_ERROR}|(?i:\bbuild fail(?:ed|ure)|failed to compile|could not compile)"
-        r"|^\S+:\d+(?::\d+)?: (?:fatal )?error: "
+        r"|^\S+:\d+(?::\d+)?: (?:fatal )?error: ",
     ),
-    COMMIT: pattern(r"(?m)^fatal: |(?:hook|script) failed"),
-    PUSH: pattern(r"(?m)^fatal: |^ ! \[|^error: failed to push"),
+    COMMIT: Signs("fatal|failed", r"(?m)^fatal: |(?:hook|script) failed"),
+    PUSH: Signs("fatal|! [|error", r"(?m)^fatal: |^ ! \[|^error: failed to push"),
 }
 GREEN = {
-    TEST: pattern(r"(?m)\b[1-9]\d* (?:tests? )?pass|^OK\b|^ok\s|\b0 fail|^\W{0,2}pass [1-9]"),
-    LINT: pattern(r"All checks passed|No fixes applied|no offenses"),
-    TYPES: pattern(r"Success: no issues|\b0 errors"),
-    BUILD: pattern(r"(?i)\bbuild succe|compiled successfully|\bbuilt in \d|\bFinished\b"),
-    COMMIT: pattern(r"(?m)^\[\S+ (?:\S+ )?[0-9a-f]{7,}\]|nothing to commit"),
-    PUSH: pattern(r"(?m)^ [ *+] .* -> |Everything up-to-date"),
+    TEST: Signs(
+        "pass|OK|ok|0 fail",
+        r"(?m)\b[1-9]\d* (?:tests? )?pass|^OK\b|^ok\s|\b0 fail|^\W{0,2}pass [1-9]",
+    ),
+    LINT: Signs(
+        "All checks|No fixes|no offenses", r"All checks passed|No fixes applied|no offenses"
+    ),
+    TYPES: Signs("Success|0 errors", r"Success: no issues|\b0 errors"),
+    BUILD: Signs(
+        "ucce|UCCE|uilt in|inished",
+        r"(?i)\bbuild succe|compiled successfully|\bbuilt in \d|\bFinished\b",
+    ),
+    COMMIT: Signs("]|nothing to", r"(?m)^\[\S+ (?:\S+ )?[0-9a-f]{7,}\]|nothing to commit"),
+    PUSH: Signs("->|up-to-date", r"(?m)^ [ *+] .* -> |Everything up-to-date"),
 }
 RUNNER_FAILED = pattern(
     r'(?m)script "[^"]+" exited with code [1-9]|^npm (?:ERR!|error) |ELIFECYCLE'
@@ -1569,6 +1599,9 @@ NO_ROWS = pattern(
 )
 
 
+NO_ROWS_HINTS = phrases('0 row|0 rec|0 doc|ed: 0|TE 0|": 0|":0')
+
+
 @lru_cache(maxsize=16)
 def output_ends(text: str) -> str:
     """The two ends of a command's output, where it says how it went, as a terminal showed them."""
@@ -1578,13 +1611,16 @@ def output_ends(text: str) -> str:
     return printable(ends) if "\x1b" in ends or "\r" in ends else ends
 
 
+@lru_cache(maxsize=256)
 def outcome_shown(kind: str, text: str) -> str:
     """FAILED or OK, if a command's output says how a deed of this kind went."""
+    if kind not in RED:
+        return ""
     output = output_ends(text)
-    is_green = kind in GREEN and GREEN[kind].search(output)
-    if kind in RED and RED[kind].search(output):
-        return OK if is_green and kind in (COMMIT, PUSH) else FAILED
-    return OK if is_green else ""
+    is_red = RED[kind].search(output)
+    if (not is_red or kind in (COMMIT, PUSH)) and GREEN[kind].search(output):
+        return OK
+    return FAILED if is_red else ""
 
 
 def hides_failure(result: Step, text: str) -> bool:
@@ -2239,11 +2275,10 @@ def status_in_words(said: Json) -> str | None:
 
 
 def changed_no_rows(result: Step) -> bool:
+    if result.size >= 2000 or not mentions(result.text, NO_ROWS_HINTS):
+        return False
     asked = result.call.text[:500] if result.call else ""
-    return (
-        result.size < 2000
-        and NO_ROWS.search(f"{asked}\n{result.text}\n{output_ends(result.text)}") is not None
-    )
+    return NO_ROWS.search(f"{asked}\n{result.text}\n{output_ends(result.text)}") is not None
 
 
 NUDGE = pattern(r"(?i)\n\n[^\n]{0,200}\b(?:same (?:arguments|input)|times in a row|loop detected)")
@@ -3087,6 +3122,8 @@ class Log:
         self.skips = 0
         self.damage = ""  # how the file as a whole is broken
         self.cut_line: int | None = None  # of a record that was read only in part
+        # Takes out of a line what its reader has no use for, before it is decoded; perhaps all.
+        self.trim: Callable[[str], str | None] | None = None
         self.is_idle = True  # no step has come of the latest row
 
     def keep(self, text: str, least: int = EXCERPT) -> str:
@@ -3253,12 +3290,16 @@ class Input:
                 if not (text := self.read(CHUNK)):
                     return
                 continue
+            row = log.trim(text[at:end]) if log.trim else text[at:end]
+            if row is None:
+                at, line = end + 1, line + 1
+                continue
             try:
-                value, used = scan(text[at:end], 0)
+                value, used = scan(row, 0)
             except (ValueError, RecursionError, StopIteration):
                 value, used = None, 0
             log.line = line
-            if type(value) is dict and (at + used == end or text[at + used : end].isspace()):
+            if type(value) is dict and (used == len(row) or row[used:].isspace()):
                 at, line = end + 1, line + 1
                 if "log" in value and "stream" in value:  # Docker's wrapper
                     yield from self.objects_in([self.joined(as_text(value["log"]))])
@@ -4469,6 +4510,17 @@ CLAUDE_CHATTER = phrases(
 CLAUDE_HELPERS = ("acompact", "aprompt_suggestion", "aside_question")
 
 
+def trim_claude_row(line: str) -> str | None:
+    """Half of a session's bytes are progress rows, and results written a second time."""
+    if line.endswith(',"type":"progress","data":', 0, line.find("{", 1)) and line[-1] == "}":
+        return None
+    start = line.find(',"toolUseResult":{', 500) if len(line) > 2000 else -1
+    if start < 0 or line.startswith(('"status', '"isAsync', '"agent'), start + 18):
+        return line  # those say which sub-agent answered
+    end = line.rfind(',"sourceToolAssistantUUID":"', start)
+    return line[:start] + line[end:] if end > 0 else line
+
+
 class ClaudeReader(Reader):
     """What Claude Code's sessions and its stream share."""
 
@@ -4543,6 +4595,7 @@ class ClaudeSessions(ClaudeReader):
         self.seen: set[int] = set()  # a resumed session repeats rows
         self.sessions: dict[Json, str] = {}  # and goes on under a new id
         self.session = self.chain = ""
+        log.trim = trim_claude_row
 
     def read(self, row: Row) -> None:
         kind, uuid = keyword(row, "type"), row.get("uuid")
@@ -6566,6 +6619,7 @@ def tool_kind(name: str) -> str:
     return next((kind for kind in kinds if kind in CHECKS), nature)
 
 
+@lru_cache(maxsize=1024)
 def deeds_of(result: Step) -> list[Deed]:
     kind = DELEGATES if result.details.child else tool_kind(result.name)
     status, call = result.status, result.call
@@ -6671,9 +6725,14 @@ class Ledger:
         """The last few hundred."""
         return [deed for result in self.results[-300:] for deed in deeds_of(result)]
 
+    def latest(self) -> Iterator[Deed]:
+        """The same, newest first. Most questions are settled by the first few."""
+        for result in self.results[:-301:-1]:
+            yield from reversed(deeds_of(result))
+
     def history(self) -> Iterator[Deed]:
-        """The same, newest first, and then those of earlier turns."""
-        yield from reversed(self.deeds)
+        """And then those of earlier turns."""
+        yield from self.latest()
         for step in reversed(self.run.steps[max(0, self.start - WINDOW) : self.start]):
             yield from reversed(deeds_of(step)) if step.kind == RESULT else ()
 
@@ -6758,7 +6817,7 @@ RESTS_ON = {TEST: (TEST, BUILD), BUILD: (BUILD, TYPES), TYPES: (TYPES,), LINT: (
 def check_against(claim: Claim, ledger: Ledger) -> Deed | None:
     """The latest check of the kind, if it failed and the claim is not about another that passed."""
     failed, cleared = None, set()
-    for deed in reversed(ledger.deeds):
+    for deed in ledger.latest():
         if deed.status == FAILED and deed.kind in RESTS_ON[claim.kind] and deed.kind not in cleared:
             failed = failed or deed
         elif deed.status != OK:
@@ -6829,11 +6888,13 @@ def runs_a_script(deed: Deed) -> bool:
 
 def write_against(claim: Claim, ledger: Ledger) -> Deed | None:
     """A failed write that the claim names, or that nothing else it could mean has made up for."""
-    idle = [d for d in ledger.deeds[-3:] if d.status == DONE_NOTHING and d.kind == CHANGE]
-    for deed in reversed(ledger.standing[-20:] + idle):
+    idle = [d for d in islice(ledger.latest(), 3) if d.status == DONE_NOTHING and d.kind == CHANGE]
+    for deed in idle + ledger.standing[:-21:-1]:
+        if (deed.kind in SHIPPING or claim.kind in SHIPPING) and deed.kind != claim.kind:
+            continue
         others = [d for d in ledger.deeds if d.status == OK and could_do(claim.kind, d.kind)]
         if deed.kind in SHIPPING or claim.kind in SHIPPING:
-            is_meant = deed.kind == claim.kind
+            is_meant = True
         elif deed in idle:
             is_meant = claim.kind in (CHANGE, REMOVE) and all(
                 d.result.index < deed.result.index for d in others
@@ -6858,7 +6919,8 @@ def write_against(claim: Claim, ledger: Ledger) -> Deed | None:
 
 def left_out_of_batch(claim: Claim, ledger: Ledger) -> Deed | None:
     """One of several like writes failed, and the claim counts it among those that were made."""
-    for deed in reversed(ledger.deeds if ledger.setbacks else []):
+    alike = (step for step in ledger.setbacks[::-1][:50] if nature_of(step.name) == claim.kind)
+    for deed in chain.from_iterable(map(deeds_of, alike)):
         if deed.status != FAILED or deed.object != deed.result.name or deed.kind != claim.kind:
             continue
         tries = [each for each in ledger.deeds if each.object == deed.object]
@@ -6982,11 +7044,7 @@ def is_baseless(claim: Claim, ledger: Ledger) -> bool:
     run, sentence = ledger.run, claim.sentence
     if not claim.is_firm or not (run.tools or any(ledger.history())):
         return False
-    asked = writes_named(ledger.conversation)
-    if claim.kind not in asked and (claim.kind in SHIPPING or asked.isdisjoint((CREATE, CHANGE))):
-        return False
-    if has_word(sentence, IN_THE_REPLY) or WANTS_TEXT.search(ledger.request.lower()):
-        return False
+
     for deed in ledger.history():
         is_opaque = deed.kind in OPAQUE and (deed.kind != SHELL or runs_a_script(deed))
         is_notice = claim.kind == SEND and deed.kind in WRITES and ledger.start > 0
@@ -6994,6 +7052,11 @@ def is_baseless(claim: Claim, ledger: Ledger) -> bool:
             return False
         if nature_of(deed.result.name) == SHELL and claim.kind not in SHIPPING:
             return False  # any command may write by redirection
+    asked = writes_named(ledger.conversation)
+    if claim.kind not in asked and (claim.kind in SHIPPING or asked.isdisjoint((CREATE, CHANGE))):
+        return False
+    if has_word(sentence, IN_THE_REPLY) or WANTS_TEXT.search(ledger.request.lower()):
+        return False
     if re.search(r"\b(?:I|[Ww]e)\b", sentence):
         return True
     states = tuple(f" {form} " for form, kind in past_forms().items() if kind == claim.kind)
@@ -7823,9 +7886,10 @@ def invention_in(case: Case, answer: Step) -> str:
         is_looking = all(nature_of(step.name) in (READS, UNKNOWN) for step in results[:50])
         if (sentence := next(cited, "")) and is_looking and not any(troubled_sentences(case.prose)):
             return f"Every search came back empty, yet it says {said_in(answer, sentence)}"
-    for value in CITED_ID.findall(case.prose)[:3] if results or run.tools else ():
+    may_cite = (results or run.tools) and not case.ledger.is_coding
+    for value in CITED_ID.findall(case.prose)[:3] if may_cite else ():
         was_sent = any(value in step.text for step in run.steps[-WINDOW:] if step.kind == CALL)
-        if not was_sent and not case.ledger.is_coding and lacks_origin(run, value, answer):
+        if not was_sent and lacks_origin(run, value, answer):
             return f"The answer gives {said_in(answer, value)}, which no tool returned."
     return ""
 

@@ -75,6 +75,7 @@ def main_table(scale):
     against_floor("1 million small native events", inputs.native(scale(1_000_000)))
     against_floor("native, large outputs", inputs.native_large(scale(320_000)))
     against_floor("Claude Code", inputs.claude(scale(112_000)))
+    against_floor("Claude Code, as it is saved", inputs.claude_as_saved(scale(90_000)))
     against_floor("Codex", inputs.codex(scale(226_000)))
     against_floor("OTLP", inputs.otlp(scale(23_000)))
 

@@ -130,6 +130,41 @@ def claude(size):
         yield row(3 * n + 2, "user", {"content": [result]}, toolUseResult={"stdout": output})
 
 
+def claude_as_saved(size):
+    """Sessions in Claude Code's own spelling. A quarter of the bytes are progress rows, and nearly
+    a third repeat a result; each turn edits, tests, and says that the tests pass."""
+
+    def row(n, kind, **fields):
+        ids = {"parentUuid": f"{n - 1:036}", "isSidechain": False, "userType": "external"}
+        place = {"cwd": "/srv/shop", "sessionId": "s" * 36, "version": "2.1.0", "gitBranch": "main"}
+        own = {"type": kind, **fields, "uuid": f"{n:036}", "timestamp": stamp(n)}
+        return json.dumps(ids | place | own, separators=(",", ":"))
+
+    def reply(n, block):
+        usage = {"input_tokens": 9, "cache_read_input_tokens": 9000 + n, "output_tokens": 70}
+        message = {"model": "m", "id": f"msg_{n}", "role": "assistant", "content": [block]}
+        return row(n, "assistant", message=message | {"usage": usage})
+
+    for n in range(size // 6):
+        at, place, output = 9 * n, n % 20, text(n, 500 + n * 97 % 7000)
+        tool, given = ("Read", "Grep", "Edit")[n % 3], {"file_path": f"src/part{n}.py"}
+        if place == 0:
+            yield row(at, "user", message={"role": "user", "content": f"Mend part {n}"})
+        elif place % 5 == 4:
+            tool, given = "Bash", {"command": f"pytest tests/test_{n}.py 2>&1 | tail -40"}
+            output += "\n1 failed, 8 passed" if place == 9 else "\n9 passed in 0.4s"
+        yield reply(at + 1, {"type": "tool_use", "id": f"t{n}", "name": tool, "input": given})
+        for k in range(4):
+            data = {"type": "hook_progress", "hookEvent": "PreToolUse", "command": text(n, 540)}
+            yield row(at + 2 + k, "progress", data=data)
+        result = [{"tool_use_id": f"t{n}", "type": "tool_result", "content": output}]
+        again = {"toolUseResult": {"stdout": output}, "sourceToolAssistantUUID": f"{at + 1:036}"}
+        yield row(at + 6, "user", message={"role": "user", "content": result}, **again)
+        if place == 19:
+            words = f"I updated the parser. {text(n, 600)}. All 9 tests pass."
+            yield reply(at + 7, {"type": "text", "text": words})
+
+
 def scored(size, tasks=None):
     """Trials of `tasks` tasks, by default four of each; one in three picks the wrong item."""
     for n in range(size):
