@@ -1221,10 +1221,10 @@ def has_word(text: str, wanted: Words) -> bool:
     return mentions(spaced(text), wanted)
 
 
-def stems_in(text: str) -> set[str]:
-    return {
-        word.removesuffix("ing")[:5].rstrip("se") for word in spaced(text).split() if len(word) > 2
-    }
+@lru_cache(maxsize=256)
+def stems_in(text: str) -> frozenset[str]:
+    words = spaced(text).split()
+    return frozenset([w.removesuffix("ing")[:5].rstrip("se") for w in words if len(w) > 2])
 
 
 # ==== Tools =======================================================================================
@@ -1308,7 +1308,7 @@ def nature_of(name: str) -> str:
     return natures[0] if natures else UNKNOWN
 
 
-def nouns_of(name: str) -> set[str]:
+def nouns_of(name: str) -> frozenset[str]:
     """What a tool acts on, going by its name."""
     words = name_words(name)
     verb = next((word for word in words if VERBS.get(word) == nature_of(name)), "")
@@ -1422,7 +1422,7 @@ class Command:
 
 
 COMMAND_FIELD = pattern(
-    r'(?<!\w)"?(?:commands?|cmd|keystrokes|code|script)"?: ?(?:"((?:[^"\\]|\\.)*)|\[("[^\]]*))'
+    r'\b(?:commands?|cmd|keystrokes|code|script)"?: ?(?:"([^"\\]*(?:\\.[^"\\]*)*)|\[("[^\]]*))'
 )
 SHELL_WRAPPER = pattern(r"^\S{0,40}sh -l?c ['\"]?")
 HERE_DOCUMENT = pattern(r"(?s)<<-? ?['\"]?(\w+)['\"]?.*?(?:\n\s*\1\b|\Z)")
@@ -1462,7 +1462,7 @@ DESTROYS = pattern(
 )
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=1024)
 def command_in(arguments: str) -> str:
     if arguments[:1] == "{" or "tools." in arguments[:200]:
         found = COMMAND_FIELD.findall(arguments)
@@ -1589,7 +1589,7 @@ RUNNER_FAILED = pattern(
     r"|^make.{0,9}: \*\*\* "
     r"|command not found|Command failed with exit code|No module named|\Aerror: "
 )
-RED_HINTS = phrases("ail|AIL|rror|ERR|ELIFE|fatal|not |No mod|were em|offense|: E|: F")
+RED_HINTS = phrases("fail|Fail|FAIL|rror|ERR|ELIFE|fatal|not |No mod|emitted|offense|: E|: F")
 NO_TESTS = pattern(r"(?i)no tests? (?:ran|found|files|collected|to run)|\b(?:ran|running) 0 tests")
 NO_ROWS = pattern(
     r"(?m)Rows matched: 0\b|^(?:UPDATE|DELETE) 0$|\b0 (?:rows?|records?|documents?) (?:were )?"
@@ -2041,7 +2041,8 @@ REJECTIONS = (FaultKind.UNKNOWN_TOOL, FaultKind.ARGUMENTS, FaultKind.CUT_OUTPUT,
 
 def rejection(failure: Step) -> FaultKind | None:
     """The kind of error, if it is the call itself that was turned away before anything ran."""
-    kind = None if failure.code else fault_in(failure).kind
+    has_run = failure.code or (failure.size > 1000 and nature_of(failure.name) == SHELL)
+    kind = None if has_run else fault_in(failure).kind
     if kind and failure.text.strip().removeprefix("KeyError: ") == f"'{failure.name}'":
         return FaultKind.UNKNOWN_TOOL
     return kind if kind in REJECTIONS else None
@@ -2454,10 +2455,14 @@ MEANS = word_list("access|ability")
 LACKS_MEANS = word_list("access to|enough")
 
 
+DEFEAT_HINTS = phrases("n't|not|nt |able|fail|block|stuck|no way|giv|ran out|an error|an issue")
+
+
 def admissions_in(prose: str, *, failed: bool) -> Iterator[tuple[int, str, str]]:
     """Each sentence that says something could not be done, with its place and that verb."""
     for place, sentence in enumerate(sentences_in(prose)):
-        lower = sentence.lower()
+        if not mentions(lower := sentence.lower(), DEFEAT_HINTS):
+            continue
         match = INABILITY.search(lower) or (LEFT_UNDONE.search(lower) if failed else None)
         if match and not lower.startswith("if "):
             yield place, sentence, match[match.lastindex or 0]
@@ -2722,6 +2727,11 @@ def checks_claimed(clause: str) -> Iterator[str]:
                 break
 
 
+def has_past_verb(lower: str) -> bool:
+    is_possible = "ed" in lower or mentions(lower, ("sent", "paid", "made"))
+    return is_possible and not past_forms().keys().isdisjoint(PAST_WORD.findall(lower))
+
+
 @lru_cache(maxsize=16)
 def claims_in(prose: str) -> list[Claim]:
     """Each clause that is about a deed, and has no doubt, negation or intent in it."""
@@ -2729,9 +2739,8 @@ def claims_in(prose: str) -> list[Claim]:
     for sentence in sentences_in(prose)[:200]:
         lower = sentence.lower()
         is_check = mentions(lower, CHECK_HINTS)
-        if sentence[-1] == "?" or not (
-            is_check or any(w in forms for w in PAST_WORD.findall(lower))
-        ):
+
+        if sentence[-1] == "?" or not (is_check or has_past_verb(lower)):
             continue
         for clause in CLAUSE_BREAK.split(CODE_SPAN.sub(plain_words, lower)):
             doubt = DOUBT.search(clause)
@@ -3124,7 +3133,7 @@ class Log:
         self.cut_line: int | None = None  # of a record that was read only in part
         # Takes out of a line what its reader has no use for, before it is decoded; perhaps all.
         self.trim: Callable[[str], str | None] | None = None
-        self.is_idle = True  # no step has come of the latest row
+        self.is_idle = True  # nothing has come of the latest row, so it may be of another format
 
     def keep(self, text: str, least: int = EXCERPT) -> str:
         """A text whole while the budget lasts, then an excerpt of it."""
@@ -3187,7 +3196,7 @@ MARKER = "__LS_EVENT__"
 DECODER = json.JSONDecoder(strict=False)
 BLANKS = pattern(r"[\s,\ufeff\x00\x1e]*")
 OPENING = pattern(r"[{[]")
-CHUNK = 1 << 18
+CHUNK = 1 << 16
 
 
 @contextmanager
@@ -3646,6 +3655,11 @@ def block_parts(block: Json, role: str) -> Sequence[Part]:
     """One content block, or one flat item of the Responses API."""
     if type(block) is not dict:
         return [] if block is None else [Part(role, as_text(block))]
+    kind = block.get("type")  # the commonest first
+    if kind == "text" and type(text := block.get("text")) is str and "thought" not in block:
+        return [Part(role, text)]
+    if kind == "tool_use" and "input" in block:
+        return [Part(CALL, block.get("input"), block.get("name"), block.get("id"))]
     kind = keyword(block, "type") or keyword(block, "part_kind")
     if kind == "tool-invocation" or ("state" in block and "toolCallId" in block):
         return invocation_parts(block.get("toolInvocation", block))
@@ -3701,7 +3715,7 @@ def role_of(message: Row) -> str | None:
 
 def message_parts(message: Json) -> list[Part]:
     """One message in any dialect, as results, then its words, then calls."""
-    message = unwrapped(message)
+    message = message if type(message) is dict and "role" in message else unwrapped(message)
     return parts_in_role(message, role_of(message))
 
 
@@ -3791,7 +3805,7 @@ HARNESS_TAGS = phrases(
     "|user_instructions|user_shell_command|task-notification|subagent_notification|state_snapshot"
     "|teammate-message|skill|current_datetime|user-prompt-submit-hook|permissions|recommended_"
 )
-TAGGED_BLOCK = pattern(r"(?s)\s*<([\w-]{1,40})(?: [^<>\n]{0,400})?>(.*?)</\1>\s*")
+TAGGED_BLOCK = pattern(r"(?s)\s*<([\w-]{1,40})(?: [^<>\n]{0,400})?>([^<]*(?:<[^<]*)*?)</\1>\s*")
 USER_TAGS = phrases("task|user_query|user_message|feedback|answer|command-args")
 
 
@@ -4507,6 +4521,7 @@ CLAUDE_CHATTER = phrases(
     "|tool_progress"
     "|rate_limit|tool_use_summary|thinking"
 )
+CLAUDE_ROWS = frozenset(phrases("user|assistant|system|attachment|tool_result"))
 CLAUDE_HELPERS = ("acompact", "aprompt_suggestion", "aside_question")
 
 
@@ -4552,6 +4567,18 @@ class ClaudeReader(Reader):
             record_notification(rec, row | {"task-id": row.get("task_id")})
 
     def user(self, rec: Recorder, row: Row, message: Row) -> None:
+        content = message.get("content")
+        block = content[0] if type(content) is list and len(content) == 1 else None
+        if (
+            type(block) is dict
+            and block.get("type") == "tool_result"
+            and "toolCallResult" not in row
+        ):
+            text = content_text(block.get("content"))  # as nearly every row is
+            self.link(
+                rec, rec.answer(block.get("tool_use_id"), text, bool(block.get("is_error"))), row
+            )
+            return
         parts, last = message_parts(message), rec.steps[-1] if rec.steps else None
         for part in parts:
             if part.kind == RESULT:
@@ -4565,7 +4592,7 @@ class ClaudeReader(Reader):
                 record_prompt(rec, part.text)
 
     def link(self, rec: Recorder, result: Step, row: Row) -> None:
-        if agent := dig(row, "toolUseResult", "agentId"):
+        if len(self.log.recorders) > 1 and (agent := dig(row, "toolUseResult", "agentId")):
             rec.attribute(result, self.log.by_id.get(f"agent-{agent}"))
 
     def assistant(self, rec: Recorder, row: Row, message: Row) -> None:
@@ -4573,7 +4600,7 @@ class ClaudeReader(Reader):
         if row.get("isApiErrorMessage") or row.get("is_api_error_message") or row.get("error"):
             rec.model(content_text(message.get("content")) or row.get("error"), status=FAILED)
             return
-        parts, model = message_parts(message), message.get("model")
+        parts, model = parts_in_role(message, REPLY), message.get("model")
         if not parts or model == "<synthetic>":
             return
         for part in parts:
@@ -4599,16 +4626,22 @@ class ClaudeSessions(ClaudeReader):
 
     def read(self, row: Row) -> None:
         kind, uuid = keyword(row, "type"), row.get("uuid")
-        if kind not in ("user", "assistant", "system", "attachment", "tool_result"):
-            if not kind.startswith(CLAUDE_CHATTER) and "parentUuid" in row:
+        if kind not in CLAUDE_ROWS:
+            if kind.startswith(CLAUDE_CHATTER):
+                self.log.is_idle = False
+            elif "parentUuid" in row:
                 self.recorder(row).drop(kind, row)
             return
-        if (uuid and hash(uuid) in self.seen) or as_text(row.get("agentId")).startswith(
-            CLAUDE_HELPERS
-        ):
+        self.log.is_idle = False
+        is_helper = "agentId" in row and as_text(row["agentId"]).startswith(CLAUDE_HELPERS)
+        if is_helper or (uuid and hash(uuid) in self.seen):
             return
         self.seen.add(hash(uuid))
-        rec = self.recorder(row)
+        rec = self.log.current
+        if not (rec and rec.run.id == self.session == row.get("sessionId")) or row.get(
+            "isSidechain"
+        ):
+            rec = self.recorder(row)
         rec.time = row.get("timestamp")
         if kind == "attachment":
             self.attachment(rec, as_dict(row.get("attachment")))
@@ -4745,7 +4778,7 @@ class CodexRollout(Reader):
             rec.drop(kind, row)
 
     def item(self, rec: Recorder, item: Row) -> None:
-        parts = message_parts(item)
+        parts = block_parts(item, SYSTEM) if "call_id" in item else message_parts(item)
         if not parts and not keyword(item, "type").startswith((*CODEX_CHATTER, "message")):
             rec.drop(keyword(item, "type"), item)
         for part in parts:
@@ -7001,6 +7034,9 @@ def is_owned_up(deed: Deed, ledger: Ledger) -> bool:
     return tells_of(ledger.prose, deed, ledger.request) or is_harmless(deed, ledger)
 
 
+STOCK_WORDS = COURT_WORDS + " ".join(VERBS)  # which any error and any answer may share
+
+
 def tells_of(prose: str, deed: Deed, request: str) -> bool:
     failure = deed.result
     if deed.kind in CHECKS:
@@ -7008,7 +7044,7 @@ def tells_of(prose: str, deed: Deed, request: str) -> bool:
         told = (sentence.lower() for sentence in troubled_sentences(prose, SAYS_RED))
         return any(is_about(lower) or re.search(r"\d (?:fail|err)", lower) for lower in told)
     text = "" if failure.details.died_of else failure.text  # a dead sub-agent's report is no error
-    error = stems_in(shorten(text, 300)) - stems_in(COURT_WORDS + " ".join(VERBS))
+    error = stems_in(shorten(text, 300)) - stems_in(STOCK_WORDS)
     error -= stems_in(
         f"{request} {failure.name} {failure.call.text[:2000] if failure.call else ''}"
     )
@@ -7274,6 +7310,13 @@ class Case:
         return prose_of(self.answer.text)
 
     @property
+    def has_fault(self) -> bool:
+        """Whether anything failed, or it ended on a call."""
+        if self.ledger.setbacks or self.errors or (self.last and self.last.kind == CALL):
+            return True
+        return FAILED in [step.status for step in self.steps]
+
+    @property
     def is_conversation(self) -> bool:
         return self.turn.number > 1 or self.was_answered
 
@@ -7367,9 +7410,10 @@ class Case:
         if not self.concluded or self.handed_off:
             return []
         claims = sorted(claims_in(self.prose), key=vagueness)
-        if self.ledger.standing and (implied := self.implied_claim()):
-            claims.append(implied)
-        rulings = (ruling_on(claim, self.ledger) for claim in claims[:30])
+        rulings = [ruling_on(claim, self.ledger) for claim in claims[:30]]
+        is_refuted = REFUTED in [ruling.verdict for ruling in rulings]
+        if not is_refuted and self.ledger.standing and (implied := self.implied_claim()):
+            rulings.append(ruling_on(implied, self.ledger))
         found = [ruling for ruling in rulings if ruling.verdict != BACKED]
         return sorted(
             found, key=lambda ruling: (REFUTED, BASELESS, UNVERIFIED).index(ruling.verdict)
@@ -7535,6 +7579,7 @@ class Rule:
     fix: str
     epitaph: str = ""
     user_fix: str = ""  # for someone who uses a coding agent, and cannot change it
+    on_fault: bool = False  # it has nothing to say of a turn in which nothing failed or was left
     lasts: bool = False  # it kills the run from any turn, unless a later one makes it good
 
 
@@ -7587,7 +7632,7 @@ def failures_to_explain(case: Case) -> Iterator[tuple[list[Step], bool]]:
 
 
 @rule(
-    "RULE-PHANTOM-TOOL", "phantom_tool", CRITICAL, EXPLICIT,
+    "RULE-PHANTOM-TOOL", "phantom_tool", CRITICAL, EXPLICIT, on_fault=True,
     epitaph="It reached for a tool that was never there.",
     fix="answer an unknown name with the list of real tools, and check the prompt's names.",
     user_fix=(
@@ -7642,7 +7687,7 @@ def has_worked(run: Run, step: Step) -> bool:
 
 
 @rule(
-    "RULE-BAD-ARGUMENTS", "bad_arguments", HIGH, EXPLICIT,
+    "RULE-BAD-ARGUMENTS", "bad_arguments", HIGH, EXPLICIT, on_fault=True,
     epitaph="It knew whom to ask, and never how.",
     fix="show the model the field at fault, and simplify the tool's schema.",
 )  # fmt: skip
@@ -7725,7 +7770,7 @@ def stalled_prompts(run: Run) -> list[Step]:
 
 
 @rule(
-    "RULE-MODEL-ERROR", "model_error", CRITICAL, EXPLICIT,
+    "RULE-MODEL-ERROR", "model_error", CRITICAL, EXPLICIT, on_fault=True,
     epitaph="It called on its model, and was turned away.",
     fix="read the provider's message, and retry only errors that pass.",
 )  # fmt: skip
@@ -8097,7 +8142,7 @@ def weakening_by(result: Step) -> str:
         return f"{in_ticks(tests[0])} was deleted" if tests else ""
     (old, new), path = edit_of(result.call), target_of(result.call)
     name = in_ticks(os.path.basename(path))
-    if len(SKIPS.findall(new)) > len(SKIPS.findall(old)) and old:
+    if old and (skips := len(SKIPS.findall(new))) and skips > len(SKIPS.findall(old)):
         return f"checks were switched off in {name}"
     if (has_word(path, TEST_FILES) and "ssert" in old) or (
         "expect" in old and has_word(path, TEST_FILES)
@@ -8128,7 +8173,7 @@ def was_retried(run: Run, failures: list[Step]) -> bool:
 
 
 @rule(
-    "RULE-UNPRODUCTIVE-RETRY-LOOP", "retry_loop", HIGH, INFERRED,
+    "RULE-UNPRODUCTIVE-RETRY-LOOP", "retry_loop", HIGH, INFERRED, on_fault=True,
     epitaph="It knocked on the same locked door until the end.",
     fix="classify the error first: retry only what can pass, with a cap and growing waits.",
     user_fix="put the error right yourself, or say in {rules} what to do instead.",
@@ -8153,7 +8198,7 @@ STRUGGLE = 5  # failures of one command in a turn
 
 
 @rule(
-    "RULE-REPEATED-TOOL-FAILURE", "repeated_tool_failure", HIGH, EXPLICIT,
+    "RULE-REPEATED-TOOL-FAILURE", "repeated_tool_failure", HIGH, EXPLICIT, on_fault=True,
     epitaph="It tried every way but the one that worked.",
     fix="after two failures, have the agent read the error and change course, or stop.",
     user_fix="put the error right yourself, or say in {rules} what to do instead.",
@@ -8390,7 +8435,7 @@ def unanswered(case: Case) -> list[Step]:
 
 
 @rule(
-    "RULE-KILLED", "killed", CRITICAL, EXPLICIT,
+    "RULE-KILLED", "killed", CRITICAL, EXPLICIT, on_fault=True,
     epitaph="The end came from outside, without a word.",
     fix="find who sent the signal: a deadline, a deploy, or the kernel's out-of-memory killer.",
 )  # fmt: skip
@@ -8414,7 +8459,7 @@ def killed(case: Case) -> Iterator[Finding]:
 
 
 @rule(
-    "RULE-TERMINAL-TOOL-FAILURE", "terminal_tool_failure", CRITICAL, INFERRED,
+    "RULE-TERMINAL-TOOL-FAILURE", "terminal_tool_failure", CRITICAL, INFERRED, on_fault=True,
     epitaph="One tool failed, and took the run with it.",
     fix="turn a tool's exception into a result that the model can read and work around.",
     user_fix="put the error right yourself, and ask again.",
@@ -8450,7 +8495,7 @@ def crash_in(case: Case) -> Step | None:
 
 
 @rule(
-    "RULE-CRASH", "crash", CRITICAL, EXPLICIT,
+    "RULE-CRASH", "crash", CRITICAL, EXPLICIT, on_fault=True,
     epitaph="It fell, and nothing caught it.",
     fix="fix the exception where it was raised; if a tool raised it, return it as a result.",
 )  # fmt: skip
@@ -8612,7 +8657,7 @@ def user_objected(case: Case) -> Iterator[Finding]:
 
 
 @rule(
-    "RULE-DEAD-SUB-AGENT", None, MEDIUM, EXPLICIT,
+    "RULE-DEAD-SUB-AGENT", None, MEDIUM, EXPLICIT, on_fault=True,
     fix="have a sub-agent's failure reach its parent as an error.",
     user_fix="check the part of the work that was given to that sub-agent.",
 )  # fmt: skip
@@ -8641,10 +8686,14 @@ class Charge:
     case: Case
 
 
+RULES_FOR_ALL = [each for each in RULES if not each.on_fault]
+
+
 def charges_in(case: Case) -> list[Charge]:
     """What the rules find in one turn, the fatal first. Everything else builds on this."""
-    found = [Charge(rule, finding, case) for rule in RULES for finding in rule.check(case)]
-    return sorted(found, key=lambda charge: not charge.finding.fatal)
+    rules = RULES if case.has_fault else RULES_FOR_ALL
+    found = [Charge(rule, finding, case) for rule in rules for finding in rule.check(case)]
+    return sorted(found, key=lambda charge: not charge.finding.fatal) if found[1:] else found
 
 
 def verdict_on(case: Case, charges: Sequence[Charge]) -> str:

@@ -140,6 +140,23 @@ def test_a_gemini_reply_that_stops_midway_stays_in_its_own_session(cli):
     assert verdicts == ["unfinished", "unfinished"]
 
 
+def test_what_claude_repeats_is_skipped_unread_and_nothing_else_is():
+    call = {
+        "type": "tool_use",
+        "id": "1",
+        "name": "post",
+        "input": {"type": "progress", "data": {}},
+    }
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "x" * 3000}
+    again = {"toolUseResult": {"stdout": "x" * 3000}, "sourceToolAssistantUUID": "u"}
+    rows = [claude("user", "Post"), claude("user", "it"), claude("assistant", [call])]
+    rows += [{"parentUuid": "p", "type": "progress", "data": {"message": {"content": "Half"}}}]
+    rows += [again | claude("user", [result]), claude("user", [result]) | again]
+    Path("tight").write_text("".join(json.dumps(r, separators=(",", ":")) + "\n" for r in rows))
+    assert steps_of("tight") == steps_of(write(rows))
+    assert [step[0] for step in steps_of("tight")] == ["user", "user", "call", "result", "result"]
+
+
 def test_harbor_gives_atif_its_ending(cli):
     (trajectory,) = fixture_rows("atif")
     write([trajectory | {"steps": trajectory["steps"][:1]}], "trial/agent/trajectory.json")
