@@ -153,7 +153,7 @@ if TYPE_CHECKING:
     Place = tuple[int | None, Any]
 
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 __all__ = ["Autopsy", "Problem", "autopsies", "main"]
 
 MAX_RECORD = 256 << 20  # characters in one line or one JSON document
@@ -2165,9 +2165,9 @@ READERS_OF_TEXT = word_list("read|cat|tail|log|logs|grep|fetch|page|browse|scrap
 # A short answer to a write that refuses it, in words or by an HTTP status.
 REFUSAL = pattern(
     r"^(?:no (?!errors?|issues?|problems?|changes?|conflicts?|output|warnings?|content)"
-    r"|not |cannot |can't |insufficient |(?:40\d|41\d|42\d|50\d) (?:[a-z]+ ){0,5}?"
-    r"(?:requir|must |not |no |too |bad |un[a-z]+(?:ed|ble)|invalid|missing|error|forbid|conflict"
-    r"|exceed|is locked|gone))"
+    r"|not |cannot |can't |insufficient |(?:40\d|41\d|42\d|50\d) "
+    r"(?!(?:is|was|ha[sd]|now|in|of|and|to)\b|\w+s\W*$"  # those are an id or a count
+    r"|(?:\w+ )?(?:were |have been )?(?:\w+ed|sent|written|found)\b(?<!unauthorized))[a-z])"
     r"|\bnot (?:found|provided|allowed|authori[sz]ed|valid|permitted|sent|supported|available)"
     r"|\b(?:denied|declined|timed out|does not exist|(?<!\b0 )failed|(?:has|is) expired"
     r"|(?:returned|status|http) [45]\d\d)\b"

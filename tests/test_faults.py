@@ -138,3 +138,18 @@ def test_natures(name, nature):
 def test_the_gist_is_the_line_that_says_most():
     assert gist("Exit code 2\ncollecting\nerror: no such flag") == "error: no such flag"
     assert gist("Traceback (most recent call last):\n  File x\nKeyError: 1") == "KeyError: 1"
+
+
+@pytest.mark.parametrize(
+    ("text", "is_refusal"),
+    [
+        ("405 branch protection requires a review", True),
+        ("403 this account is frozen", True),
+        ("401 unauthorized", True),
+        ("412 is now in main", False),
+        ("412 merged into main", False),
+        ("404 rows were updated", False),
+    ],
+)
+def test_a_bare_status_refuses_a_write_and_an_id_or_a_count_does_not(text, is_refusal):
+    assert lastsignal.reads_as_failure(text, "merge_pull_request") == is_refusal
