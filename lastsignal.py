@@ -68,6 +68,7 @@ Judging                knows no format
     Near misses        rules that kill nothing
     Verdict            from each turn's findings to the run's
     Troubles           errors that a run lived through, and what worked instead
+    Acts               what a run did, reduced for comparing
     Contrast           where a wrong result parts from the trials that passed
     View               the verdict, as an Autopsy
 
@@ -81,11 +82,13 @@ Output                 shows autopsies
     Phrasing           words that the outputs share
     Terminal           the screens
     Markdown           the report
+    Page assets        the ofrenda's style and script
     Page               the ofrenda
     Seals              reports and pages that replace only their unchanged selves
 
 Supervising            `run`
-    Tap                what runs inside a supervised agent
+    Tap                what runs inside a supervised Python agent
+    Node tap           and inside a Node one
     Wire               tapped HTTP bodies to model replies
     Last words         crashes in an agent's output
     Trace              what `run` stores
@@ -1155,8 +1158,7 @@ NAME_KEYS = ("source", "sources", "run", "parent", "task_id", "suite")
 
 
 def conformed(value: Json, wanted: str, key: str = "") -> Json:
-    """A value from a saved verdict, which is trusted no more than a trace, as the annotated
-    type."""
+    """A value of a saved verdict, trusted no more than a trace, as the annotated type."""
     if wanted.endswith(" | None"):
         return None if value is None else conformed(value, wanted.removesuffix(" | None"), key)
     if wanted.startswith("list["):
@@ -5465,8 +5467,7 @@ def openhands_sdk_event(rec: Recorder, row: Row) -> None:
 
 @reads("inspect", lambda row: "eval" in row and "version" in row)
 def read_inspect(log: Log, row: Row) -> None:
-    """Inspect AI logs, .json or .eval, one run for each sample and epoch. The first scorer
-    counts."""
+    """Inspect AI logs, .json or .eval, one run for each sample and epoch."""
     task, samples = as_text(row["eval"].get("task")), as_list(row.get("samples"))
     status = keyword(row, "status")
     for sample in samples:
@@ -8876,51 +8877,46 @@ def program_that_worked(failure: Step, success: Step) -> str:
     return ""
 
 
-# ==== Contrast ====================================================================================
-# A wrong result is explained by where its effects part from those of the trials that passed.
-# Comparing every call finds a difference in half of all passing runs too, so reads, order, prose
-# and whatever the passing trials disagree on are left out. It works on autopsies alone.
+# ==== Acts ========================================================================================
+# What a run did and said, small enough to keep for every trial of an evaluation.
 
-MOST_ACTS, MOST_VALUES, MOST_PASSING = 200, 60, 20
+MOST_ACTS, MOST_VALUES = 200, 60
+# No two runs type the same shell commands, so those count as looking too.
+WITHOUT_EFFECT = (READS, CLOSES, HANDS_OFF, BOOKKEEPING, SHELL, DELEGATES)
 FIGURE = pattern(r"(?<![\w.])(?:[A-Za-z_]*\d\w*(?:[.,]\d+)*)")
 
 
 def acts_of(run: Run) -> list[Act]:
-    heard = cache(
-        lambda: "\n".join(s.text for s in run.steps[:WINDOW] if s.kind in (USER, RESULT)).lower()
-    )
-    acts, edited = [], set()
+    """Of a file's edits, only that it was edited can be compared."""
+    heard = "\n".join(
+        step.text for step in run.steps[:WINDOW] if step.kind in (USER, RESULT)
+    ).lower()
+    acts: dict[object, Act] = {}
     for call in islice((step for step in run.steps if step.kind == CALL), MOST_ACTS):
-        nature, tool = nature_of(call.name), excerpt(call.name, 60)
-        if not has_effect(call.name) or call.status == PENDING:
-            acts.append(Act(call.index, tool, LOOK, []))
-            continue
-        given = {"file": target_of(call)} if nature == EDIT else decoded(call.text)
-        if nature == EDIT and (call.status != OK or given["file"] in edited):
-            continue  # of a file's edits, only that it was edited can be compared
-        edited.add(given["file"] if nature == EDIT else "")
-        kept = (
-            f"{excerpt(path, 60)} = {excerpt(value, 60)}"
-            for path, value in islice(flattened(given), MOST_VALUES)
-            if (words := len(value.split())) < 2 or (words < 5 and value.lower() in heard())
-        )
-        values = sorted(kept, key=str.lower)
-        acts.append(Act(call.index, tool, EFFECT if call.status == OK else REBUFFED, values))
-    return acts
+        act = Act(call.index, excerpt(call.name, 60), LOOK, [])
+        is_edit = nature_of(call.name) == EDIT
+        if has_effect(call.name) and call.status != PENDING:
+            act.role = EFFECT if call.status == OK else REBUFFED
+            given = {"file": target_of(call)} if is_edit else call.text
+            act.values = sorted(values_in(given, call, heard), key=str.lower)
+        acts.setdefault((act.role, *act.values) if is_edit else call, act)
+    return list(acts.values())
 
 
 @lru_cache(maxsize=1024)
 def has_effect(tool: str) -> bool:
-    """No two runs type the same shell commands, so those count as looking."""
     is_question = name_words(tool)[:1] in (["can"], ["is"], ["has"])
-    return not is_question and nature_of(tool) not in (
-        READS,
-        CLOSES,
-        HANDS_OFF,
-        BOOKKEEPING,
-        SHELL,
-        DELEGATES,
-    )
+    return not is_question and nature_of(tool) not in WITHOUT_EFFECT
+
+
+def values_in(given: Json, call: Step, heard: str) -> Iterator[str]:
+    """Without secrets, and without prose: over four words, or a phrase that nobody had said."""
+    shown = safe(shorten(call.text, 20_000))
+    for path, value in islice(flattened(given), MOST_VALUES):
+        is_hidden = REDACTED in shown and value not in shown
+        words = len(value.split())
+        if not is_hidden and (words < 2 or (words < 5 and value.lower() in heard)):
+            yield f"{excerpt(path, 60)} = {excerpt(normal_figure(value), 60)}"
 
 
 def flattened(value: Json, path: str = "", depth: int = 8) -> Iterator[tuple[str, str]]:
@@ -8931,7 +8927,7 @@ def flattened(value: Json, path: str = "", depth: int = 8) -> Iterator[tuple[str
         for key, item in value.items() if type(value) is dict else (("", v) for v in value):
             yield from flattened(item, f"{path}.{key}".strip("."), depth - 1) if depth else ()
     elif (text := as_text(value).strip()) and not is_secret(path.rpartition(".")[2], text):
-        yield path or "argument", normal_figure(safe(shorten(text, 300)))
+        yield path or "argument", text
 
 
 def normal_figure(text: str) -> str:
@@ -8957,6 +8953,14 @@ def figures_of(run: Run) -> list[str]:
     ]
 
 
+# ==== Contrast ====================================================================================
+# A wrong result is explained by where its effects part from those of the trials that passed.
+# Comparing every call finds a difference in half of all passing runs too, so reads, order, prose
+# and whatever the passing trials disagree on are left out. It works on autopsies alone.
+
+MOST_PASSING = 20  # that each wrong result is held against, and as many more that differ
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Parting:
     """One way in which two runs differ: a call of one, of the other, or of both."""
@@ -8970,6 +8974,7 @@ class Parting:
         return next(act.tool for act in (self.own, self.theirs) if act)
 
 
+@lru_cache(maxsize=1024)
 def by_path(act: Act) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for path, _, value in (each.partition(" = ") for each in act.values):
@@ -9024,39 +9029,29 @@ def partings(run: Autopsy, other: Autopsy, ignored: set[tuple[str, str]]) -> lis
 def explain(
     run: Autopsy, passing: Sequence[Autopsy], ignored: set[tuple[str, str]], count: int
 ) -> None:
-    """Say where a wrong result parts from the `count` passing runs, of which these are samples."""
+    """Say where a wrong result parts from the `count` passing runs, of which these are samples.
+    Of its partings from the nearest, one that holds against them all is preferred."""
     apart = {other: partings(run, other, ignored) for other in passing}
     nearest = min(passing, key=lambda other: sum(len(p.paths) or 9 for p in apart[other]))
-    tools = [{parting.tool for parting in each} for each in apart.values()]
-    parting = next((p for p in apart[nearest] if all(p.tool in each for each in tools)), None)
-    parting = parting or next(iter(apart[nearest]), None)
-    is_shared = parting is None or all(parting.tool in each for each in tools)
-    who = (
-        "the one passing run"
-        if count == 1
-        else "both passing runs"
-        if count == 2
-        else f"all {count:,} passing runs"
+    shared = set.intersection(*({parting.tool for parting in each} for each in apart.values()))
+    parting = min(apart[nearest], key=lambda each: each.tool not in shared, default=None)
+    who = {1: "the one passing run", 2: "both passing runs"}.get(
+        count, f"all {count:,} passing runs"
     )
-    who = who if is_shared else f"the nearest of {count:,} passing runs"
-    run.step, run.tool, run.error, run.contrast = None, "", "", None
+    run.step, run.tool, run.error, run.contrast = last_said(run), "", "", None
     if parting:
+        who = who if parting.tool in shared else f"the nearest of {count:,} passing runs"
         own, theirs = describe_act(parting.own), describe_act(parting.theirs)
         run.summary, run.error, run.fix = tell_parting(parting, who)
-        run.step, run.tool = parting.own.step if parting.own else last_said(run), parting.tool
+        run.step, run.tool = parting.own.step if parting.own else run.step, parting.tool
     elif count > 1 and len(run.turns) < 2 and (figure := unsaid_figure(run, passing)):
         own, theirs = f"never said {figure}", f"said {figure}"
         run.summary, run.error = f"It never said {figure}; {who} did.", "a fact left out"
-        run.step, run.fix = (
-            last_said(run),
-            "find where the passing runs learnt that, and why this one did not.",
-        )
+        run.fix = "find where the passing runs learnt that, and why this one did not."
     else:
-        run.summary = (
-            f"Its evaluation failed it, but it had the same effects as "
-            f"{who if count == 1 else 'a passing run'}."
-        )
-        run.fix = "read its answers beside a passing run's, with `compare`; or check the scorer."
+        run.step, run.summary = None, "Its evaluation failed it, but no divergence was found"
+        run.summary += f" from the {plural(count, 'passing run')} of its task."
+        run.fix = "read its answers beside those of a passing run, or check the scorer."
         return
     run.summary += " With one run to go by, this is tentative." * (count == 1)
     sources = list(dict.fromkeys(each.source for each in [nearest, *passing]))[:5]
@@ -9086,27 +9081,16 @@ def tell_parting(parting: Parting, who: str) -> tuple[str, str, str]:
             ours, others = ours - others, others - ours
         used, wanted = (", ".join(islice(each.elements(), 4)) for each in (ours, others))
         said = f"It called {tool} with {in_ticks(path)} {used}; {who} used {wanted}."
-        return (
-            said,
-            f"argument {path}",
-            f"see where it took {in_ticks(path)} from, and say how to choose it.",
-        )
+        fix = f"see where it took {in_ticks(path)} from, and say how to choose it."
+        return said, f"argument {path}", fix
     if own and theirs:
         said = f"Its call to {tool} was refused; in {who} it went through."
-        return (
-            said,
-            "a refused call",
-            "read the refusal, and have the agent correct the call and send it again.",
-        )
+        return said, "a refused call", "have the agent read the refusal, and correct the call."
     if own:
         said = f"It made a call to {tool} that {who} did not."
         return said, "an extra call", f"say in the prompt when {tool} must not be called."
     said = f"It left out a call to {tool} that {who} made."
-    return (
-        said,
-        "a missing call",
-        f"find why it stopped short of {tool}, and say when that is needed.",
-    )
+    return said, "a missing call", f"say in the prompt when {tool} has to be called."
 
 
 def unsaid_figure(run: Autopsy, passing: Sequence[Autopsy]) -> str:
@@ -9126,13 +9110,9 @@ def contrast_trials(found: Sequence[Autopsy]) -> None:
         wrong = [autopsy for autopsy in trials if autopsy.cause == WRONG_RESULT]
         if not (passing and wrong):
             continue
-        kinds = {
-            tuple(map(describe_act, effects_of(each))): each for each in passing[MOST_PASSING:]
-        }
-        samples, ignored = (
-            [*passing[:MOST_PASSING], *islice(kinds.values(), MOST_PASSING)],
-            unsettled_paths(passing),
-        )
+        kinds = {tuple(map(describe_act, effects_of(a))): a for a in passing[MOST_PASSING:]}
+        samples = [*passing[:MOST_PASSING], *islice(kinds.values(), MOST_PASSING)]
+        ignored = unsettled_paths(passing)
         for run in wrong:
             explain(run, samples, ignored, len(passing))
             ending = last_said(run)
@@ -9173,14 +9153,15 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
         findings=[finding_view(charge) for charge in judged.charges[:MOST_FINDINGS]],
         parent=run.parent and safe_name(run.parent)[:120],
         model=safe_name(run.model)[:80] if run.model else None,
+        task_id=run.task_id and safe_name(run.task_id)[:200],
+        suite=run.suite and safe_name(run.suite)[:200],
+        passed=run.passed,
         code=place_at(run, len(steps)),
         seconds=elapsed(steps),
         tokens=tokens_in(steps),
     )
     autopsy.notes = [note for note in autopsy.notes if note != autopsy.summary]
-    if run.task_id is not None or run.passed is not None:
-        autopsy.task_id = None if run.task_id is None else safe_name(run.task_id)[:200]
-        autopsy.suite, autopsy.passed = safe_name(run.suite)[:200], run.passed
+
     if autopsy.task_id is not None or depth == COMPARED_DEPTH:
         autopsy.acts, autopsy.figures = acts_of(run), figures_of(run)
     autopsy.turns = turn_views(judged, autopsy)
@@ -9188,9 +9169,7 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
     if lead:
         pronounce(autopsy, lead)
         autopsy.strip = strip_of(judged, autopsy.step)
-        if autopsy.cause == WRONG_RESULT:  # where it went wrong is not known yet
-            autopsy.step, autopsy.tool, autopsy.wasted = None, "", Waste()
-            autopsy.strip = strip_of(judged, None)
+        if autopsy.cause == WRONG_RESULT:  # any of these may turn out to be where it went wrong
             effects = [act.step for act in autopsy.acts if act.role != LOOK][:20]
             pinned = [*pinned, *effects, *(step + 1 for step in effects)]
     elif depth != FULL_DEPTH:
@@ -9231,12 +9210,11 @@ def place_at(run: Run, step: int) -> str | None:
 def pronounce(autopsy: Autopsy, charge: Charge) -> None:
     lead, view = charge.finding, autopsy.findings[0]
     wrong = lead.wrong or lead.steps[0]
-    autopsy.cause, autopsy.step, autopsy.epitaph = (
-        charge.rule.cause,
-        wrong.index,
-        charge.rule.epitaph,
-    )
+    autopsy.cause, autopsy.epitaph = charge.rule.cause, charge.rule.epitaph
     autopsy.summary, autopsy.fix, autopsy.title = view.message, view.fix, lead.title
+    if autopsy.cause == WRONG_RESULT:  # only other runs can show where
+        return
+    autopsy.step = wrong.index
     autopsy.code = place_at(charge.case.run, wrong.index)
     autopsy.tool = excerpt(wrong.name, 60) if wrong.kind in (CALL, RESULT) else ""
     culprit = lead.error or next((s for s in lead.steps[:3] if s.status == FAILED), None)
@@ -10600,7 +10578,7 @@ def summary_markdown(found: Sequence[Autopsy]) -> Iterator[str]:
         yield from autopsy_markdown(autopsy, "##")
 
 
-# ==== Page ========================================================================================
+# ==== Page assets =================================================================================
 
 STYLE = """
 :root{color-scheme:dark;--night:#130e12;--wood:#1e171b;--edge:#3a2c31;--bone:#f0e7d8;
@@ -10739,6 +10717,10 @@ document.onclick = ({target}) => {
 form.hidden = false;
 onhashchange = onpageshow = follow;
 """
+
+
+# ==== Page ========================================================================================
+
 PAGE_BYTES = 4_400_000  # for the runs; each is told in as much detail as its share allows
 TROUBLE = "recurring trouble"
 
@@ -11561,6 +11543,8 @@ def tap_chain() -> None:
         sys.modules.setdefault("sitecustomize", own)
 
 
+# ==== Node tap ====================================================================================
+
 NODE_TAP = r"""
 const fs = require("fs"), path = require("path"), original = globalThis.fetch;
 const quiet = work => { try { return work(); } catch {} };
@@ -12133,8 +12117,7 @@ class Conversations:
         return talk
 
     def hear(self, talk: Conversation, parts: list[Part], when: float, place: str = "") -> None:
-        """Record a request's news. A result shows that what began during its call was a sub-
-        agent."""
+        """Record a request's news. What began during a call that now ends was a sub-agent."""
         rec, start = talk.rec, len(talk.rec.steps)
         rec.time = when
         record_parts(rec, parts, repeated=True)
@@ -12205,8 +12188,7 @@ class Conversations:
         return next(retried, None) or self.rewritten(request)
 
     def rewritten(self, request: Request) -> Conversation | None:
-        """The lane's conversation, if its history has been compacted, edited or kept as one
-        text."""
+        """The lane's conversation, if its history was compacted, edited or kept as one text."""
         last = self.lanes.get(request.lane)
         if last and last.is_slight and last.origin and len(last.said) > 9:
             summaries = (as_text(part.text) for part in parts_of(request.messages[:3]))
@@ -12570,7 +12552,7 @@ class Spool:
         self.folder = os.path.join(self.root, "spool")
         os.mkdir(self.folder)
         source = globals()["__loader__"].get_source(__name__)
-        code = source.partition("\n# ==== Tap ")[2].partition("\nNODE_TAP")[0].partition("\n")[2]
+        code = source.partition("\n# ==== Tap ")[2].partition("\n# ==== ")[0].partition("\n")[2]
         head = "from __future__ import annotations\nimport os, sys, time"
         start = f"tap_install(stacks={stacks})"
         write_file(os.path.join(self.root, "sitecustomize.py"), [head, code, start])
@@ -13263,8 +13245,7 @@ class Supervisor:
             self.trace.write({"event_type": "agent_end", "trace_id": "process", **ending})
 
     def end_printed_runs(self, ending: Row) -> None:
-        """With no tap, the run that the agent spoke of last is the one that the ending cut
-        short."""
+        """With no tap, the ending cut short the run that the agent spoke of last."""
         log, culprit = self.trace.read_back(), self.stopped and self.stopped.culprit
         mains = [rec for rec in log.recorders if not rec.run.parent]
         current = log.by_id.get(culprit or None) or (
@@ -13911,10 +13892,9 @@ def hook_line(*, strict: bool) -> str:
 def settings_at(site: HookSite) -> Row:
     try:
         with open(site.path, "rb") as file:
-            settings = json.loads(file.read().strip() or "{}")
+            settings: Row = json.loads(file.read().strip() or "{}")
         for event in site.events:
-            for group in settings.get("hooks", {}).get(event, []) + []:  # noqa: RUF005
-                list(map(is_our_hook, group.get("hooks", [])))
+            our_hooks(settings, event)  # which fails on any other shape
     except FileNotFoundError:
         return {}
     except OSError as error:
@@ -13922,7 +13902,7 @@ def settings_at(site: HookSite) -> Row:
     except MISSHAPEN as error:
         what = f"plain JSON ({error})" if isinstance(error, ValueError) else "shaped like settings"
         raise Problem(f"{site.path} is not {what}, and was left as it is") from None
-    return as_dict(settings)
+    return settings
 
 
 def is_our_hook(hook: Row) -> bool:
@@ -13930,7 +13910,8 @@ def is_our_hook(hook: Row) -> bool:
 
 
 def our_hooks(settings: Row, event: str) -> list[Row]:
-    groups = as_list(dig(settings, "hooks", event))
+    if type(groups := settings.get("hooks", {}).get(event, [])) is not list:
+        raise TypeError
     return [hook for group in groups for hook in group.get("hooks", []) if is_our_hook(hook)]
 
 

@@ -152,4 +152,4 @@ def test_the_gist_is_the_line_that_says_most():
     ],
 )
 def test_a_bare_status_refuses_a_write_and_an_id_or_a_count_does_not(text, is_refusal):
-    assert lastsignal.reads_as_failure(text, "merge_pull_request") == is_refusal
+    assert reads_as_failure(text, "merge_pull_request") == is_refusal

@@ -151,8 +151,16 @@ def test_no_step_is_blamed_without_a_divergence(calls, passing):
     assert (found.cause, found.step, found.contrast) == ("wrong_result", None, None)
 
 
-def test_a_secret_argument_is_neither_compared_nor_kept():
-    found = explained([swap(1, password="hunter2-Zq7")], [[swap(2, password="other-Kp9")]])
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"password": "hunter2-Zq7"},
+        {"env": [{"name": "DB_PASSWORD", "value": "hunter2-Zq7"}]},
+        {"argv": ["--password", "hunter2-Zq7"]},
+    ],
+)
+def test_a_secret_argument_is_neither_compared_nor_kept(given):
+    found = explained([swap(1, **given)], [[swap(2)]])
     assert "hunter2" not in found.to_json()
     assert "`item` 1" in found.summary
 
