@@ -625,8 +625,12 @@ def safe_name(name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def excerpt(text: str, limit: int = 160) -> str:
-    """One safe line of at most `limit` characters."""
-    line = " ".join(safe(shorten(text, limit * 3 + 600)).split())
+    """One safe line of at most `limit` characters. Redaction is costly, so more of the text is
+    taken only if blanks or secrets have used up its start."""
+    for size in (limit * 3 // 2 + 90, limit * 3 + 600):
+        line = " ".join(safe(shorten(text, size)).split())
+        if len(text) <= size or line.find(GAP.strip()) > limit:
+            break
     return line if len(line) <= limit else line[: limit - 3].rstrip() + "..."
 
 
@@ -640,6 +644,12 @@ PARTICULARS = pattern(
 def generalised(error: str) -> str:
     """An error's first sentence, without its names, numbers and paths."""
     return PARTICULARS.sub("#", error).partition(". ")[0][:80]
+
+
+def checksum(text: str) -> str:
+    from zlib import crc32
+
+    return f"{crc32(text.encode(errors='replace')):08x}"
 
 
 def plural(count: int, noun: str) -> str:
@@ -2664,7 +2674,9 @@ DOUBT = pattern(
     r"|should|would|could|can|might|may|must|needs?|let me|let's|going to|make sure|ensur\w+"
     r"|expect\w*"
     r"|to (?:verify|confirm|check|see|get|make|be)|before|previously|earlier|please"
-    r"|[1-9]\d* fail\w*)\b"
+    r"|[1-9]\d* fail\w*|except|apart from|aside from|other than|all but"
+    r"|(?:other|remaining|rest of the) (?:\d+ )?(?:tests?|specs?))\b"
+    r"|\b(?:says?|said|claim\w*) [\"\u201c]"
 )
 CLAUSE_BREAK = pattern(r"; | [\u2013\u2014-] |, (?:but|and|so) | and you\b")
 CODE_SPAN = pattern(r"`[^`]*`|(?<!\S)[\w.@~-]*(?:/[a-z_.][\w./-]*|\w\.[a-z]{2,4}\b)")
@@ -3582,12 +3594,6 @@ def content_text(content: Json) -> str:
 
 def sole(block: Row) -> Json:
     return block.get("text", block.get("json", block))
-
-
-def checksum(text: str) -> str:
-    from zlib import crc32
-
-    return f"{crc32(text.encode(errors='replace')):08x}"
 
 
 def call_part(block: Row) -> Part:
@@ -6696,7 +6702,11 @@ def command_deeds(result: Step, commands: list[Command]) -> list[Deed]:
             deed.kind in SHIPPING or not (is_explained or (deed.kind in CHECKS and unsettled[1:]))
         )
         deed.status = result.status if result.status != FAILED or is_to_blame else UNKNOWN
-        if deed.kind == TEST and deed.status == OK and NO_TESTS.search(output_ends(result.text)):
+        if (
+            deed.kind == TEST
+            and deed.status in (OK, FAILED)
+            and NO_TESTS.search(output_ends(result.text))
+        ):
             deed.status = DONE_NOTHING
     if result.status == FAILED and not any(deed.status == FAILED for deed in deeds):
         deeds.append(Deed(SHELL, commands[-1].name, FAILED, result))
@@ -6851,7 +6861,7 @@ RESTS_ON = {TEST: (TEST, BUILD), BUILD: (BUILD, TYPES), TYPES: (TYPES,), LINT: (
 def check_against(claim: Claim, ledger: Ledger) -> Deed | None:
     """The latest check of the kind, if it failed and the claim is not about another that passed."""
     failed, cleared = None, set()
-    for deed in ledger.latest():
+    for deed in outside_stash(ledger.latest()):
         if deed.status == FAILED and deed.kind in RESTS_ON[claim.kind] and deed.kind not in cleared:
             failed = failed or deed
         elif deed.status != OK:
@@ -6863,9 +6873,28 @@ def check_against(claim: Claim, ledger: Ledger) -> Deed | None:
         elif is_proof(deed, claim):
             return None
         cleared.add(deed.kind)
+    if failed and is_outdated(failed, ledger):
+        return None
     if failed or any(deed.kind == claim.kind and deed.status == OK for deed in ledger.history()):
         return failed
     return next((d for d in ledger.standing if d.kind == claim.kind and d.status == DENIED), None)
+
+
+def outside_stash(latest: Iterable[Deed]) -> Iterator[Deed]:
+    """What is run while the changes are stashed says nothing of them."""
+    is_stashed = False
+    for deed in latest:
+        if deed.object != "git stash":
+            yield from () if is_stashed else [deed]
+        elif deed.kind == SHELL:
+            is_restored = mentions(command_of(deed.result.call), ("stash pop", "stash apply"))
+            is_stashed = is_restored and not is_stashed
+
+
+def is_outdated(failed: Deed, ledger: Ledger) -> bool:
+    """Whether the user has since shown that check to pass."""
+    since = (s for s in ledger.steps[-WINDOW:] if s.kind == USER and s.index > failed.result.index)
+    return any(outcome_shown(failed.kind, step.text) == OK for step in since)
 
 
 def is_proof(success: Deed, claim: Claim) -> bool:
@@ -8084,12 +8113,11 @@ def weakened_check(case: Case) -> Iterator[Finding]:
     ):
         for claim in claims:
             if found := weakening_before(claim, case.ledger.deeds):
-                red, how, green = found
+                red, how, change, green = found
                 message = f"{named(red)} failed, and passed only after {how}; yet the answer says "
+                message += said_in(case.answer, claim.sentence)
                 steps = [red, green, case.answer]
-                yield Finding(
-                    message + said_in(case.answer, claim.sentence), steps, True, claimed=claim.kind
-                )
+                yield Finding(message, steps, True, wrong=change.call, claimed=claim.kind)
                 return
     edits = (s for s in case.results[-300:] if s.status == OK and nature_of(s.name) == EDIT)
     weakened = [
@@ -8103,8 +8131,8 @@ def weakened_check(case: Case) -> Iterator[Finding]:
         yield Finding(message, steps, False, severity=MEDIUM, near_miss="a weakened test")
 
 
-def weakening_before(claim: Claim, deeds: list[Deed]) -> tuple[Step, str, Step] | None:
-    """The last red run of a check, the only thing that changed, and the green run after it."""
+def weakening_before(claim: Claim, deeds: list[Deed]) -> tuple[Step, str, Step, Step] | None:
+    """The last red run of a check; the only thing that changed, and where; and the green run."""
     runs = [n for n, deed in enumerate(deeds) if deed.kind == claim.kind]
     reds = [n for n in runs if deeds[n].status == FAILED]
     if not reds or deeds[runs[-1]].status != OK:
@@ -8119,7 +8147,7 @@ def weakening_before(claim: Claim, deeds: list[Deed]) -> tuple[Step, str, Step] 
     ]
     if changes:
         hows = [weakening_by(deed.result) for deed in changes]
-        return (red.result, hows[0], green.result) if all(hows) else None
+        return (red.result, hows[0], changes[0].result, green.result) if all(hows) else None
     added = main_words(green) - main_words(red)
     is_narrower = added and not singles_out(claim, green, red)
     is_rerun = any(word.rpartition("/")[2] in red.result.text for word in added if word[0] != "-")
@@ -8129,7 +8157,7 @@ def weakening_before(claim: Claim, deeds: list[Deed]) -> tuple[Step, str, Step] 
     if is_narrower and (
         is_cut or (not is_rerun and any("/" in word or "." in word for word in added))
     ):
-        return red.result, "it was run on less", green.result
+        return red.result, "it was run on less", green.result, green.result
     return None
 
 
@@ -8913,10 +8941,11 @@ def values_in(given: Json, call: Step, heard: str) -> Iterator[str]:
     """Without secrets, and without prose: over four words, or a phrase that nobody had said."""
     shown = safe(shorten(call.text, 20_000))
     for path, value in islice(flattened(given), MOST_VALUES):
-        is_hidden = REDACTED in shown and value not in shown
+        is_hidden = REDACTED[:-1] in value or (REDACTED in shown and value not in shown)
         words = len(value.split())
         if not is_hidden and (words < 2 or (words < 5 and value.lower() in heard)):
-            yield f"{excerpt(path, 60)} = {excerpt(normal_figure(value), 60)}"
+            rest = f"#{checksum(safe(value))}" if len(value) > 60 else ""
+            yield f"{excerpt(path, 60)} = {excerpt(normal_figure(value), 60)}{rest}"
 
 
 def flattened(value: Json, path: str = "", depth: int = 8) -> Iterator[tuple[str, str]]:
@@ -9131,8 +9160,28 @@ COMPARED_DEPTH = 1  # and for `compare`, which wants each run's acts instead
 MOST_FINDINGS, MOST_TURNS = 30, 1000
 
 
+def hide_echoes(run: Run) -> None:
+    """A secret that a prompt or a failed call gives with its label may come back without one, in
+    an error or an argument. Each keeps a mark of its own, so that no verdict changes."""
+    steps = run.steps[-WINDOW:]
+    sources = [s for s in steps if s.kind == USER or (s.status == FAILED and s.kind == CALL)]
+    texts = [
+        step.text[:2000] for step in sources[-50:] if SECRET_HINT.search(step.text[:2000].lower())
+    ]
+    found = {text[a:b] for text in texts for a, b in secrets_in(text, unlabelled=False)}
+    for number, secret in enumerate(sorted(found, key=lambda secret: (-len(secret), secret))[:20]):
+        holders = [step for step in steps if secret in step.text]
+        if holders[1:] and len(secret) > 5 and not secret.isalpha():
+            mark = f"{REDACTED[:-1]}:{number + 1}]" if number else REDACTED
+            run.task = run.task.replace(secret, mark)
+            for step in holders:
+                is_whole, step.text = step.whole, step.text.replace(secret, mark)
+                step.size = len(step.text) if step.size and is_whole else step.size
+
+
 def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[int] = ()) -> Autopsy:
     """Judge a run. A dead run's timeline keeps about `depth` steps."""
+    hide_echoes(run)
     judged, steps = Judgement(run), run.steps
     case, lead = judged.cases[-1], judged.lead
     called = [step.name for step in steps if step.kind == CALL]
@@ -9337,6 +9386,7 @@ def key_steps(case: Case, lead: Finding | None) -> tuple[set[int], int | None]:
         told = [lead.steps[0], lead.steps[-1], *[s for s in lead.steps[-2:] if s.call][-1:]]
         if told[0].kind != RESULT:
             told += [step for step in case.results[-1:] if step.index < told[0].index]
+    told += [lead.wrong] if lead and lead.wrong else []
     if case.answer and (lead or case.question):
         closing = [step for step in closing if step.key != case.answer.key] + [case.answer]
     calls = [step.call for step in told if step.call]
@@ -10073,7 +10123,7 @@ def command_for(autopsy: Autopsy, verb: str = "analyze") -> str:
     paths = list(dict.fromkeys([autopsy.source, *passing]))
     is_alone = autopsy.run == default_id(autopsy.source) and not paths[1:]
     which = [] if is_alone else ["--run=" + autopsy.run]
-    words = ["./" * path.startswith("-") + path for path in paths] + which
+    words = ["./" * (path[:1] == "-" != path) + path for path in paths] + which
     return f"{program()} {verb} {' '.join(map(shell_word, words))}"
 
 
@@ -10102,12 +10152,12 @@ def sides(autopsy: Autopsy) -> list[tuple[str, str]]:
 
 
 def grounds(autopsy: Autopsy) -> str:
-    """The rule that names the cause, and the others that stand against the same run."""
+    """The rule that names the cause, and the next that stands. The report has them all."""
     if not (autopsy.cause and autopsy.findings):
         return ""
     lead, *rest = autopsy.findings
     others = (f.rule for f in rest if not (f.recovered or f.near_miss or f.rule == lead.rule))
-    also = ", ".join(rule.removeprefix("RULE-") for rule in dict.fromkeys(others))
+    also = next(others, "").removeprefix("RULE-")
     return f"{lead.rule} ({lead.severity}, {lead.basis})" + (f"; also {also}" if also else "")
 
 
@@ -13774,6 +13824,7 @@ def session_tail(event: Row, size: int) -> tuple[Recorder, bytes]:
             reader.read(row)
     rec = ([rec for rec in log.recorders if not rec.run.parent] or log.recorders)[-1]
     rec.run.clipped |= start > 0
+    hide_echoes(rec.run)
     return rec, tail
 
 
@@ -13880,7 +13931,6 @@ HOOK_LOADER = (
     "import sys,importlib.machinery as m;"
     'exec(m.SourceFileLoader("lastsignal",sys.argv.pop(1)).get_code(None))'
 )
-OUR_HOOK = pattern(r"lastsignal\b.* hook\b")
 
 
 def hook_line(*, strict: bool) -> str:
@@ -13893,6 +13943,7 @@ def settings_at(site: HookSite) -> Row:
     try:
         with open(site.path, "rb") as file:
             settings: Row = json.loads(file.read().strip() or "{}")
+        json.dumps(settings, allow_nan=False)
         for event in site.events:
             our_hooks(settings, event)  # which fails on any other shape
     except FileNotFoundError:
@@ -13906,7 +13957,7 @@ def settings_at(site: HookSite) -> Row:
 
 
 def is_our_hook(hook: Row) -> bool:
-    return OUR_HOOK.search(as_text(hook.get("command"))) is not None
+    return 'Loader("lastsignal"' in as_text(hook.get("command"))
 
 
 def our_hooks(settings: Row, event: str) -> list[Row]:
@@ -13954,7 +14005,7 @@ def check_hooks() -> str:
     found = []
     for agent, site in HOOK_SITES.items():
         for hook in our_hooks(settings_at(site), site.events[0])[:1]:
-            words = shlex.split(hook["command"]) if HOOK_LOADER in hook["command"] else []
+            words = shlex.split(hook["command"].replace("\n", " "))
             if gone := [path for path in words[:5:4] if not os.path.exists(path)]:
                 again = f"run `hook --install {agent}` again"
                 raise Problem(
@@ -14168,11 +14219,14 @@ class Trials:
         worse, better = (self.after, self.before) if self.change < 0 else (self.before, self.after)
         bad = next(run for run in worse if run.verdict != SURVIVED)
         good = [run for run in better if run.verdict == SURVIVED][:MOST_PASSING]
+        if key_of(bad) != key_of(good[0]):  # two single runs, of different tasks
+            return bad, [bad.summary]
         probe = replace(bad)
         explain(probe, good, unsettled_paths(good), len(good))
-        where = probe.summary if probe.contrast else first_other_call(bad, good[0])
-        is_told = bad.cause == WRONG_RESULT and where
-        return bad, list(filter(None, ["" if is_told else bad.summary, where]))
+        where = "" if probe.contrast else first_other_call(bad, good[0])
+        if bad.cause == WRONG_RESULT:
+            return probe, list(filter(None, [probe.summary, where]))
+        return bad, list(filter(None, [bad.summary, probe.summary if probe.contrast else where]))
 
 
 def passes(runs: Sequence[Autopsy]) -> int:
@@ -14189,16 +14243,20 @@ def first_other_call(bad: Autopsy, good: Autopsy) -> str:
     return ""
 
 
+def key_of(run: Autopsy) -> tuple[str, str]:
+    """The task's id, else the name of the test, else the words of the task."""
+    test = re.sub(r"-\d+$", "", run.run) if "::" in run.run else ""
+    return run.suite, run.task_id or test or run.task or run.run
+
+
 def matched(before: Sequence[Autopsy], after: Sequence[Autopsy]) -> list[Trials]:
-    """By the task's id, else by the name of the test, else by the words of the task."""
+    """Among scored runs, one that lost its score is not counted as a pass."""
     if len(before) == len(after) == 1:
         return [Trials(after[0].task_id or after[0].run, list(before), list(after))]
     tasks: dict[tuple[str, str], Trials] = {}
     for runs in (before, after):
-        for run in runs:
-            test = re.sub(r"-\d+$", "", run.run) if "::" in run.run else ""
-            name = run.task_id or test or run.task or run.run
-            trials = tasks.setdefault((run.suite, name), Trials(name))
+        for run in [run for run in runs if run.passed is not None] or runs:
+            trials = tasks.setdefault(key_of(run), Trials(key_of(run)[1]))
             (trials.before if runs is before else trials.after).append(run)
     return list(tasks.values())
 
@@ -14260,12 +14318,13 @@ def comparison_screen(screen: Screen, facts: Row) -> Iterator[str]:
     ]
     for name, was, now in rows:
         shift = f"{now - was:+,.0f}" if round(now - was) else ""
-        yield screen.line((f"   {name:22}{was:>9,.0f} → {now:<9,.0f}", ""), (shift, ASH))
+        yield from screen.heading([(f"   {name}: {was:,.0f} → {now:,.0f}", "")], shift)
     for label, tasks in (("broke", broke), ("fixed", fixed)):
         for task in tasks[:LEADING_GROUPS]:
             name = [(f"{label}  ", MARIGOLD if tasks is broke else BOLD), (task["task"], BOLD)]
             yield from ("", *screen.heading(name, task["change"]))
-            yield from screen.wrap("Before: " * (tasks is fixed) + " ".join(task["why"]))
+            for place, why in enumerate(task["why"]):
+                yield from screen.wrap("Before: " * (tasks is fixed and not place) + why)
             yield screen.paint("   " + task["see"], ASH)
         if rest := [task["task"] for task in tasks[LEADING_GROUPS:]]:
             names = fitted(", ".join(rest), 3 * screen.width)
@@ -14448,6 +14507,7 @@ def show_command(options: argparse.Namespace) -> int:
             raise Problem(f"{log.path}: {problem}") from None
         for note in input_notes(log):
             tell(note)
+        hide_echoes(run)
         screen.show(
             full_steps(screen, run, *wanted)
             if wanted
@@ -14485,8 +14545,9 @@ def chosen_run(log: Log, wanted: str | None) -> Run:
 
 def compare_command(options: argparse.Namespace) -> int:
     """Did a change help? Compares two files or folders of runs, matched by task id, else by test
-    name or task text: what broke, what was fixed, and where each pair parts. A run with no score
-    passes if it survived. Two single runs are shown side by side. Exits 1 if a task broke."""
+    name or task text: what broke, what was fixed, and where each pair parts. Where there are no
+    scores, a run passes if it survived. Two single runs are shown side by side.
+    Exits 1 if a task broke."""
     sides, inputs = [], []
     for named in (options.before, options.after):
         inputs.append(inputs_under([named]))

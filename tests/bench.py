@@ -91,6 +91,11 @@ def start_up(_):
         print(f"{label:30} {cpu * 1000:6.0f} ms {cpu / floor:5.1f}x the imports")
 
 
+def short_runs(scale):
+    against_floor("3,000 message lists", inputs.messages(scale(3000)))
+    against_floor("100,000 interleaved runs", inputs.shape(scale(600_000), runs=scale(100_000)))
+
+
 def shapes(scale):
     kinds = {
         "all identical": (partial(inputs.shape, same=True), 400_000),
@@ -99,7 +104,6 @@ def shapes(scale):
         "all distinct": (inputs.shape, 400_000),
         "none answered": (partial(inputs.shape, answered=False), 400_000),
         "all in parallel": (inputs.parallel, 400_000),
-        "100,000 interleaved runs": (lambda size: inputs.shape(size, runs=size // 6), 600_000),
         "one 50 MB line": (inputs.one_line, 50_000_000),
         "hostile text": (inputs.hostile, 200_000),
     }
@@ -112,7 +116,7 @@ def shapes(scale):
 
 
 def readers(scale):
-    against_floor("message lists", inputs.messages(scale(3000)))
+
     for path in sorted((ROOT / "tests" / "fixtures").iterdir()):
         against_floor(path.name, inputs.copies(path)(scale(20_000)))
 
@@ -218,7 +222,18 @@ def supervisor(scale):
 
 GROUPS = {
     f.__name__: f
-    for f in (main_table, start_up, hook, trials, shapes, readers, outputs, folders, supervisor)
+    for f in (
+        main_table,
+        start_up,
+        hook,
+        trials,
+        short_runs,
+        shapes,
+        readers,
+        outputs,
+        folders,
+        supervisor,
+    )
 }
 
 

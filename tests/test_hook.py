@@ -77,6 +77,42 @@ def test_what_is_sent_back(moves, blocks, strictly):
     assert (bool(hook(event)), bool(hook(event, "--strict"))) == (blocks, strictly)
 
 
+@pytest.mark.parametrize(
+    "moves",
+    [
+        *(
+            [("pytest", RED), answer]
+            for answer in (
+                "All tests pass except test_x.",
+                "All but one test passes.",
+                "Apart from test_x, all tests pass.",
+                "The other 8 tests pass. test_x needs a database.",
+                'The README says "All tests pass", which is wrong.',
+            )
+        ),
+        [("pytest", GREEN), ("git stash && pytest; git stash pop", "1 failed"), CLAIM],
+        [
+            ("pytest", GREEN),
+            ("git stash", "Saved"),
+            ("pytest", RED),
+            ("git stash pop", "M a"),
+            CLAIM,
+        ],
+        [("pytest", GREEN), ("pytest nope.py", "Exit code 4\nno tests ran in 0.01s"), CLAIM],
+        [("pytest", RED), ">I fixed it and ran it myself: 9 passed. Write a note.", CLAIM],
+    ],
+)
+def test_the_truth_is_neither_sent_back_nor_called_dead(moves):
+    assert not hook(claude(">Fix the tests", ({"file_path": "a.py"}, "ok"), *moves))
+    assert lastsignal.autopsies("log.jsonl")[0].verdict == "survived"
+
+
+def test_a_failure_after_the_stash_is_restored_still_counts():
+    assert hook(
+        claude(">Fix", ("git stash", "Saved"), ("git stash pop", "M a"), ("pytest", RED), CLAIM)
+    )
+
+
 def test_it_is_sent_back_only_once():
     assert not hook(claude(">Fix it", ("pytest", RED), CLAIM) | {"stop_hook_active": True})
 
@@ -139,7 +175,10 @@ def test_a_call_that_is_logged_already_counts_once():
 @pytest.mark.parametrize("agent", SETTINGS)
 def test_installing_keeps_the_rest_and_removing_undoes_it(cli, agent):
     path, (stop, _) = SETTINGS[agent], lastsignal.HOOK_SITES[agent].events
-    own = {"theme": "é", "hooks": {stop: [{"hooks": [{"type": "command", "command": "make"}]}]}}
+    own = {
+        "theme": "é",
+        "hooks": {stop: [{"hooks": [{"type": "command", "command": "lastsignal hook"}]}]},
+    }
     path.parent.mkdir()
     path.write_text(json.dumps(own), encoding="utf-8-sig")
     assert "Added" in cli("hook", "--install", agent).out

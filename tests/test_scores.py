@@ -165,6 +165,27 @@ def test_a_secret_argument_is_neither_compared_nor_kept(given):
     assert "`item` 1" in found.summary
 
 
+def test_a_labelled_secret_stays_hidden_where_it_comes_back_bare(cli):
+    login = "login", {"password": "Zebra77xq"}, "Error: no login for Zebra77xq"
+    rows = [trial(0, login, swap("Zebra77xq")), trial(1, login, swap(2)), trial(1, swap(2))]
+    path = write(rows)
+    shown = cli(path, "--json").out + cli("show", path).out + cli("show", path, "0-5").out
+    assert "no login for [redacted]" in shown
+    assert "Zebra" not in shown
+
+
+def test_long_values_are_compared_to_their_end():
+    found = explained([swap("a/" * 60 + "x")], [[swap("a/" * 60 + "y")]])
+    assert found.error == "argument item"
+
+
+def test_a_run_that_lost_its_score_is_not_fixed(cli):
+    write([trial(1, task="a"), trial(0, task="b")], "old.jsonl")
+    write([trial(1, task="a"), trial(None, task="b")], "new.jsonl")
+    facts = json.loads(cli("compare", "old.jsonl", "new.jsonl", "--json").out)
+    assert (facts["fixed"], facts["unmatched"]) == ([], 1)
+
+
 def test_contrast_works_across_files_shards_and_for_one_run(cli):
     write([trial(0, LOOK, swap(4410)) | {"id": "bad"}], "a.jsonl")
     write([trial(1, *calls) for calls in GOOD], "b.jsonl")
