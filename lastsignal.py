@@ -13379,7 +13379,8 @@ where it went wrong, the evidence and the fix. Nothing leaves the machine.
   compare BEFORE AFTER: What broke and what was fixed between two sets of runs.
   hook --install AGENT: Have Claude Code, Codex or Gemini CLI sent back when it claims too much.
   doctor: Check this installation, and Ollama.
-  help [TOPIC]: A command, a rule id, or: rules, formats, trace, scores, ghost, limits.
+  help [TOPIC]: A command, a rule id, or: rules, formats, trace, scores, json, ghost, limits, \
+figures.
 
 A run is `dead` when the evidence names a cause, `unfinished` when its log just stops or it waits \
 for its user, `unknown` when nothing that could be judged was recorded, and `survived` when it \
@@ -13441,10 +13442,57 @@ Cochran-Mantel-Haenszel test, at 5%.
 Over many runs, what to fix is ranked in failed calls: a death counts as {DEATH_COST}, \
 a near miss as {NEAR_MISS_COST}, and an error as 1, up to {MOST_COUNTED} in a run. An error or \
 near miss is listed if two runs have it.""",
+    "json": """\
+--json prints one line for each run; under `run`, to stderr. `analyze` reads those lines back, so \
+shards merge. Steps count from 0, and a call and its result are separate steps.
+
+  These keys stay: schema, source, run, format, task, verdict, cause, summary, step, steps, \
+tool_calls, tool_errors, notes, findings, testimony, parent, model, code, task_id, passed, tool \
+and turns. Others may be added.
+  From Python: lastsignal.autopsies(path) gives a list of autopsies, or raises \
+lastsignal.Problem. Each has those keys as attributes, and to_json() gives its line.""",
+    "figures": """\
+Accuracy, from `analyze --json` on sets that the rules were tuned on, so expect less on new logs. \
+The README has the rest: 306 real turns with a failure planted, beside their true twins, of which \
+0.3% are flagged; 517 public sessions; and 464 scored trials, where a divergence is false if it is \
+found in a passing trial relabelled as failed.
+
+  700 failed benchmark runs, without their scores: 38.0% are dead or unfinished: 73% on WorkBench, \
+49% on AgentDojo, and 3% to 11% on tau-bench, tau2-bench and mini-swe-agent, where a failure is \
+nearly always a wrong answer. Each was judged by its benchmark's own checker.
+  785 successful runs: 1.9% are flagged.
+  317 public and recorded logs: The right number of tool calls in all.
+  344 logs and invented traces, model-labelled: An accepted verdict and cause in all.
+  Sentences by small models, model-labelled: 71% of the unsupported are struck, and 2.6% of the \
+supported.
+
+Speed, from tests/bench.py on Debian's Python 3.11 and two virtual cores: the whole script's CPU \
+time, the least of five runs, against a bare json.loads loop over the same generated file. It \
+varies by about 10%. A run costs 0.15 to 0.3 ms however short it is, and a scored one 0.6 ms.
+
+    1 million small native events    3.3x   375 MB at the peak
+    1 GB of large native events      2.3x   203 MB
+    200 MB of Claude Code, no extras 3.1x   137 MB
+    200 MB of Codex                  4.0x   131 MB
+    200 MB of OTLP                   3.4x   128 MB
+    3,000 message lists              8.1x    65 MB
+    100,000 interleaved runs          13x   422 MB
+    20,000 dead runs of 4 steps       66x   107 MB
+    10,000 scored runs                25x   101 MB; linear
+
+The README's Claude Code figure is for a file with progress rows and repeated results in their \
+real shares; 462 public sessions, with their long results cut, take 2.8x. \
+A 20-event trace takes 64 ms installed or with `python3 -m lastsignal`, and 257 ms as a script, \
+which Python compiles afresh each time. Two cores are 1.7 times as fast as one on large logs. \
+`compare` takes no longer than `analyze`. `run` passes output on at 3.7 times the CPU of `| cat`, \
+and adds 0.3 s at the start; each model call adds 1.2 ms with 10 conversations open, and 1.5 ms \
+with 1,000.""",
     "ghost": f"""\
 After the rules have ruled, a local Ollama model testifies for a dead run and adds a diagnosis. \
 It cannot change the verdict. The model is --model, else {" or ".join(DEFAULT_MODELS)}. It is \
-shown only the task, the finding and short redacted excerpts of the steps.
+shown only the task, the finding and one short redacted moment of the run for each sentence, and \
+the code adds the citation: asked for free text, small models seldom cite, and given a schema, \
+they copy the steps out.
 
 A sentence is struck when it cites no [step N], or one that never happened; has a quote, number, \
 identifier or tool name that its steps lack; claims success where they failed, or the reverse; \
@@ -13477,7 +13525,8 @@ on writing to a terminal or a file. A pipe is let go after \
 {LINGER_SECONDS} s, and the rest goes, redacted, to a file in {LATE_FOLDER}.
 
 Claims, promises, giving up, errors given only as text, and the verbs in tool names are read in \
-English. In other languages those checks stay quiet.""",
+English. In other languages those checks stay quiet. Windows lacks forwarded signals, and the \
+stack for --stall.""",
 }
 
 NOTATION = (
@@ -13513,7 +13562,8 @@ def formats_page() -> str:
     opening = (
         "Formats are known by their content. Any may be packed with gzip, bzip2 or xz, and JSON "
     )
-    opening += "lines may stand behind the prefix of a logger, Docker, Kubernetes or a CI job."
+    opening += "lines may stand behind the prefix of a logger, Docker, Kubernetes or a CI job. "
+    opening += "A malformed line is skipped and named, and a cut file is read as far as it goes."
     return "\n".join([opening, "", *entries])
 
 
@@ -14709,7 +14759,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def help_command(options: argparse.Namespace) -> int:
-    """Explain a command, a rule id, or: rules, formats, trace, scores, ghost, limits."""
+    """Explain a command, a rule id, or: rules, formats, trace, scores, json, ghost, limits,
+    figures."""
     topic = "_".join(options.topic).lower().replace(" ", "_")
     screen = Screen(sys.stdout, colour=not options.no_color)
     if topic in COMMANDS:
@@ -14806,7 +14857,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--no-tap", action="store_true", help="do not record model calls inside Python or Node")
     seconds("--timeout", help="stop the agent after S seconds")
     seconds("--stall", help="after S silent seconds, record where it is stuck and stop it")
-    add("--stop-on-loop", action="store_true", help="stop the agent once it is in a loop")
+    add("--stop-on-loop", action="store_true", help="stop it when a loop goes round a fourth time")
 
 
 def dispatch(arguments: list[str]) -> int:
