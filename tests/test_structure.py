@@ -68,7 +68,8 @@ def test_the_header_lists_the_parts_and_their_sections_in_order():
 
 def test_the_tap_stands_alone_and_parses_as_old_python():
     defined, used = globals_in(SECTIONS["Tap"])
-    assert (used - defined) & vars(lastsignal).keys() <= {"os", "sys", "time", "__file__"}
+    outside = {name for name in used - defined if name[:2] != "__"}  # those are the module's own
+    assert outside & vars(lastsignal).keys() <= {"os", "sys", "time"}
     assert ast.parse(SECTIONS["Tap"], feature_version=(3, 7)).body
 
 
