@@ -515,7 +515,8 @@ def secrets_in(text: str, *, unlabelled: bool) -> Iterator[tuple[int, int]]:
         if mentions(lower, hints):
             yield from ((match.end(1), match.end()) for match in place.finditer(text))
     for match in labels_in(text, lower):
-        if is_labelled_secret(match, match[group := match.lastgroup or 0]):
+        group = match.lastgroup or 0
+        if is_labelled_secret(match, match[group]):
             yield match.span(group)
     for match in LONG_TOKEN.finditer(text) if unlabelled else ():
         start = match.start() + (
