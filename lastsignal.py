@@ -3803,9 +3803,12 @@ RESULT_AS_PROMPT = pattern(
     r"(?:Call id: \S+\n)?(?:Observation:\s*(?:Execution logs:\n)?|(?=Error:\n))|(?=<returncode>)"
     r"|\[(\w+)(?: [^\n]*)?\] Result:\s*"
 )
+HOOK_MARK = "Last Signal:"  # begins what our hook says, which is logged as the user's words
+
+
 HARNESS_WORDS = phrases(
     "Caveat:|# AGENTS.md instructions|This session is being continued from|Stop hook feedback:"
-    "|Last Signal:|System: Potential loop|System: Please continue|# task_progress|[SUGGESTION MODE"
+    f"|{HOOK_MARK}|System: Potential loop|System: Please continue|# task_progress|[SUGGESTION MODE"
     "|[ERROR] You did not use a tool|Now it's time you MUST give|Analyze the tool result"
     "|Here is a summary of the conversation|Summary of the conversation so far"
 )
@@ -8764,8 +8767,7 @@ class Judgement:
     """A run, judged turn by turn."""
 
     def __init__(self, run: Run) -> None:
-        if run.has_children:
-            fail_work_of_dead(run)
+        fail_work_of_dead(run)
         if run.passed is False and not run.steps:  # a finding needs a step to point at
             run.steps.append(blank_step(0, END, "", "", STOPPED))
         self.cases = cases_of(run)
@@ -8799,6 +8801,8 @@ class Judgement:
 
 def fail_work_of_dead(run: Run) -> None:
     """The work of a sub-agent that died has failed, whatever it reported."""
+    if not run.has_children:
+        return
     run.has_children = False
     for step in run.steps:
         if step.details.child and (lead := Judgement(step.details.child).lead):
@@ -10944,12 +10948,10 @@ def share_of(autopsy: Autopsy) -> int:
 
 def anchors_of(found: Sequence[Autopsy]) -> dict[Autopsy, str]:
     """An address for each run, which depends on its file and its id alone."""
-    from zlib import crc32
-
     anchors, taken = {}, Counter[str]()
     for autopsy in found:
-        mark = crc32(f"{os.path.normpath(autopsy.source)}\n{autopsy.run}".encode())
-        name = f"{re.sub(r'[^A-Za-z0-9]+', '-', autopsy.run)[:40]}-{mark:08x}"
+        mark = checksum(f"{os.path.normpath(autopsy.source)}\n{autopsy.run}")
+        name = f"{re.sub(r'[^A-Za-z0-9]+', '-', autopsy.run)[:40]}-{mark}"
         taken[name] += 1
         anchors[autopsy] = name + f"-{taken[name]}" * (taken[name] > 1)
     return anchors
@@ -13834,7 +13836,6 @@ def agent_logs(agent: str, since: float | None = None) -> list[str]:
 # ==== Hook ========================================================================================
 # Answers a coding agent's hook event. It only ever reads the end of the session's log.
 
-HOOK_MARK = "Last Signal:"  # by which the readers know our words from the user's
 STOP_TAIL, TOOL_TAIL = 2 << 20, 256 << 10  # bytes of the log that are read
 FLUSH_SECONDS = 0.4  # that Claude Code may take to write what has already happened
 STOP_EVENTS = ("Stop", "SubagentStop", "AfterAgent")
@@ -13879,20 +13880,22 @@ def session_tail(event: Row, size: int) -> tuple[Recorder, bytes]:
     return rec, tail
 
 
+def lacks_answer(rec: Recorder, said: str) -> bool:
+    replies = (step.text.strip() for step in rec.steps[-4:] if step.kind == REPLY)
+    return bool(said) and not any(text and text[:200] in said for text in replies)
+
+
 def reason_to_go_on(event: Row, *, strict: bool) -> str:
     if event.get("stop_hook_active"):  # it has been sent back once already
         return ""
     said = as_text(event.get("last_assistant_message")).strip()
-    for is_final in (False, True):
+    rec, _ = session_tail(event, STOP_TAIL)
+    age = time.time() - os.path.getmtime(transcript_of(event))
+    if age < FLUSH_SECONDS and lacks_answer(rec, said):
+        time.sleep(FLUSH_SECONDS - max(0, age))
         rec, _ = session_tail(event, STOP_TAIL)
-        replies = (step.text.strip() for step in rec.steps[-4:] if step.kind == REPLY)
-        if not said or any(text and text[:200] in said for text in replies):
-            break
-        if is_final:
-            rec.model(said)
-        else:
-            age = time.time() - os.path.getmtime(transcript_of(event))
-            time.sleep(min(FLUSH_SECONDS, max(0, FLUSH_SECONDS - age)))
+    if lacks_answer(rec, said):
+        rec.model(said)
     rec.run.open_ended = False
     fail_work_of_dead(rec.run)
     case = cases_of(rec.run)[-1]
@@ -14307,7 +14310,8 @@ def matched(before: Sequence[Autopsy], after: Sequence[Autopsy]) -> list[Trials]
     tasks: dict[tuple[str, str], Trials] = {}
     for runs in (before, after):
         for run in [run for run in runs if run.passed is not None] or runs:
-            trials = tasks.setdefault(key_of(run), Trials(key_of(run)[1]))
+            key = key_of(run)
+            trials = tasks.setdefault(key, Trials(key[1]))
             (trials.before if runs is before else trials.after).append(run)
     return list(tasks.values())
 
