@@ -135,31 +135,40 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from enum import Enum
 from operator import itemgetter
+from types import MethodType
 
 if sys.version_info < (3, 10):  # noqa: UP036  (for this to be seen, all syntax has to suit 3.8)
     sys.stderr.write(f"lastsignal: needs Python 3.10 or newer; this is {sys.version.split()[0]}\n")
     sys.exit(2)
 
 from functools import cache, cached_property, lru_cache, partial
-from itertools import chain, groupby, islice, pairwise, takewhile, zip_longest
+from itertools import (
+    chain,
+    dropwhile,
+    filterfalse,
+    groupby,
+    islice,
+    pairwise,
+    takewhile,
+    zip_longest,
+)
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
     import subprocess
     import threading
     from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-    from typing import Any, TextIO, TypeVar
+    from typing import Any, AnyStr, TextIO, TypeVar
 
     Registered = TypeVar("Registered")
     Json = Any
     Row = dict[str, Any]
-    Place = tuple[int | None, Any]
 
 
 __version__ = "1.1.0"
 __all__ = ["Autopsy", "Problem", "autopsies", "main"]
 
-MAX_RECORD = 256 << 20  # characters in one line or one JSON document
+MAX_RECORD = 256 << 20  # bytes in one line, or characters in one JSON document
 MAX_UNPACKED = 4 << 30  # bytes that a compressed file may unpack to
 MAX_RATIO = 200  # and, past its first 32 MB, bytes for each packed byte
 MAX_STEPS = 5_000_000  # in one run
@@ -181,7 +190,7 @@ class Problem(Exception):
 class LazyPattern:
     """A regex that compiles on first use, and costs nothing extra afterwards."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str | bytes) -> None:
         self.source = source
 
     def __getattr__(self, name: str) -> Any:
@@ -190,7 +199,7 @@ class LazyPattern:
         return value
 
 
-def pattern(source: str) -> re.Pattern[str]:
+def pattern(source: AnyStr) -> re.Pattern[AnyStr]:
     return LazyPattern(source)  # type: ignore[return-value]
 
 
@@ -205,16 +214,34 @@ def mentions(text: str, wanted: Iterable[str]) -> bool:
     return False
 
 
-class Signs:
-    """A regex for one line, tried only on lines that hold a hint: `str.find` is far quicker."""
+class Hints:
+    """Phrases that a slow regex needs. A search for one letter is many times as quick as one for a
+    phrase, so each is sought only if its rarest letter is there."""
+
+    def __init__(self, listing: str) -> None:
+        self.phrases = [(min(each, key=BY_FREQUENCY.find), each) for each in phrases(listing)]
+
+    def are_in(self, text: str) -> bool:
+        for letter, phrase in self.phrases:  # noqa: SIM110
+            if letter in text and phrase in text:
+                return True
+        return False
+
+
+BY_FREQUENCY = "zqjxkwvybgfhmpudclnsiroate "  # the commonest last, and any other is rarer still
+
+
+class Signs(Hints):
+    """A regex for one line, tried only on lines that hold a hint."""
 
     def __init__(self, hints: str, source: str) -> None:
-        self.hints, self.pattern = phrases(hints), pattern(source)
+        super().__init__(hints)
+        self.pattern = pattern(source)
 
     def search(self, text: str) -> re.Match[str] | None:
-        for hint in self.hints:
-            start = len(text)
-            while (at := text.rfind(hint, 0, start)) >= 0:
+        for letter, hint in self.phrases:
+            start = len(text) if letter in text else 0
+            while start and (at := text.rfind(hint, 0, start)) >= 0:
                 start, end = text.rfind("\n", 0, at) + 1, text.find("\n", at)
                 if match := self.pattern.search(text, start, len(text) if end < 0 else end):
                     return match
@@ -227,7 +254,14 @@ ENCODE = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str)
 def as_text(value: Json) -> str:
     if isinstance(value, str):
         return value
-    return "" if value is None else ENCODE(value)
+    if type(value) is not dict or len(value) > 3:
+        return "" if value is None else ENCODE(value)
+    fields = []  # most arguments are a few plain values, which take less than the encoder's set-up
+    for key, item in value.items():
+        if type(item) is not str and type(item) is not int:
+            return ENCODE(value)
+        fields.append(f"{ENCODE(key)}: {ENCODE(item) if type(item) is str else item}")
+    return f"{{{', '.join(fields)}}}"
 
 
 def keyword(row: Row, key: str) -> str:
@@ -282,6 +316,11 @@ ISO_TIME = pattern(r"(.{10}).(\d\d?:\d\d(?::\d\d)?)([.,]\d+)? ?(?:([+-]\d\d):?(\
 
 
 def iso_seconds(stamp: str) -> float:
+    if stamp[-1] == "Z":  # as nearly every log has it
+        try:
+            return datetime.fromisoformat(stamp[:-1] + "+00:00").timestamp()
+        except ValueError:
+            pass
     match = ISO_TIME.match(stamp.strip())
     if not match:
         raise ValueError(stamp)
@@ -415,7 +454,13 @@ SECRET_PLACES = (
     ),
     (phrases("cookie: "), pattern(rf"((?i:cookie): )(?=[\w.-]{{1,99}}=){NOT_YET}[^\n\"'\\]+")),
 )
-SECRET_HINT = pattern(r"pass|pw|secret|credential|auth|key|cookie|token|bearer|sig|sess|pat\b")
+
+
+SECRET_WORDS = r"pass|pw|secret|credential|auth|key|cookie|token|bearer|sig|sess|pat\b"
+SECRET_HINT = pattern(SECRET_WORDS)
+ANY_HINT = pattern(
+    "|".join([SECRET_WORDS, *(hint for hints, _ in SECRET_PLACES for hint in hints)])
+)
 # A label, whatever syntax lies between it and its value, and the value.
 LABELLED = pattern(
     r"(?i)(?<![\w-])(?P<label>[\w-]{0,60}?(?:pass|pw|secret|credential|auth|(?:api |access )?key"
@@ -439,7 +484,14 @@ PLAIN_ANSWERS = frozenset(
     + phrases("required|invalid|incorrect|wrong|expired|denied|failed|field|value|str|string")
 )
 EXPLANATION = pattern(r" (?!(?:and|for|was|is|on|to|in|with|from|at)\b)[a-z']{2,}(?![\w:=])")
-LONG_TOKEN = pattern(r"(?<![\w+-])[\w+-]{20,}|(?<![\w-])-[A-Za-z] ?[A-Za-z0-9]{12,19}(?![\w./-])")
+OPTION_VALUE = r"-(?<![\w-]-)[A-Za-z] ?[A-Za-z0-9]{12,19}(?![\w./-])"
+SHORT_OPTION, LONG_TOKEN = (
+    pattern(OPTION_VALUE),
+    pattern(rf"(?<![\w+-])[\w+-]{{20,}}|{OPTION_VALUE}"),
+)
+TOKEN_SHAPES = b"".join(
+    b"x" if c > 127 or chr(c).isalnum() or c in b"_+-" else b" " for c in range(256)
+)
 NAMES_AN_ID = pattern(
     r"(?:(?:\b|_)(?i:id)s?|[a-z]Ids?)\W{1,6}$"
     r"|(?:\b|_)(?:(?:srv)?toolu|call|req|msg|resp|run|thread|ses|chatcmpl|sha\d{3})[_-]"
@@ -508,22 +560,31 @@ def is_labelled_secret(match: re.Match[str], value: str) -> bool:
     return is_password or (is_assigned and label.lower() != "pass")
 
 
-def secrets_in(text: str, *, unlabelled: bool) -> Iterator[tuple[int, int]]:
+def secrets_in(text: str, *, unlabelled: bool) -> list[tuple[int, int]]:
     """Where each secret starts and ends."""
     lower = text.lower()
-    for hints, place in SECRET_PLACES:
-        if mentions(lower, hints):
-            yield from ((match.end(1), match.end()) for match in place.finditer(text))
-    for match in labels_in(text, lower):
-        group = match.lastgroup or 0
-        if is_labelled_secret(match, match[group]):
-            yield match.span(group)
-    for match in LONG_TOKEN.finditer(text) if unlabelled else ():
+    found: list[tuple[int, int]] = []
+    if ANY_HINT.search(lower):
+        for hints, place in SECRET_PLACES:
+            if mentions(lower, hints):
+                found += [(match.end(1), match.end()) for match in place.finditer(text)]
+        for match in labels_in(text, lower):
+            group = match.lastgroup or 0
+            if is_labelled_secret(match, match[group]):
+                found.append(match.span(group))
+    for match in LONG_TOKEN.finditer(text) if unlabelled and has_long_token(text) else ():
         start = match.start() + (
             len(match[0]) < 22 and match[0][0] == "-" and match[0].find(" ") + 1
         )
         if is_bare_key(match[0]) and not is_an_id(text, match):
-            yield start, match.end()
+            found.append((start, match.end()))
+    return found
+
+
+def has_long_token(text: str) -> bool:
+    """Whether LONG_TOKEN could match, at a twentieth of its cost."""
+    shape = text.encode(errors="replace").translate(TOKEN_SHAPES)
+    return b"x" * 20 in shape or (b"x" * 12 in shape and SHORT_OPTION.search(text) is not None)
 
 
 def labels_in(text: str, lower: str) -> Iterator[re.Match[str]]:
@@ -562,8 +623,10 @@ def is_an_id(text: str, token: re.Match[str]) -> bool:
 
 def redact(text: str, mask: Callable[[str], str] | None = None, *, unlabelled: bool = True) -> str:
     """Text with each secret replaced, by `mask(secret)` if that is given."""
+    if not (found := secrets_in(text, unlabelled=unlabelled)):
+        return text
     pieces, at = [], 0
-    for start, end in sorted(secrets_in(text, unlabelled=unlabelled), key=lambda s: (s[0], -s[1])):
+    for start, end in sorted(found, key=lambda span: (span[0], -span[1])):
         if start >= at:
             pieces += [text[at:start], mask(text[start:end]) if mask else REDACTED]
         at = max(at, end)
@@ -835,7 +898,7 @@ class Step:
     name: str  # the tool or model; for an ending, the signal
     text: str
     status: str  # a call is PENDING until it takes its result's status
-    place: Place | bytes  # its line and its time as logged, or those of its whole block, packed
+    places: list[Any]  # the line and the time, as logged, of each step in its block
     key: str | int  # equal for equal texts, even once they are shortened
     size: int  # characters, if the text is long; 0 if it is short
     call: Step | None  # the call that a result answers
@@ -846,11 +909,12 @@ class Step:
 
     @property
     def line(self) -> int | None:
-        return place_of(self)[0]
+        line: int | None = unpacked(self.places)[self.index % BLOCK * 2]
+        return line
 
     @property
     def time(self) -> float | None:
-        stamp = place_of(self)[1]
+        stamp = unpacked(self.places)[self.index % BLOCK * 2 + 1]
         return None if stamp is None else as_seconds(stamp)
 
     @property
@@ -858,22 +922,18 @@ class Step:
         return self.size <= len(self.text)
 
 
-BLOCK = 1000  # steps whose places are packed together
-unpacked_places = lru_cache(maxsize=2)(marshal.loads)
+BLOCK = 1000  # steps whose places are kept together
+load_places: Callable[[bytes], list[Any]] = lru_cache(maxsize=2)(marshal.loads)
 
 
-def pack_places(block: list[Step]) -> None:
+def pack(places: list[Any]) -> None:
     """Few lines and times are ever read, and as objects they are a third of a run's memory."""
-    if type(block[0].place) is tuple:
-        with suppress(ValueError):  # a "time" that is nested too deeply
-            packed = marshal.dumps([step.place for step in block], 2)
-            for step in block:
-                step.place = packed
+    with suppress(ValueError):  # a "time" that is nested too deeply
+        places[:] = [marshal.dumps(places)]
 
 
-def place_of(step: Step) -> Place:
-    place = step.place
-    return unpacked_places(place)[step.index % BLOCK] if isinstance(place, bytes) else place
+def unpacked(places: list[Any]) -> list[Any]:
+    return load_places(places[0]) if len(places) == 1 else places
 
 
 def seconds_between(earlier: Step, later: Step) -> float | None:
@@ -881,12 +941,15 @@ def seconds_between(earlier: Step, later: Step) -> float | None:
     return None if start is None or end is None or end < start else end - start
 
 
-def blank_step(index: int, kind: str, name: str, text: str, status: str) -> Step:
+def blank_step(
+    index: int, kind: str, name: str, text: str, status: str, line: int | None = None
+) -> Step:
     """A step outside any log. `Recorder.add` writes this out, since it makes millions."""
     step = Step()
     step.index, step.kind, step.name, step.status = index, kind, name, status
     step.text = step.key = text
-    step.place, step.details, step.call, step.code = (None, None), NO_DETAILS, None, None
+    step.places = [line, None] * (index % BLOCK + 1)
+    step.details, step.call, step.code = NO_DETAILS, None, None
     step.size = step.prompt = step.output = 0
     return step
 
@@ -983,10 +1046,17 @@ def tokens_in(steps: list[Step]) -> int:
     return sum([step.prompt + step.output for step in steps if step.prompt or step.output])
 
 
+def first_time(steps: list[Step]) -> float | None:
+    for step in steps:
+        if seconds := step.time:
+            return seconds
+    return None
+
+
 def elapsed(steps: list[Step]) -> float | None:
     """From the first time near the start to the last near the end."""
-    start = next(filter(None, (step.time for step in steps[:9])), None)
-    end = start and next(filter(None, (step.time for step in steps[:-10:-1])), None)
+    start = first_time(steps[:9])
+    end = start and first_time(steps[:-10:-1])
     return round(end - start, 3) if start and end and end > start else None
 
 
@@ -1347,10 +1417,11 @@ TEST_FILES = word_list("test|tests|spec|specs")
 CHECK_SETTINGS = word_list(
     "makefile|config|conftest|ini|cfg|toml|package json|tsconfig|eslint*|yml"
 )
-SKIPS = pattern(
+SKIPS = Signs(
+    "kip|.todo|.only|xit(|xdescribe|xtest|xfail|gnore|isable|nocheck|noqa|true|deselect|NoTests",
     r"\.(?:skip|todo|only)\b|\bx(?:it|describe|test)\(|\bxfail|\bskip(?:if|Test)?\(|\bt\.Skip"
     r"|#\[ignore|@(?:Disabled|Ignore)\b|@ts-(?:ignore|nocheck)|(?:eslint|biome)-(?:disable|ignore)"
-    r"|type: ignore|# noqa|\|\| true|--(?:deselect|ignore)|passWithNoTests"
+    r"|type: ignore|# noqa|\|\| true|--(?:deselect|ignore)|passWithNoTests",
 )
 ASSERTION = pattern(r"(?m)^[^#/\n]*?\b(?:assert\w*|expect)[ (!.]")
 
@@ -1360,6 +1431,11 @@ def target_of(call: Step | None) -> str:
     if call and (path := FILE_PATH.search(call.text)):
         return path[1] or path[2]
     return next(arguments_of(call), ("", ""))[1]
+
+
+def is_test_file(path: str) -> bool:
+    lower = path.lower()
+    return ("test" in lower or "spec" in lower) and has_word(path, TEST_FILES)
 
 
 def edit_of(call: Step) -> tuple[str, str]:
@@ -1468,6 +1544,9 @@ PROGRAMS = {
     }.items()
     for word in words.split()
 }
+FETCHERS = ("curl", "wget", "http")
+
+
 POSTS = pattern(r"(?:-X|--request|\"method\":) ?['\"]?POST\b| (?:-d|--data[\w-]*|--json) ")
 TIME_OPTION = pattern(r" (?:-m|--max-time|--connect-timeout|--timeout)[ =]?\d+")
 DESTROYS = pattern(
@@ -1494,47 +1573,54 @@ def command_of(call: Step | None) -> str:
 @lru_cache(maxsize=512)
 def commands_in(line: str) -> list[Command]:
     """What a command line runs, without the wrappers around each program."""
-    found = []
     bare = HERE_DOCUMENT.sub("", line) if "<<" in line else line
-    for part in COMMAND_BREAK.split(QUOTED.sub(one_word, bare).replace("\\\n", " "))[:40]:
-        words = re.sub(r"^\s*sudo -[ug] \S+", "", part).strip("() {}'\"").split()
-        names = [word for word in words if not NO_NAME.search(word)]
-        while names and names[0] in WRAPPERS:
-            del names[0]
-        if names and names[0] not in SETTERS:
-            names[0] = names[0] if names[0][:2] == "./" else names[0].rpartition("/")[2]
-            if names[0] == "git" and "-C" in words:
-                del names[1:2]
-            name = " ".join(names[: 3 if names[1:2] in (["run"], ["pr"]) else 2])
-            found.append(Command(name, kind_of_command(names, words, line), words))
-    return found
+    parts = COMMAND_BREAK.split(QUOTED.sub(one_word, bare).replace("\\\n", " "))
+    may_destroy = mentions(line.lower(), ("drop ", "truncate ", "delete"))
+    posts = mentions(line, FETCHERS) and POSTS.search(line) is not None
+    destroys = may_destroy and DESTROYS.search(line) is not None
+    return [command for part in parts[:40] if (command := parse_command(part, posts, destroys))]
+
+
+@lru_cache(maxsize=1024)
+def parse_command(part: str, posts: bool, destroys: bool) -> Command | None:
+    """One program. Whether it posts or destroys is told by its whole line, quotations included."""
+    part = re.sub(r"^\s*sudo -[ug] \S+", "", part) if "sudo" in part else part
+    words = part.strip("() {}'\"").split()
+    names = list(islice(dropwhile(WRAPPERS.__contains__, filterfalse(NO_NAME.search, words)), 5))
+    if not names or names[0] in SETTERS:
+        return None
+    program = names[0] = names[0] if names[0][:2] == "./" else names[0].rpartition("/")[2]
+    if program == "git" and "-C" in words:
+        del names[1:2]
+    if program in FETCHERS:
+        kind = SEND if posts else READS
+    elif destroys and program not in ANSWERS_BY_EXIT | FILTERS | {"git", "cat"}:
+        kind = REMOVE
+    else:
+        kind = kind_of_command(names[:4], words)
+    return Command(" ".join(names[: 3 if names[1:2] in (["run"], ["pr"]) else 2]), kind, words)
 
 
 def one_word(quotation: re.Match[str]) -> str:
     return quotation[0][1:-1] if re.fullmatch(r".[\w./:@~*-]+.", quotation[0]) else "-"
 
 
-def kind_of_command(names: list[str], words: list[str], line: str) -> str:
+def kind_of_command(names: list[str], words: list[str]) -> str:
     program = names[0]
-    if program in ("curl", "wget", "http"):
-        return SEND if POSTS.search(line) else READS
-    may_destroy = mentions(line.lower(), ("drop ", "truncate ", "delete")) and DESTROYS.search(line)
-    if may_destroy and program not in ANSWERS_BY_EXIT | FILTERS | {"git", "cat"}:
-        return REMOVE
     if program == "sed":
         return EDIT if "-i" in words else READS
     if "--test" in words:
         return TEST
     if program in LOOKS or "--help" in words or "--version" in words:
         return READS
-    said = name_words(" ".join(name.rpartition("/")[2] for name in names[:4]))
-    pairs = ["_".join(pair) for pair in pairwise([*said, ""])]
+    said = name_words(" ".join([name.rpartition("/")[2] for name in names]))
     if program in ("git", "gh", "mkdir", "touch", "chmod", "awk"):  # their operands say nothing
-        return PROGRAMS.get(pairs[program == "gh" and len(pairs) > 1], SHELL)
-    kinds = (
-        PROGRAMS.get(pair) or PROGRAMS.get(word) for word, pair in zip(said, pairs, strict=False)
-    )
-    return next(filter(None, kinds), BUILD if program == "make" else SHELL)
+        start = program == "gh" and len(said) > 1
+        return PROGRAMS.get("_".join(said[start : start + 2]), SHELL)
+    for word, following in pairwise([*said, ""]):
+        if kind := PROGRAMS.get(f"{word}_{following}") or PROGRAMS.get(word):
+            return kind
+    return BUILD if program == "make" else SHELL
 
 
 def main_commands(step: Step) -> list[Command]:
@@ -1597,12 +1683,15 @@ GREEN = {
     COMMIT: Signs("]|nothing to", r"(?m)^\[\S+ (?:\S+ )?[0-9a-f]{7,}\]|nothing to commit"),
     PUSH: Signs("->|up-to-date", r"(?m)^ [ *+] .* -> |Everything up-to-date"),
 }
-RUNNER_FAILED = pattern(
+RUNNER_FAILED = Signs(
+    "exited with|npm |ELIFE|*** |not found|Command failed|No mod|error: ",
     r'(?m)script "[^"]+" exited with code [1-9]|^npm (?:ERR!|error) |ELIFECYCLE'
     r"|^make.{0,9}: \*\*\* "
-    r"|command not found|Command failed with exit code|No module named|\Aerror: "
+    r"|command not found|Command failed with exit code|No module named|\Aerror: ",
 )
-RED_HINTS = phrases("fail|Fail|FAIL|rror|ERR|ELIFE|fatal|not |No mod|emitted|offense|: E|: F")
+
+
+RED_HINTS = Hints("fail|Fail|FAIL|rror|ERR|ELIFE|fatal|not |No mod|emitted|offense|: E|: F")
 NO_TESTS = pattern(r"(?i)no tests? (?:ran|found|files|collected|to run)|\b(?:ran|running) 0 tests")
 NO_ROWS = pattern(
     r"(?m)Rows matched: 0\b|^(?:UPDATE|DELETE) 0$|\b0 (?:rows?|records?|documents?) (?:were )?"
@@ -1612,7 +1701,7 @@ NO_ROWS = pattern(
 )
 
 
-NO_ROWS_HINTS = phrases('0 row|0 rec|0 doc|ed: 0|TE 0|": 0|":0')
+NO_ROWS_HINTS = Hints('0 row|0 rec|0 doc|ed: 0|TE 0|": 0|":0')
 
 
 @lru_cache(maxsize=16)
@@ -1638,10 +1727,12 @@ def outcome_shown(kind: str, text: str) -> str:
 
 def hides_failure(result: Step, text: str) -> bool:
     """A pipe gives the status of its last command, and some logs give none."""
-    if not mentions(output_ends(text), RED_HINTS):
+    if not RED_HINTS.are_in(output_ends(text)):
         return False
     kinds = {command.kind for command in commands_in(command_of(result.call))}
     kinds.update(CHECKS if ANY_CHECK in kinds else ())
+    if kinds.isdisjoint(RED):
+        return False
     shown = {kind: outcome_shown(kind, text) for kind in kinds}
     is_unproven = (
         any(kind in CHECKS and not shown[kind] for kind in kinds) or len(kinds - {READS}) == 1
@@ -1961,20 +2052,34 @@ OTHER_FAULT = Fault(FaultKind.OTHER, "", "", "")
 HTTP_STATUS = pattern(
     r"(?i)(?:^|http\S{0,4} |status\D{0,9}|code\W{1,3}|error\W{1,3}|returned )(\d{3})\b"
 )
-# Errors whose form tells their kind, each with the sign that it then counts as.
+# Errors whose form tells their kind: lower-case hints, the form, and the sign that it counts as.
 FAULT_FORMS = (
     (
+        Hints("tool "),
         pattern(r"(?i)\btool \S{1,80} (?:was |is )?(?:not found|does not exist|not available)"),
         "unknown tool",
     ),
-    (pattern(r"(?i)invalid tool:|agent (?:type )?\S{1,80} not found"), "unknown tool"),
-    (pattern(r"(?i)\bmodel \S{1,80} not found|['\"]model: "), "no such model"),
     (
+        Hints("tool:|agent "),
+        pattern(r"(?i)invalid tool:|agent (?:type )?\S{1,80} not found"),
+        "unknown tool",
+    ),
+    (
+        Hints("model |model:"),
+        pattern(r"(?i)\bmodel \S{1,80} not found|['\"]model: "),
+        "no such model",
+    ),
+    (
+        Hints("retry in|reset after"),
         pattern(r"(?i)^(?!.*per ?day)(?s:.*)\b(?:retry in|reset after) [\d.]{1,12} ?m?s\b"),
         "short wait",
     ),
-    (pattern(r"\b[A-Z_]+_(?:KEY|TOKEN)(?:'$|\W{1,3}(?:is )?(?:not set|missing))"), "no api key"),
-    (pattern(r"(?i)\bno (?:\w+ ){1,3}(?:found|with id)\b"), "not found"),
+    (
+        Hints("_key|_token"),
+        pattern(r"\b[A-Z_]+_(?:KEY|TOKEN)(?:'$|\W{1,3}(?:is )?(?:not set|missing))"),
+        "no api key",
+    ),
+    (Hints(" found|with id"), pattern(r"(?i)\bno (?:\w+ ){1,3}(?:found|with id)\b"), "not found"),
 )
 # What a programming error quotes says nothing of its kind: `KeyError: 'rate_limit'`.
 QUOTED_NAME = pattern(r"(?m)^(?:Key|Attribute|Name|Type)Error: .*")
@@ -1997,10 +2102,14 @@ PROVIDER_NAMES = word_list(
 
 
 @cache
-def signs_of(fault: Fault) -> tuple[Words, set[str]]:
-    signs = word_list(fault.signs)
-    statuses = {sign.strip() for sign in signs if re.fullmatch(r" \d{3} ", sign)}
-    return tuple(sign for sign in signs if sign.strip() not in statuses), statuses
+def signs_by_opening() -> dict[str, list[tuple[int, str]]]:
+    """Each sign with its fault's rank, under its first word; under "" if that is only a stem."""
+    index = defaultdict(list)
+    for rank, fault in enumerate(FAULTS):
+        for sign in word_list(fault.signs):
+            opening, is_whole, _ = sign[1:].partition(" ")
+            index[opening if is_whole else ""].append((rank, sign))
+    return dict(index)
 
 
 @lru_cache(maxsize=1024)
@@ -2009,16 +2118,30 @@ def fault_of(text: str) -> Fault:
     if "Traceback (most" in text:
         text = "\n".join(line for line in text.split("\n") if not line.startswith("  "))
     text = text if len(text) < 1500 else text[:700] + "\n" + text[-700:]
-    forms = "".join(f" {sign} " for form, sign in FAULT_FORMS if form.search(text))
-    words, statuses = (
-        spaced(QUOTED_NAME.sub(lambda m: QUOTED.sub("", m[0]), text)) + forms,
-        set(HTTP_STATUS.findall(text)),
+    words = spaced(
+        QUOTED_NAME.sub(lambda m: QUOTED.sub("", m[0]), text) if "Error: " in text else text
     )
-    for fault in FAULTS:
-        signs, codes = signs_of(fault)
-        if mentions(words, signs) or not statuses.isdisjoint(codes):
-            return fault
+    lower, index = text.lower(), signs_by_opening()
+    for hints, form, sign in FAULT_FORMS:
+        if hints.are_in(lower) and form.search(text):
+            words += f" {sign} "
+    openings = index.keys() & {"", *words.split()}
+    for rank, sign in sorted(each for opening in openings for each in index[opening]):
+        is_status = len(sign) == 5 and sign[1].isdigit()
+        if sign.strip() in HTTP_STATUS.findall(text) if is_status else sign in words:
+            return FAULTS[rank]
     return OTHER_FAULT
+
+
+@cache
+def hints_of(kind: FaultKind) -> Hints:
+    signs = (sign for fault in FAULTS if fault.kind == kind for sign in phrases(fault.signs))
+    return Hints("|".join(max(sign.rstrip("*").split(), key=len) for sign in signs))
+
+
+def may_be(kind: FaultKind, text: str) -> bool:
+    """A quick look for the words of one kind of error, which has no forms."""
+    return hints_of(kind).are_in(text.lower())
 
 
 def fault_in(step: Step) -> Fault:
@@ -2175,15 +2298,17 @@ ERROR_LINE = pattern(
 LAST_ERROR = pattern(r"\n(?:error: failed to|fatal:) ")
 TITLE = pattern(r"Error [\w ]{1,24}\n")  # of a page about errors
 READERS_OF_TEXT = word_list("read|cat|tail|log|logs|grep|fetch|page|browse|scrape")
-# A short answer to a write that refuses it, in words or by an HTTP status.
-REFUSAL = pattern(
-    r"^(?:no (?!errors?|issues?|problems?|changes?|conflicts?|output|warnings?|content)"
-    r"|not |cannot |can't |insufficient |(?:40\d|41\d|42\d|50\d) "
+# A short answer to a write that refuses it, in words or by an HTTP status: at its start, or later.
+OPENING_REFUSAL = pattern(
+    r"no (?!errors?|issues?|problems?|changes?|conflicts?|output|warnings?|content)"
+    r"|not |cannot |can't |insufficient |(?:4[012]|50)\d "
     r"(?!(?:is|was|ha[sd]|now|in|of|and|to)\b|\w+s\W*$"  # those are an id or a count
-    r"|(?:\w+ )?(?:were |have been )?(?:\w+ed|sent|written|found)\b(?<!unauthorized))[a-z])"
-    r"|\bnot (?:found|provided|allowed|authori[sz]ed|valid|permitted|sent|supported|available)"
-    r"|\b(?:denied|declined|timed out|does not exist|(?<!\b0 )failed|(?:has|is) expired"
-    r"|(?:returned|status|http) [45]\d\d)\b"
+    r"|(?:\w+ )?(?:were |have been )?(?:\w+ed|sent|written|found)\b(?<!unauthorized))[a-z]"
+)
+REFUSAL = pattern(
+    r"\W(?:not (?:found|provided|allowed|authori[sz]ed|valid|permitted|sent|supported|available)"
+    r"|(?:denied|declined|timed out|does not exist|failed(?<!\b0 failed)|has expired|is expired"
+    r"|returned [45]\d\d|status [45]\d\d|http [45]\d\d)\b)"
 )
 ENVELOPE_HINTS = phrases(
     'rror|code|Code|alse|fail|Fail|FAIL|declined|rejected|denied|"text"|"detail"'
@@ -2216,7 +2341,10 @@ def steadied(text: str) -> str:
 
 
 def exit_code_in(text: str) -> int | None:
-    match = EXIT_LINE.search("\n" + text[:200]) or LAST_EXIT_LINE.search(text[-40:])
+    head, tail = "\n" + text[:200], text[-40:]
+    match = ("ode" in head and EXIT_LINE.search(head)) or (
+        "ode" in tail and LAST_EXIT_LINE.search(tail)
+    )
     return int(match[1]) if match else None
 
 
@@ -2233,9 +2361,13 @@ def reads_as_failure(text: str, tool: str) -> bool:
         return LAST_ERROR.search(text[-300:]) is not None
     if nature not in WRITES:
         return text[:1] == "'" and text == f"'{tool}'"  # all that a KeyError says of a phantom
-    if 3 < len(text) < 120 and REFUSAL.search(text.lower()):
+    if 3 < len(text) < 120 and is_refusal(text.lower()):
         return True
     return " not " in text[:300] and fault_of(text[:300]).kind == FaultKind.STALE_EDIT
+
+
+def is_refusal(lower: str) -> bool:
+    return bool(OPENING_REFUSAL.match(lower) or REFUSAL.search(" " + lower))
 
 
 ENVELOPE_FIELDS = frozenset(phrases("status|error|errors|message|code|reason|detail|data"))
@@ -2267,7 +2399,7 @@ def envelope_failed(body: Row, tool: str) -> bool:
 def is_bare_detail(body: Row) -> bool:
     """Several web frameworks answer an error with nothing but its `detail`."""
     detail = body.get("detail") if len(body) == 1 else None
-    return bool(dig(detail, 0, "msg") or (type(detail) is str and REFUSAL.search(detail.lower())))
+    return bool(dig(detail, 0, "msg") or (type(detail) is str and is_refusal(detail.lower())))
 
 
 def write_was_refused(body: Row, status: str, tool: str) -> bool:
@@ -2289,7 +2421,7 @@ def status_in_words(said: Json) -> str | None:
 
 
 def changed_no_rows(result: Step) -> bool:
-    if result.size >= 2000 or not mentions(result.text, NO_ROWS_HINTS):
+    if result.size >= 2000 or not NO_ROWS_HINTS.are_in(result.text):
         return False
     asked = result.call.text[:500] if result.call else ""
     return NO_ROWS.search(f"{asked}\n{result.text}\n{output_ends(result.text)}") is not None
@@ -2631,7 +2763,10 @@ def task_line(prompt: str) -> str:
     """A harness wraps the task in a long prompt, but usually under a heading."""
     if len(prompt) > 400:
         prompt = printable(shorten(prompt, 8000))
-        heading = TASK_HEADING.search(prompt)
+        may_have_heading = mentions(
+            prompt.lower(), ("description:\n", "description>\n", "issue:\n")
+        )
+        heading = TASK_HEADING.search(prompt) if may_have_heading else None
         prompt = prompt[heading.end() :] if heading else prompt
     return excerpt(prompt, 200)
 
@@ -2728,9 +2863,10 @@ CHECK_HINTS = phrases(
 def plain_words(code: re.Match[str]) -> str:
     """A quoted command stands for its check, and a tally for itself. Other code says nothing."""
     text = code[0].strip("`")
-    kinds = [c.kind for c in commands_in(text) if c.kind in CHECKS] if "." not in text[-5:] else []
-    is_command = kinds and (" " in text or PROGRAMS.get(text))
-    return text if re.match(r"\d+ pass", text) else kinds[0] if is_command else "`"
+    if " pass" in text and re.match(r"\d+ pass", text):
+        return text
+    is_command = (" " in text or text in PROGRAMS) and "." not in text[-5:]
+    return next((c.kind for c in commands_in(text) if c.kind in CHECKS), "`") if is_command else "`"
 
 
 def checks_claimed(clause: str) -> Iterator[str]:
@@ -2875,6 +3011,12 @@ def stated_exit_code(text: str) -> int | None:
     return exit_code_in(text)
 
 
+def job_in(head: str) -> str:
+    """The id of the background job that a command's output begins by naming."""
+    match = BACKGROUND_JOB.search(head) if "ID" in head or "Id:" in head else None
+    return match[1] if match else ""
+
+
 class Shortened(str):
     """A text that had to be cut before it was recorded, with the key and size of the whole."""
 
@@ -2886,13 +3028,24 @@ class Shortened(str):
 class Recorder:
     """Builds one Run. Readers hand it values of any type, exactly as they found them."""
 
-    __slots__ = ("acts_in_text", "log", "reply", "run", "running", "steps", "time", "waiting")
+    __slots__ = (
+        "acts_in_text",
+        "log",
+        "places",
+        "reply",
+        "run",
+        "running",
+        "steps",
+        "time",
+        "waiting",
+    )
 
     def __init__(self, log: Log, ident: Json) -> None:
         self.log = log
         self.steps: list[Step] = []
         self.run = Run(as_text(ident), log.format, self.steps, {}, [], [], harness=log.harness)
         self.time: Json = None
+        self.places: list[Any] = []  # of the latest block of steps
         # Unanswered calls, by id or else by position. A plain dict is slow to pass deleted keys.
         self.waiting: OrderedDict[str | int, Step] = OrderedDict()
         self.running: dict[str, Step] = {}  # calls that went on in the background, by their job
@@ -2905,18 +3058,19 @@ class Recorder:
                 return self.add_shortened(kind, text, name, status)
             text = as_text(text)
         step, log = Step(), self.log
-        step.kind, step.status, step.place = kind, status, (log.line, self.time)
+        step.index = index = len(self.steps)
+        if not index % BLOCK and self.places:
+            self.close_block()
+        step.places = self.places
+        step.places += log.line, self.time
+        step.kind, step.status, step.details = kind, status, NO_DETAILS
         step.name = sys.intern(name) if type(name) is str and len(name) < 99 else tool_name(name)
         step.call = step.code = None
-        step.details = NO_DETAILS
         step.size = step.prompt = step.output = 0
         step.text = step.key = text
         if len(text) > EXCERPT:
             step.key, step.size = hash(text), len(text)
             step.text = self.keep(text, EXCERPT if kind != REPLY else 16 * EXCERPT)
-        step.index = index = len(self.steps)
-        if not index % BLOCK and index:
-            self.close_block()
         self.steps.append(step)
         log.is_idle = False
         return step
@@ -2929,7 +3083,12 @@ class Recorder:
     def close_block(self) -> None:
         if len(self.steps) >= MAX_STEPS:
             raise Problem(f"a run has more than {MAX_STEPS:,} steps; split the log")
-        pack_places(self.steps[-BLOCK:])
+        pack(self.places)
+        self.places = []
+
+    def take_back(self) -> None:
+        """Remove the step that was just added."""
+        del self.steps[-1], self.places[-2:]
 
     def keep(self, text: str, least: int) -> str:
         kept = self.log.keep(text, least)
@@ -2994,9 +3153,12 @@ class Recorder:
 
     def spend(self, prompt: Json, output: Json) -> None:
         """Charge tokens to the latest reply. A later figure replaces an earlier one."""
-        if self.reply < len(self.steps) and (prompt or output):
+        if (prompt or output) and self.reply < len(self.steps):
             step = self.steps[self.reply]
-            step.prompt, step.output = as_int(prompt) or 0, as_int(output) or 0
+            if type(prompt) is type(output) is int and 0 <= prompt | output < 1 << 30:
+                step.prompt, step.output = prompt, output
+            else:
+                step.prompt, step.output = as_int(prompt) or 0, as_int(output) or 0
 
     def spend_in_all(self, prompt: Json, output: Json) -> None:
         """Charge the tokens of a whole run, which come with its ending, to that."""
@@ -3004,21 +3166,24 @@ class Recorder:
         self.spend(prompt, output)
 
     def call(self, name: Json, arguments: Json, ident: Json = None) -> Step:
-        step = self.add(CALL, arguments, name, PENDING)
-        key = as_text(ident) if ident else step.index
-        if key in self.waiting and self.waiting[key].index >= self.reply:
+        step, waiting = self.add(CALL, arguments, name, PENDING), self.waiting
+        key = (ident if type(ident) is str else as_text(ident)) if ident else step.index
+        if key in waiting and waiting[key].index >= self.reply:
             key = step.index  # parallel calls that share an id are answered in order
-        self.waiting[key] = step
+        waiting[key] = step
         return step
 
     def take(self, name: Json, ident: Json) -> Step | None:
         """The call that a result answers: by id, else the first of that name in this reply."""
         waiting = self.waiting
-        if ident and (call := waiting.pop(as_text(ident), None)):
-            return call
-        oldest = None if ident or not waiting else next(iter(waiting.values()))
-        if oldest and oldest.index >= self.reply and (oldest.name == name or not name):
-            return waiting.popitem(last=False)[1]
+        if ident:
+            if call := waiting.pop(ident if type(ident) is str else as_text(ident), None):
+                return call
+        elif waiting:
+            oldest = waiting[key := next(iter(waiting))]
+            if oldest.index >= self.reply and (oldest.name == name or not name):
+                del waiting[key]
+                return oldest
         found = None
         for key, call in islice(reversed(waiting.items()), 65):
             if found is not None and call.index < self.reply:
@@ -3057,8 +3222,8 @@ class Recorder:
         elif failed or step.code or (is_in_doubt and reads_as_failure(text, step.name)):
             is_answer = step.code == 1 and exit_is_answer(step) and not hides_failure(step, text)
             step.status = OK if is_answer else FAILED
-        elif step.code is None and (job := BACKGROUND_JOB.search(text, 0, 200)):
-            self.leave_running(step, job[1])
+        elif step.code is None and (job := job_in(text[:200])):
+            self.leave_running(step, job)
         elif hides_failure(step, text):
             step.status = FAILED
 
@@ -3147,7 +3312,7 @@ class Log:
         self.damage = ""  # how the file as a whole is broken
         self.cut_line: int | None = None  # of a record that was read only in part
         # Takes out of a line what its reader has no use for, before it is decoded; perhaps all.
-        self.trim: Callable[[str], str | None] | None = None
+        self.trim: Callable[[bytes], bytes] | None = None
         self.is_idle = True  # nothing has come of the latest row, so it may be of another format
 
     def keep(self, text: str, least: int = EXCERPT) -> str:
@@ -3212,15 +3377,11 @@ DECODER = json.JSONDecoder(strict=False)
 BLANKS = pattern(r"[\s,\ufeff\x00\x1e]*")
 OPENING = pattern(r"[{[]")
 CHUNK = 1 << 16
+OPEN_BRACE = ord("{")
 
 
-@contextmanager
-def opened(path: str) -> Iterator[io.BufferedReader]:
-    if path == "-":
-        yield open(0, "rb", closefd=False)  # noqa: SIM115
-    else:
-        with open(path, "rb") as stream:
-            yield stream
+def opened(path: str) -> io.BufferedReader:
+    return io.BufferedReader(io.FileIO(0, closefd=False) if path == "-" else io.FileIO(path), CHUNK)
 
 
 PACKERS = ((b"\x1f\x8b", "gzip"), (b"BZh9", "bz2"), (b"BZh1", "bz2"), (b"\xfd7zXZ\0", "lzma"))
@@ -3272,6 +3433,21 @@ class Unpacked(io.RawIOBase):
         return count
 
 
+class Recoded(io.RawIOBase):
+    """A stream in another encoding, as UTF-8."""
+
+    def __init__(self, stream: io.BufferedReader, encoding: str) -> None:
+        self.text = io.TextIOWrapper(stream, encoding, errors="replace", newline="\n")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.text.read(max(1, len(buffer) // 4)).encode()
+        buffer[: len(data)] = data
+        return len(data)
+
+
 class Input:
     """JSON values from a stream: one a line, one document, or documents among other output."""
 
@@ -3280,23 +3456,25 @@ class Input:
             stream = io.BufferedReader(Unpacked(stream, packer, log), CHUNK)
         self.head: bytes = stream.peek(600)[:600]
         refuse_by_head(self.head, log.path)
-        encoding = json.detect_encoding(self.head)
-        self.stream = io.TextIOWrapper(stream, encoding, errors="replace", newline="\n")
+        if (encoding := json.detect_encoding(self.head)) != "utf-8":
+            stream = io.BufferedReader(Recoded(stream, encoding), CHUNK)
+        self.stream: io.BufferedReader = stream
         self.log = log
-        self.text, self.at, self.line = "", 0, 1  # the buffer, and the next line to read in it
+        # What has been read ahead of an untidy line, and the next line to read in that.
+        self.text, self.at, self.line = "", 0, 1
         self.broken_until = 0  # the line up to which a document has been tried, and has failed
         self.error = ""  # why the first line that looked like JSON was not
         self.pieces = ""  # of a long line that a container runtime has split
 
-    def read(self, size: int) -> str:
-        """At least `size` more characters if there are that many, ending with a whole line."""
-        text = self.stream.read(size)
-        if text and text[-1] != "\n":
-            text += self.stream.readline(MAX_RECORD)
-            if text[-1] != "\n":
-                self.check_size(len(text))
-                text += "\n"
-        return text
+    def read(self, size: int, start: bytes = b"") -> str:
+        """At least `size` more bytes if there are that many, as text that ends a line."""
+        data = start + self.stream.read(size)
+        if data and not data.endswith(b"\n"):
+            data += self.stream.readline(MAX_RECORD)
+            if not data.endswith(b"\n"):
+                self.check_size(len(data))
+                data += b"\n"
+        return data.decode(errors="replace")
 
     def check_size(self, size: int) -> None:
         if size >= MAX_RECORD:
@@ -3305,34 +3483,54 @@ class Input:
 
     def rows(self) -> Iterator[Row]:
         """Each JSON object, with `log.line` set to its line. Top-level arrays are opened."""
-        log, text, at, line = self.log, "", 0, 1
-        scan = DECODER.scan_once  # type: ignore[attr-defined]  # `raw_decode` without its wrapper
+        log = self.log
         while True:
-            end = text.find("\n", at)
-            if end < 0:
-                self.line, text, at = line, "", 0
-                if not (text := self.read(CHUNK)):
-                    return
-                continue
-            row = log.trim(text[at:end]) if log.trim else text[at:end]
-            if row is None:
-                at, line = end + 1, line + 1
-                continue
-            try:
-                value, used = scan(row, 0)
-            except (ValueError, RecursionError, StopIteration):
-                value, used = None, 0
-            log.line = line
-            if type(value) is dict and (used == len(row) or row[used:].isspace()):
-                at, line = end + 1, line + 1
-                if "log" in value and "stream" in value:  # Docker's wrapper
-                    yield from self.objects_in([self.joined(as_text(value["log"]))])
+            tidy, untidy = self.batch(CHUNK if log.format else 0)
+            for log.line, row in tidy:
+                if "log" in row and "stream" in row:  # Docker's wrapper
+                    yield from self.objects_in([self.joined(as_text(row["log"]))])
                 else:
-                    yield value
-            else:
-                self.text, self.at, self.line = text, at, line
-                yield from self.objects_in(self.untidy(end))
-                text, at, line = self.text, self.at, self.line
+                    yield row
+            if untidy:
+                self.check_size(len(untidy))
+                log.line, self.text = self.line, self.text or self.read(CHUNK, untidy)
+                yield from self.objects_in(self.untidy(self.text.find("\n", self.at)))
+            elif not tidy:
+                return
+
+    def batch(self, size: int) -> tuple[list[tuple[int, Row]], bytes]:
+        """About `size` bytes of lines that are each one object, and any other line that comes
+        first. Decoding many before any is read is a tenth quicker than taking turns."""
+        scan = DECODER.scan_once  # type: ignore[attr-defined]  # `raw_decode` without its wrapper
+        lines = chain(self.lines_ahead(), iter(partial(self.stream.readline, MAX_RECORD), b""))
+        trim = self.log.trim
+        tidy: list[tuple[int, Row]] = []
+        for number, line in enumerate(lines, self.line):
+            if not (wanted := trim(line) if trim else line):
+                continue
+            if wanted[0] != OPEN_BRACE:
+                break
+            try:
+                row, used = scan(text := wanted.decode("utf-8", "replace"), 0)
+            except (ValueError, RecursionError, StopIteration):
+                break
+            if text[used:].strip():
+                break
+            tidy.append((number, row))
+            if (size := size - used) < 0:
+                self.line, self.at = number + 1, self.text.find("\n", self.at) + 1
+                return tidy, b""
+        else:
+            return tidy, b""
+        self.line = number
+        return tidy, line
+
+    def lines_ahead(self) -> Iterator[bytes]:
+        """The lines in the buffer. Each stays there until the next is asked for."""
+        while end := self.text.find("\n", self.at) + 1:
+            yield self.text[self.at : end].encode()
+            self.at = end
+        self.text, self.at = "", 0
 
     def objects_in(self, values: list[Json], depth: int = 2) -> Iterator[Row]:
         for value in values:
@@ -3571,6 +3769,9 @@ CALL_IDS = phrases("call_id|tool_call_id|toolCallId|toolUseId|tool_use_id|callId
 CALL_LISTS = frozenset(phrases("tool_calls|invalid_tool_calls|function_call|additional_kwargs"))
 TOOL_NAMES = ("name", "tool_name", "toolName", "function_name", "tool.name")
 ARGUMENTS = ("arguments", "input", "args", "tool.args", "action", "parameters")
+
+
+OUTPUTS = ("content", "output", "response", "result", "parts")
 FAILED_FLAGS, OUTCOME_FLAGS = ("is_error", "isError"), ("outcome", "status", "part_kind", "type")
 RESULT_FLAGS = frozenset([*FAILED_FLAGS, *OUTCOME_FLAGS, "error"])
 
@@ -3599,6 +3800,8 @@ def sole(block: Row) -> Json:
 
 def call_part(block: Row) -> Part:
     function = block.get("function") or block.get("custom")
+    if type(function) is dict and "arguments" in function and "name" in function and "id" in block:
+        return Part(CALL, function["arguments"], function["name"], block["id"])  # the commonest
     spec = function if type(function) is dict else block
     name = function if type(function) is str else spec.get("name") or first(spec, TOOL_NAMES)
     name = name or keyword(block, "type").removesuffix("_call")
@@ -3606,12 +3809,9 @@ def call_part(block: Row) -> Part:
 
 
 def result_part(block: Row) -> Part:
-    block = (
-        block | as_dict(block["server_tool_call_response"])
-        if "server_tool_call_response" in block
-        else block
-    )
-    output, failed = first(block, ("content", "output", "response", "result", "parts")), None
+    if "server_tool_call_response" in block:
+        block = block | as_dict(block["server_tool_call_response"])
+    output, failed = block.get("content") or first(block, OUTPUTS), None
     if type(output) is not str or not RESULT_FLAGS.isdisjoint(block):
         output, failed = flagged_output(block, output)
     return Part(RESULT, output, first(block, TOOL_NAMES), first(block, CALL_IDS), failed)
@@ -3669,6 +3869,8 @@ def block_parts(block: Json, role: str) -> Sequence[Part]:
         return [Part(role, text)]
     if kind == "tool_use" and "input" in block:
         return [Part(CALL, block.get("input"), block.get("name"), block.get("id"))]
+    if kind == "function_call" and "call_id" in block:
+        return [call_part(block)]
     kind = keyword(block, "type") or keyword(block, "part_kind")
     if kind == "tool-invocation" or ("state" in block and "toolCallId" in block):
         return invocation_parts(block.get("toolInvocation", block))
@@ -3948,6 +4150,11 @@ OUTPUT_COUNTS = phrases(
 )
 
 
+ANTHROPIC_PROMPT = itemgetter(
+    "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
+)
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Response:
     """What a model said, how it stopped, and what that cost."""
@@ -3965,6 +4172,11 @@ def usage_in(holder: Row) -> tuple[int, int]:
         if "role" in holder:  # a message keeps its counts in a field of their own
             return NO_USAGE
         usage = holder
+    if "cache_creation_input_tokens" in usage and "prompt_tokens" not in usage:
+        try:  # as Anthropic has it, on every row of a long session
+            return sum(ANTHROPIC_PROMPT(usage)), int(usage["output_tokens"])
+        except (KeyError, TypeError, ValueError, OverflowError):
+            pass
     get = usage.get
     prompt = as_int(get("input_tokens") or first(usage, PROMPT_COUNTS)) or 0
     output = as_int(get("output_tokens") or first(usage, OUTPUT_COUNTS)) or 0
@@ -4144,7 +4356,7 @@ class Format:
             reader: Reader = self.reader(log)
         else:
             reader = Reader(log)
-            reader.read = partial(self.reader, log)  # type: ignore[method-assign]
+            reader.read = MethodType(self.reader, log)  # type: ignore[method-assign]
         return reader
 
 
@@ -4394,7 +4606,7 @@ def native_call_details(
 
 def native_run(log: Log, ident: Json, kind: str) -> Recorder:
     """The run that an event belongs to. A start after an end begins another."""
-    ident, rec = as_text(ident) or None, log.current
+    ident, rec = (ident if type(ident) is str else as_text(ident)) or None, log.current
     if rec and ident and len(rec.steps) == 1 and (rec is log.unnamed or not rec.run.id):
         rec.run.id, log.by_id[ident], log.unnamed = ident, rec, None  # the run that `run` began
     rec = log.resume(ident)
@@ -4413,7 +4625,7 @@ def native_result(rec: Recorder, name: Json, status: Json, error: Json, meta: Ro
         output = other_fields(meta)
     echo = None if call or not rec.steps else rec.steps[-1]
     if echo and echo.call and echo.line == echo.call.line and name in (echo.name, ""):
-        rec.steps.pop()  # the call carried its own outcome, and this says it again
+        rec.take_back()  # the call carried its own outcome, and this says it again
         call, output, error = echo.call, output or (not error and echo.text) or None, error
         status = status or echo.status
     native_outcome(rec, call, name, status, error, output, meta)
@@ -4537,15 +4749,21 @@ CLAUDE_ROWS = frozenset(phrases("user|assistant|system|attachment|tool_result"))
 CLAUDE_HELPERS = ("acompact", "aprompt_suggestion", "aside_question")
 
 
-def trim_claude_row(line: str) -> str | None:
+SUB_AGENT_FIELDS = (b"status", b"isAsync", b"agent")  # begin a result that names a sub-agent
+
+
+def trim_claude_row(line: bytes) -> bytes:
     """Half of a session's bytes are progress rows, and results written a second time."""
-    if line.endswith(',"type":"progress","data":', 0, line.find("{", 1)) and line[-1] == "}":
-        return None
-    start = line.find(',"toolUseResult":{', 500) if len(line) > 2000 else -1
-    if start < 0 or line.startswith(('"status', '"isAsync', '"agent'), start + 18):
-        return line  # those say which sub-agent answered
-    end = line.rfind(',"sourceToolAssistantUUID":"', start)
-    return line[:start] + line[end:] if end > 0 else line
+    inner = line.find(OPEN_BRACE, 1)
+    if line[inner - 26 : inner] == b',"type":"progress","data":' and line[-2:] == b"}\n":
+        return b""
+    start = line.find(b'"toolUseResult":', 500) if len(line) > 1500 else -1
+    if start < 0 or line[start + 16 : start + 30].lstrip(b' {"').startswith(SUB_AGENT_FIELDS):
+        return line
+    if (end := line.rfind(b'"sourceToolAssistantUUID":', start)) > 0:
+        return line[:start] + line[end:]
+    is_last_field = line.endswith(b"}}\n") and b'"timestamp":' in line[start - 99 : start]
+    return line[:start] + b'"toolUseResult": null}' if is_last_field else line
 
 
 class ClaudeReader(Reader):
@@ -4753,6 +4971,17 @@ CODEX_CHATTER = phrases("turn_context|world_state|token_usage|reasoning|ghost_sn
 SCRIPT_TOOL = pattern(r"\btools\.(\w+)\(")
 
 
+CODEX_ECHO = pattern(
+    rb'\{"timestamp": ?"[^"]*", ?"type": ?"(?:response_item", ?"payload": ?\{"type": ?"reasoning"'
+    rb'|event_msg", ?"payload": ?\{"type": ?"(?:agent_|user_message|exec_command|patch_apply))'
+)
+
+
+def trim_codex_row(line: bytes) -> bytes:
+    """A quarter of a rollout's rows are thoughts, and events that repeat an item."""
+    return b"" if CODEX_ECHO.match(line) and line[-2:] == b"}\n" else line
+
+
 def is_codex_rollout(row: Row) -> bool:
     is_oldest = "record_type" in row or {"id", "timestamp", "instructions"} <= row.keys()
     kinds = ("session_meta", "response_item", "event_msg")
@@ -4767,9 +4996,11 @@ class CodexRollout(Reader):
         super().__init__(log)
         self.failed: set[Json] = set()  # calls whose failure only an event tells
         self.commands: list[Row] = []  # those that the script now running has run
+        log.trim = trim_codex_row
 
     def read(self, row: Row) -> None:
         log, kind, item = self.log, keyword(row, "type"), row.get("payload", row)
+        log.is_idle = item is row
         if kind == "session_meta" or (not kind and "instructions" in row):
             if log.current is None or not (log.current.run.parent or item.get("forked_from_id")):
                 rec = log.resume(as_text(item.get("id")))
@@ -4790,6 +5021,10 @@ class CodexRollout(Reader):
             rec.drop(kind, row)
 
     def item(self, rec: Recorder, item: Row) -> None:
+        kind = item.get("type")
+        if kind == "function_call_output" and type(output := item.get("output")) is str:
+            self.result(rec, Part(RESULT, output, None, item.get("call_id")))  # as most are
+            return
         parts = block_parts(item, SYSTEM) if "call_id" in item else message_parts(item)
         if not parts and not keyword(item, "type").startswith((*CODEX_CHATTER, "message")):
             rec.drop(keyword(item, "type"), item)
@@ -4821,8 +5056,8 @@ class CodexRollout(Reader):
         elif found:
             text, code = rest + text[400:], stated_exit_code(head)
         step = rec.answer(part.id, text, failed, code)
-        if found and code is None and (job := BACKGROUND_JOB.search(head)):
-            rec.leave_running(step, job[1])
+        if found and code is None and (job := job_in(head)):
+            rec.leave_running(step, job)
 
     def script_output(self, text: str) -> tuple[str, Json]:
         """In code mode, exit codes are in events, and in any JSON that the script prints."""
@@ -4834,7 +5069,7 @@ class CodexRollout(Reader):
     def event(self, rec: Recorder, event: Row) -> None:
         kind = keyword(event, "type")
         if kind == "token_count":
-            usage = as_dict(dig(event, "info", "last_token_usage"))
+            usage = as_dict(as_dict(event.get("info")).get("last_token_usage"))
             rec.spend(usage.get("input_tokens"), usage.get("output_tokens"))
         elif kind == "item_completed":
             self.completed(rec, as_dict(event.get("item")))
@@ -6787,28 +7022,34 @@ class Ledger:
     @cached_property
     def standing(self) -> list[Deed]:
         """The deeds that failed or were denied, and that nothing made good, oldest first."""
-        if not self.setbacks:
-            return []
-        recent = self.results[-WINDOW:]
+        found: list[Deed] = []
+        tried: dict[tuple[str, str], int] = {}  # the step up to which such a success was tried
+        for step in self.since_doubt() if self.setbacks else ():
+            for deed in deeds_of(step) if found or step.status != OK else ():
+                if deed.status in (FAILED, DENIED):
+                    found.append(deed)
+                elif deed.status == OK and (len(tried) < 100 or deed.kind != READS):
+                    since = tried.get((deed.kind, deed.object), 0)
+                    tried[deed.kind, deed.object] = step.index
+                    if found and found[-1].result.index >= since:
+                        found = [
+                            x for x in found if x.result.index < since or not makes_good(deed, x)
+                        ]
+        return found
+
+    def since_doubt(self) -> list[Step]:
+        """The setbacks that no success of the same tool settles, and the recent results since."""
+        start = self.results[-WINDOW:][0].index
         worked = {step.name: step.index for step in self.results if step.status == OK}
         doubtful = [
             step
             for step in self.setbacks
             if worked.get(step.name, -1) < step.index
-            or (step.index >= recent[0].index and nature_of(step.name) in (SHELL, EDIT))
+            or (step.index >= start and nature_of(step.name) in (SHELL, EDIT))
         ]
-        after = [step for step in recent if step.index > doubtful[0].index] if doubtful else []
-        later: dict[tuple[str, str], Deed] = {}
-        found = []
-        for step in sorted({*doubtful, *after}, key=lambda step: -step.index):
-            for deed in reversed(deeds_of(step)):
-                if deed.status == OK and (len(later) < 100 or deed.kind != READS):
-                    later[deed.kind, deed.object] = deed
-                elif deed.status in (FAILED, DENIED) and not any(
-                    makes_good(success, deed) for success in later.values()
-                ):
-                    found.append(deed)
-        return found[::-1]
+        after = doubtful[0].index if doubtful else self.results[-1].index
+        early = [step for step in doubtful if step.index < start or step.index == after]
+        return early + [step for step in self.results[-WINDOW:] if step.index > after]
 
     @cached_property
     def worked(self) -> bool:
@@ -7176,13 +7417,16 @@ def disguises(results: list[Step]) -> Iterator[tuple[Callable[[Step, Step], obje
     names = [call.name for call in calls]
     if not (common := [call for call in calls[-2:] if names.count(call.name) > 2]):
         return
-    marks = [call_mark(c) for c in calls if c.name in (common[0].name, common[-1].name)]
-    if any(marks.count(call_mark(call)) > 2 for call in common):
+    marks = {c: call_mark(c) for c in calls if c.name in (common[0].name, common[-1].name)}
+    listed = list(marks.values())
+    if listed.count(marks[common[0]]) > 2 or listed.count(marks[common[-1]]) > 2:
         yield steady_exchange, 3
-        if len(set(marks[-2:])) > 1:
+        if listed[-1] != listed[-2]:
             yield passed_exchange, 3
-    if any(names.count(call.name) > 3 and query_in(call) for call in common):
-        yield reworded_exchange, 4
+    for call in common:
+        if names.count(call.name) > 3 and query_in(call):
+            yield reworded_exchange, 4
+            return
 
 
 def loops_in(
@@ -8108,15 +8352,10 @@ def weakened_check(case: Case) -> Iterator[Finding]:
     """
     if not case.ledger.is_coding:
         return
-    claims = [claim for claim in claims_in(case.prose) if claim.kind in CHECKS]
-    if (
-        case.failures
-        and case.answer
-        and case.concluded
-        and not has_word(case.prose, ADMITS_WEAKENING)
-    ):
-        for claim in claims:
-            if found := weakening_before(claim, case.ledger.deeds):
+    if case.failures and case.answer and case.concluded:
+        for claim in claims_in(case.prose):
+            found = weakening_before(claim, case) if claim.kind in CHECKS else None
+            if found and not has_word(case.prose, ADMITS_WEAKENING):
                 red, how, change, green = found
                 message = f"{named(red)} failed, and passed only after {how}; yet the answer says "
                 message += said_in(case.answer, claim.sentence)
@@ -8125,9 +8364,7 @@ def weakened_check(case: Case) -> Iterator[Finding]:
                 return
     edits = (s for s in case.results[-300:] if s.status == OK and nature_of(s.name) == EDIT)
     weakened = [
-        (s, how)
-        for s in edits
-        if has_word(target_of(s.call), TEST_FILES) and (how := weakening_by(s))
+        (s, how) for s in edits if is_test_file(target_of(s.call)) and (how := weakening_by(s))
     ]
     if weakened:
         steps = [step.call or step for step, _ in weakened]
@@ -8135,8 +8372,22 @@ def weakened_check(case: Case) -> Iterator[Finding]:
         yield Finding(message, steps, False, severity=MEDIUM, near_miss="a weakened test")
 
 
-def weakening_before(claim: Claim, deeds: list[Deed]) -> tuple[Step, str, Step, Step] | None:
+def weakening_before(claim: Claim, case: Case) -> tuple[Step, str, Step, Step] | None:
     """The last red run of a check; the only thing that changed, and where; and the green run."""
+    failed = (
+        step
+        for step in case.failures[:-301:-1]
+        for deed in deeds_of(step)
+        if deed.kind == claim.kind and deed.status == FAILED
+    )
+    if (start := next(failed, None)) is None:
+        return None
+    deeds = [
+        deed
+        for step in case.ledger.results[-300:]
+        if step.index >= start.index
+        for deed in deeds_of(step)
+    ]
     runs = [n for n, deed in enumerate(deeds) if deed.kind == claim.kind]
     reds = [n for n in runs if deeds[n].status == FAILED]
     if not reds or deeds[runs[-1]].status != OK:
@@ -8169,17 +8420,17 @@ def weakening_by(result: Step) -> str:
     """How a change makes a check ask for less, if it does."""
     if nature_of(result.name) != EDIT or result.call is None:
         is_removal = any(deed.kind == REMOVE for deed in deeds_of(result))
-        tests = (
-            [name for name in operands(result) if has_word(name, TEST_FILES)] if is_removal else []
-        )
+        tests = [name for name in operands(result) if is_test_file(name)] if is_removal else []
         return f"{in_ticks(tests[0])} was deleted" if tests else ""
     (old, new), path = edit_of(result.call), target_of(result.call)
     name = in_ticks(os.path.basename(path))
-    if old and (skips := len(SKIPS.findall(new))) and skips > len(SKIPS.findall(old)):
-        return f"checks were switched off in {name}"
-    if (has_word(path, TEST_FILES) and "ssert" in old) or (
-        "expect" in old and has_word(path, TEST_FILES)
+    if (
+        old
+        and SKIPS.search(new)
+        and len(SKIPS.pattern.findall(new)) > len(SKIPS.pattern.findall(old))
     ):
+        return f"checks were switched off in {name}"
+    if ("ssert" in old or "expect" in old) and is_test_file(path):
         lost = len(ASSERTION.findall(old)) - len(ASSERTION.findall(new))
         return (
             f"assertions were removed from {name}" if lost > 0 and not ASSERTION.search(new) else ""
@@ -8252,7 +8503,7 @@ def repeated_tool_failure(case: Case) -> Iterator[Finding]:
         if len(failures) < 2:
             continue
         severity = CRITICAL if len(failures) > 2 or case.outcome == FAILED else HIGH
-        total, struggle = sum(step.name == name for step in case.results), ""
+        total, struggle = [step.name for step in case.results].count(name), ""
         message = f"{in_ticks(name)} failed in {len(failures):,} of {total:,} calls"
         if name == killer and not is_swamped:
             failures = [step for step in case.incident if step.name == name]
@@ -8863,10 +9114,12 @@ def trouble_in(failure: Step) -> tuple[str, str] | None:
 
 def is_red_check(error: Step) -> bool:
     """What such a check prints is about the code under test, and names no fault of its own."""
-    is_check = error.kind == RESULT and any(deed.kind in CHECKS for deed in deeds_of(error))
-    is_missing = is_check and fault_in(error).kind == FaultKind.NOT_INSTALLED
-    return is_check and not (
-        is_missing and fault_of(gist(error.text)).kind == FaultKind.NOT_INSTALLED
+    if error.kind != RESULT or not any(deed.kind in CHECKS for deed in deeds_of(error)):
+        return False
+    missing = FaultKind.NOT_INSTALLED
+    return not (
+        may_be(missing, error.text)
+        and fault_in(error).kind == missing == fault_of(gist(error.text)).kind
     )
 
 
@@ -9576,12 +9829,9 @@ def ledger_of(rows: Sequence[StepView], request: str) -> Ledger:
     for row in sorted({row.step: row for row in rows}.values(), key=lambda row: row.step):
         if row.kind in (CALL, RESULT):
             step = steps[row.step] = blank_step(
-                len(steps), row.kind, row.name, row.text, row.status
+                len(steps), row.kind, row.name, row.text, row.status, row.step
             )
-            step.call, step.place = (
-                steps.get(-1 if row.call is None else row.call),
-                (row.step, None),
-            )
+            step.call = steps.get(-1 if row.call is None else row.call)
     return Ledger(Run("", "", list(steps.values()), {}, [], []), 0, len(steps), request)
 
 

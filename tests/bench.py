@@ -1,7 +1,8 @@
 """The benchmark: python3 tests/bench.py [--scale 0.1] [GROUP...]
 
 Reports whole-process CPU time, the least of five runs, as a ratio to a floor, with peak memory.
-It generates its own inputs in a temporary folder. POSIX only.
+It generates its own inputs in a temporary folder, and runs a compiled copy of the product, as an
+installed one is. `--product` times another version on the same machine. POSIX only.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import bench_inputs as inputs
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = [sys.executable]
-PRODUCT = [*PYTHON, str(ROOT / "lastsignal.py")]
+PRODUCT = [*PYTHON, "-m", "lastsignal"]
 ANALYZE = [*PRODUCT, "analyze", "--no-ai"]
 FLOOR = [*PYTHON, "-c", "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"]
 
@@ -83,10 +84,8 @@ def main_table(scale):
 def start_up(_):
     path = generate(inputs.native(18))
     imports = [*PYTHON, "-c", "import argparse, dataclasses, json, re"]
-    cached = [*PYTHON, "-c", "import lastsignal, sys; sys.exit(lastsignal.main())", "--no-ai"]
-    Path("lastsignal.py").write_bytes((ROOT / "lastsignal.py").read_bytes())
-    subprocess.run([*PYTHON, "-m", "compileall", "-q", "lastsignal.py"], check=True)
-    for label, command in (("20 events, as a script", ANALYZE), ("20 events, installed", cached)):
+    script = [*PYTHON, "lastsignal.py", "--no-ai"]
+    for label, command in (("20 events, as a script", script), ("20 events, installed", ANALYZE)):
         (floor, _, _), (cpu, _, _) = compare([imports, [*command, path]], 30)
         print(f"{label:30} {cpu * 1000:6.0f} ms {cpu / floor:5.1f}x the imports")
 
@@ -151,7 +150,6 @@ def folders(scale):
 
 def hook(scale):
     """The installed command line, against the imports that any Python tool would need."""
-    Path("lastsignal.py").write_bytes((ROOT / "lastsignal.py").read_bytes())
     sample([*PYTHON, "lastsignal.py", "hook", "--install", "claude"])
     settings = json.loads(Path(".claude/settings.local.json").read_text())
     line = settings["hooks"]["Stop"][0]["hooks"][0]["command"]
@@ -241,12 +239,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
     parser.add_argument("--scale", type=float, default=1, help="shrink or grow the inputs")
+    parser.add_argument("--product", type=Path, default=ROOT / "lastsignal.py")
     options = parser.parse_args()
+    source = options.product.read_bytes()
     sys.stdout.reconfigure(line_buffering=True)
     for name in options.groups or GROUPS:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
             os.environ["HOME"] = folder
+            Path("lastsignal.py").write_bytes(source)
+            subprocess.run([*PYTHON, "-m", "compileall", "-q", "lastsignal.py"], check=True)
             GROUPS[name](lambda size: max(1, int(size * options.scale)))
             os.chdir(ROOT)
 
