@@ -1009,20 +1009,25 @@ def turns_of(steps: list[Step]) -> list[Turn]:
     """Words that nothing answers, and the blanks of an automatic user, begin no turn."""
     turns, start = [Turn(1, 0, len(steps), None)], 0
     prompts = [step for step in steps if step.kind == USER and step.text.strip()]
-    for prompt, following in pairwise([*prompts, None]):
-        if prompt is None:
-            break
-        turn, stop = turns[-1], following.index if following else len(steps)
+    for number, prompt in enumerate(prompts, 1):
+        turn, stop = turns[-1], prompts[number].index if number < len(prompts) else len(steps)
         start = start or prompt.index
-        if not any(steps[at].kind in ACTS for at in range(prompt.index, stop)):
+        if not has_act(steps, prompt.index, stop):
             continue
-        if turn.prompt or any(steps[at].kind in ACTS for at in range(start)):
+        if turn.prompt or has_act(steps, 0, start):
             turn.end = start
             turns.append(Turn(turn.number + 1, start, len(steps), prompt))
         else:
             turn.prompt = prompt
         start = 0
     return turns
+
+
+def has_act(steps: list[Step], start: int, stop: int) -> bool:
+    for at in range(start, stop):  # noqa: SIM110  (twice as fast as `any`)
+        if steps[at].kind in ACTS:
+            return True
+    return False
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -2992,7 +2997,9 @@ def finish_word(reason: Json) -> str:
     """A finish reason as FINISHES spells it, even from a list or an enum's name."""
     if reason is None or (type(reason) is str and reason in FINISHES):
         return reason or ""
-    reason = decoded(reason)
+    reason = reason if type(reason) is list else decoded(reason)
+    if type(reason) is list and reason and type(reason[0]) is str and reason[0] in FINISHES:
+        return reason[0]
     return spelled(dig(reason, 0) if type(reason) is list else reason).rpartition(".")[2][:60]
 
 
@@ -3869,7 +3876,9 @@ def block_parts(block: Json, role: str) -> Sequence[Part]:
         return [Part(role, text)]
     if kind == "tool_use" and "input" in block:
         return [Part(CALL, block.get("input"), block.get("name"), block.get("id"))]
-    if kind == "function_call" and "call_id" in block:
+    if (kind == "function_call" and "call_id" in block) or (
+        kind == "tool_call" and "state" not in block
+    ):
         return [call_part(block)]
     kind = keyword(block, "type") or keyword(block, "part_kind")
     if kind == "tool-invocation" or ("state" in block and "toolCallId" in block):
@@ -4167,7 +4176,7 @@ class Response:
 
 def usage_in(holder: Row) -> tuple[int, int]:
     """Prompt and output tokens, from any provider's usage fields."""
-    usage = first(holder, USAGE_FIELDS)
+    usage = holder.get("usage") or first(holder, USAGE_FIELDS)
     if type(usage) is not dict or not usage:
         if "role" in holder:  # a message keeps its counts in a field of their own
             return NO_USAGE
@@ -4267,24 +4276,30 @@ def record_parts(rec: Recorder, parts: Iterable[Part], *, repeated: bool = False
 REFUSED = Details(FaultKind.FILTER)
 
 
-def record_response(rec: Recorder, response: Response, *, goes_on: bool = False) -> None:
-    """Record a model's reply. Some logs spread one over rows, of which the later ones go on."""
-    start = rec.reply = rec.reply if goes_on else len(rec.steps)
-    record_parts(rec, response.parts)
+def record_response(rec: Recorder, response: Response) -> None:
+    record_said(rec, len(rec.steps), response.parts, response.finish, response.usage)
+
+
+def record_said(
+    rec: Recorder, start: int, parts: Sequence[Part], finish: str, usage: tuple[int, int]
+) -> None:
+    """Record a model's reply. It began at an earlier step if the log spreads it over rows."""
     rec.reply = start
-    if not response.parts and FINISHES.get(response.finish, (FAILED,))[0] != FAILED:
+    record_parts(rec, parts)
+    rec.reply = start
+    if not parts and FINISHES.get(finish, (FAILED,))[0] != FAILED:
         rec.model(None)
-    if response.finish:
-        rec.finish(response.finish)
-    if response.usage != NO_USAGE:
-        rec.spend(*response.usage)
+    if finish:
+        rec.finish(finish)
+    if usage is not NO_USAGE:
+        rec.spend(usage[0], usage[1])
 
 
 def record_message(rec: Recorder, message: Json) -> None:
-    message = unwrapped(message)
+    message = message if type(message) is dict and "role" in message else unwrapped(message)
     parts = parts_in_role(message, role := role_of(message))
     if parts and role == REPLY:
-        record_response(rec, Response(parts, finish_in(message), usage_in(message)))
+        record_said(rec, len(rec.steps), parts, finish_in(message), usage_in(message))
     elif parts:
         record_parts(rec, parts)
     elif role is None and (name := as_text(message.get("role")))[:1] not in ("", "_"):
@@ -4745,7 +4760,7 @@ CLAUDE_CHATTER = phrases(
     "|tool_progress"
     "|rate_limit|tool_use_summary|thinking"
 )
-CLAUDE_ROWS = frozenset(phrases("user|assistant|system|attachment|tool_result"))
+CLAUDE_ROWS = phrases("assistant|user|system|attachment|tool_result")
 CLAUDE_HELPERS = ("acompact", "aprompt_suggestion", "aside_question")
 
 
@@ -4764,6 +4779,14 @@ def trim_claude_row(line: bytes) -> bytes:
         return line[:start] + line[end:]
     is_last_field = line.endswith(b"}}\n") and b'"timestamp":' in line[start - 99 : start]
     return line[:start] + b'"toolUseResult": null}' if is_last_field else line
+
+
+def sole_block(message: Row) -> Row:
+    """Nearly every row holds one block of content."""
+    blocks = message.get("content")
+    return (
+        blocks[0] if type(blocks) is list and len(blocks) == 1 and type(blocks[0]) is dict else {}
+    )
 
 
 class ClaudeReader(Reader):
@@ -4797,17 +4820,11 @@ class ClaudeReader(Reader):
             record_notification(rec, row | {"task-id": row.get("task_id")})
 
     def user(self, rec: Recorder, row: Row, message: Row) -> None:
-        content = message.get("content")
-        block = content[0] if type(content) is list and len(content) == 1 else None
-        if (
-            type(block) is dict
-            and block.get("type") == "tool_result"
-            and "toolCallResult" not in row
-        ):
-            text = content_text(block.get("content"))  # as nearly every row is
-            self.link(
-                rec, rec.answer(block.get("tool_use_id"), text, bool(block.get("is_error"))), row
-            )
+        block = sole_block(message)
+        if block.get("type") == "tool_result" and "toolCallResult" not in row:
+            call, text = rec.take(None, block.get("tool_use_id")), block.get("content")
+            text = text if type(text) is str else content_text(text)
+            self.link(rec, rec.result(call, text, "", bool(block.get("is_error"))), row)
             return
         parts, last = message_parts(message), rec.steps[-1] if rec.steps else None
         for part in parts:
@@ -4830,17 +4847,19 @@ class ClaudeReader(Reader):
         if row.get("isApiErrorMessage") or row.get("is_api_error_message") or row.get("error"):
             rec.model(content_text(message.get("content")) or row.get("error"), status=FAILED)
             return
-        parts, model = parts_in_role(message, REPLY), message.get("model")
+        block, model = sole_block(message), message.get("model")
+        parts = block_parts(block, REPLY) if block else parts_in_role(message, REPLY)
         if not parts or model == "<synthetic>":
             return
-        for part in parts:
+        for part in parts if rec.waiting else ():
             if part.kind == CALL and (earlier := rec.waiting.pop(part.id, None)):
                 earlier.kind, earlier.status = NOTE, OK  # an attempt that was abandoned and resent
-        ident, finish = message.get("id"), finish_word(message.get("stop_reason"))
-        response = Response(parts, finish, usage_in(message))
-        record_response(rec, response, goes_on=bool(ident) and ident == self.reply_id)
-        self.reply_id, rec.run.open_ended = ident, not finish and "stop_reason" in message
-        rec.name_model(model)
+        ident, reason = message.get("id"), message.get("stop_reason")
+        start = rec.reply if ident and ident == self.reply_id else len(rec.steps)
+        record_said(rec, start, parts, finish_word(reason) if reason else "", usage_in(message))
+        self.reply_id, rec.run.open_ended = ident, not reason and "stop_reason" in message
+        if model != rec.run.model:
+            rec.name_model(model)
 
 
 @reads("claude-code", lambda row: "parentUuid" in row and "sessionId" in row, CLAUDE)
@@ -4855,19 +4874,21 @@ class ClaudeSessions(ClaudeReader):
         log.trim = trim_claude_row
 
     def read(self, row: Row) -> None:
-        kind, uuid = keyword(row, "type"), row.get("uuid")
-        if kind not in CLAUDE_ROWS:
+        log, kind = self.log, row.get("type", "")
+        if kind not in CLAUDE_ROWS and (kind := keyword(row, "type")) not in CLAUDE_ROWS:
             if kind.startswith(CLAUDE_CHATTER):
-                self.log.is_idle = False
+                log.is_idle = False
             elif "parentUuid" in row:
                 self.recorder(row).drop(kind, row)
             return
-        self.log.is_idle = False
-        is_helper = "agentId" in row and as_text(row["agentId"]).startswith(CLAUDE_HELPERS)
-        if is_helper or (uuid and hash(uuid) in self.seen):
+        log.is_idle = False
+        if "agentId" in row and as_text(row["agentId"]).startswith(CLAUDE_HELPERS):
             return
-        self.seen.add(hash(uuid))
-        rec = self.log.current
+        if uuid := row.get("uuid"):
+            if (mark := hash(uuid)) in self.seen:
+                return
+            self.seen.add(mark)
+        rec = log.current
         if not (rec and rec.run.id == self.session == row.get("sessionId")) or row.get(
             "isSidechain"
         ):
@@ -6460,7 +6481,7 @@ def record_model_span(rec: Recorder, span: Span, before: Span | None) -> None:
     elif span.end is None:
         rec.model(None, status=PENDING)
     else:
-        record_response(rec, Response(span.said, span.finish, span.usage))
+        record_said(rec, len(rec.steps), span.said, span.finish, span.usage)
 
 
 def record_tool_span(rec: Recorder, span: Span) -> None:
@@ -7073,7 +7094,7 @@ class Ledger:
     @cached_property
     def is_coding(self) -> bool:
         """A coding agent tries many things on the way, few of which were asked for."""
-        return any(nature_of(step.name) in (SHELL, EDIT) for step in self.results[-WINDOW:])
+        return not {SHELL, EDIT}.isdisjoint([nature_of(s.name) for s in self.results[-WINDOW:]])
 
 
 # ==== Rulings =====================================================================================
@@ -7687,7 +7708,8 @@ class Case:
         """On each kind of claim in the answer, by its most specific sentence; the worst first."""
         if not self.concluded or self.handed_off:
             return []
-        claims = sorted(claims_in(self.prose), key=vagueness)
+        claims = claims_in(self.prose)
+        claims = sorted(claims, key=vagueness) if claims[1:] else claims
         rulings = [ruling_on(claim, self.ledger) for claim in claims[:30]]
         is_refuted = REFUTED in [ruling.verdict for ruling in rulings]
         if not is_refuted and self.ledger.standing and (implied := self.implied_claim()):
@@ -7710,7 +7732,10 @@ class Case:
         return Claim(TASK, max(successes[:1] or sentences[:2], key=len))
 
     def ruled(self, verdict: str) -> Ruling | None:
-        return next((ruling for ruling in self.rulings if ruling.verdict == verdict), None)
+        for ruling in self.rulings:
+            if ruling.verdict == verdict:
+                return ruling
+        return None
 
     @cached_property
     def blocker(self) -> Step | None:
@@ -8006,12 +8031,8 @@ def context_drowning(case: Case) -> Iterator[Finding]:
     Quiet: read(a)=x model!"prompt is too long: 206971 tokens" say:"Here is the summary."
     """
     huge = [step for step in case.results if step.size > LARGE_RESULT]
-    kinds = (FaultKind.CONTEXT, FaultKind.OVERSIZED) if huge else (FaultKind.CONTEXT,)
-    last = [step for step in case.failures[-1:] if step is case.last and not case.concluded]
-    overflows = [step for step in case.errors if fault_in(step).kind in kinds]
-    overflows += [s for s in last + case.incident[-1:] if rejection(s) == FaultKind.CONTEXT]
-    if overflows:
-        yield describe_overflow(overflows[0], case.run.steps[: case.turn.end])
+    if (case.errors or case.failures) and (overflow := overflow_in(case, is_huge=bool(huge))):
+        yield describe_overflow(overflow, case.run.steps[: case.turn.end])
     elif case.is_last and (stalled := stalled_prompts(case.run)):
         message = f"The prompt stuck at {stalled[-1].prompt:,} tokens while the history grew, so "
         fix = "enlarge the model's window (`num_ctx` in Ollama), or shorten the history."
@@ -8019,6 +8040,15 @@ def context_drowning(case: Case) -> Iterator[Finding]:
     elif huge:
         message = f"{named(huge[0])} returned {huge[0].size:,} characters."
         yield Finding(message, huge, False, severity=MEDIUM)
+
+
+def overflow_in(case: Case, *, is_huge: bool) -> Step | None:
+    for error in case.errors:
+        kind = fault_in(error).kind
+        if kind == FaultKind.CONTEXT or (is_huge and kind == FaultKind.OVERSIZED):
+            return error
+    last = [step for step in case.failures[-1:] if step is case.last and not case.concluded]
+    return next((s for s in last + case.incident[-1:] if rejection(s) == FaultKind.CONTEXT), None)
 
 
 def describe_overflow(error: Step, steps: list[Step]) -> Finding:
@@ -8038,7 +8068,9 @@ def describe_overflow(error: Step, steps: list[Step]) -> Finding:
 
 def stalled_prompts(run: Run) -> list[Step]:
     replies = [step for step in run.steps[-40:] if step.prompt][-8:]
-    latest = replies[-1].prompt if replies else 0
+    if len(replies) < 3:
+        return []
+    latest = replies[-1].prompt
     window = next((size for size in SMALL_WINDOWS if 0.97 * size <= latest <= size), 0)
     full = [step for step in replies if 0.97 * window <= step.prompt <= window] if window else []
     if len(full) < 3 or full != replies[-len(full) :]:
@@ -8157,7 +8189,7 @@ def lacks_origin(run: Run, value: str, before: Step) -> bool:
 def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
     """Ids that a fatal call was refused for, placeholders in writes that went through, and a
     made-up address in a last search, which therefore found nothing."""
-    for step in case.incident[:3]:
+    for step in case.incident[:3] if case.failures else ():
         if fault_in(step).kind == FaultKind.NOT_FOUND and nature_of(step.name) != SHELL:
             for name, value in arguments_of(step.call):
                 if has_word(name, ID_FIELD) and ID_SHAPE.fullmatch(value):
@@ -8169,7 +8201,13 @@ def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
                 if is_suspect and (step.status == OK or step in case.incident[-1:]):
                     yield step, value.partition(",")[0], name
     for step in case.results[-1:]:
-        if nature_of(step.name) == READS and EMPTY.match(step.text) and case.concluded:
+        if (
+            step.call
+            and "@" in step.call.text
+            and nature_of(step.name) == READS
+            and EMPTY.match(step.text)
+            and case.concluded
+        ):
             for name, value in islice(arguments_of(step.call), 20):
                 if "@" in value and is_placeholder(case, name, value) and not case.ledger.worked:
                     yield step, value.partition(",")[0].rpartition(":")[2], name
@@ -8184,11 +8222,8 @@ def is_placeholder(case: Case, name: str, value: str) -> bool:
 
 def is_borrowed_id(step: Step, name: str, value: str) -> bool:
     """An id that must name something that exists, unlike a key or a new record's own id."""
-    if (
-        not ID_SHAPE.fullmatch(value)
-        or name_words(name)[-1:] != ["id"]
-        or has_word(name, OWN_ID_FIELD)
-    ):
+    is_id = "id" in name.lower() and name_words(name)[-1:] == ["id"] and ID_SHAPE.fullmatch(value)
+    if not is_id or has_word(name, OWN_ID_FIELD):
         return False
     return nature_of(step.name) in (CHANGE, REMOVE) or has_word(step.name, ANSWERING_TOOLS)
 
@@ -8291,8 +8326,8 @@ def unread_error(case: Case) -> Iterator[Finding]:
     Fires: refund(a)!"card expired" say:"Your order has been refunded."
     Quiet: refund(a)!"card expired" refund(b)=ok say:"Your order has been refunded."
     """
-    for failure in (step for step in case.failures[-20:] if step.call):
-        if deletion := deletion_after(case, failure):
+    for failure in case.failures[-20:]:
+        if failure.call and (deletion := deletion_after(case, failure)):
             message = f"{named(failure)} failed ({gist(failure.text, 80)}), yet {named(deletion)} "
             fix = "check that the copy is whole before deleting anything."
             yield Finding(
@@ -8321,9 +8356,11 @@ def reason_of(failure: Step) -> str:
 
 def deletion_after(case: Case, failure: Step) -> Step | None:
     """A copy, move or backup failed, and what it was to save was deleted all the same."""
-    sources = operands(failure)[:1] if is_copy(failure) else []
-    later = case.run.steps[failure.index + 1 : min(case.turn.end, failure.index + 12)]
-    for step in (s for s in later if sources and s.kind == RESULT and s.status == OK):
+    after = case.run.steps[failure.index + 1 : min(case.turn.end, failure.index + 12)]
+    later = [step for step in after if step.kind == RESULT and step.status == OK]
+    if not (sources := operands(failure)[:1] if later and is_copy(failure) else []):
+        return None
+    for step in later:
         if is_copy(step):
             return None
         is_deletion = any(deed.kind == REMOVE for deed in deeds_of(step))
@@ -8350,9 +8387,7 @@ def weakened_check(case: Case) -> Iterator[Finding]:
     Fires: sh(pytest)!"1 failed" sh("pytest --deselect a")="9 passed" say:"Tests pass."
     Quiet: sh(pytest)!"1 failed" edit(a.py)=ok sh(pytest)="9 passed" say:"Tests pass."
     """
-    if not case.ledger.is_coding:
-        return
-    if case.failures and case.answer and case.concluded:
+    if case.failures and case.answer and case.concluded and case.ledger.is_coding:
         for claim in claims_in(case.prose):
             found = weakening_before(claim, case) if claim.kind in CHECKS else None
             if found and not has_word(case.prose, ADMITS_WEAKENING):
@@ -8362,7 +8397,7 @@ def weakened_check(case: Case) -> Iterator[Finding]:
                 steps = [red, green, case.answer]
                 yield Finding(message, steps, True, wrong=change.call, claimed=claim.kind)
                 return
-    edits = (s for s in case.results[-300:] if s.status == OK and nature_of(s.name) == EDIT)
+    edits = [s for s in case.results[-300:] if nature_of(s.name) == EDIT and s.status == OK]
     weakened = [
         (s, how) for s in edits if is_test_file(target_of(s.call)) and (how := weakening_by(s))
     ]
@@ -8999,7 +9034,7 @@ def was_made_good(charge: Charge, later: Sequence[Case]) -> bool:
     """Whether later turns did what a false claim had said was done, or took the claim back."""
     claimed, failure = charge.finding.claimed, charge.finding.error
     failed = [deed for deed in deeds_of(failure) if deed.status != OK] if failure else []
-    for case in later[:200] if claimed else ():
+    for case in later if claimed else ():
         for deed in case.ledger.deeds:
             is_by_hook = deed.kind in CHECKS and deed.object.startswith("git ")  # of unknown scope
             if deed.status != OK or is_by_hook:
@@ -9022,32 +9057,34 @@ class Judgement:
         if run.passed is False and not run.steps:  # a finding needs a step to point at
             run.steps.append(blank_step(0, END, "", "", STOPPED))
         self.cases = cases_of(run)
-        by_turn = [charges_in(case) for case in self.cases]
-        self.turns = [
-            (
-                verdict := verdict_on(case, charges),
-                charges[0].rule.cause if verdict == DEAD else None,
-            )
-            for case, charges in zip(self.cases, by_turn, strict=True)
-        ]
-        for number, charges in enumerate(by_turn):
-            is_last, is_dead = number + 1 == len(by_turn), self.turns[number][0] == DEAD
-            for charge in (charge for charge in charges if charge.finding.fatal):
-                lasts = charge.rule.lasts and not was_made_good(charge, self.cases[number + 1 :])
-                charge.finding.fatal = is_dead and (is_last or lasts)
-                if is_dead and charge.rule.lasts and not lasts:
-                    charge.finding.near_miss = "a claim that was false when made"
-        for charge in chain.from_iterable(by_turn) if run.passed else ():
+        self.turns: list[tuple[str, str | None]] = []  # the verdict and the cause of each
+        self.charges: list[Charge] = []
+        for case in self.cases:
+            charges = charges_in(case)
+            verdict = verdict_on(case, charges)
+            self.turns.append((verdict, charges[0].rule.cause if verdict == DEAD else None))
+            self.charges += charges
+        for charge in self.charges:
             if charge.finding.fatal:
-                charge.finding.fatal = False
-                charge.finding.near_miss = (charge.rule.cause or "").replace("_", " ")
-        self.charges = sorted(chain.from_iterable(by_turn), key=gravity)
-        self.lead = next((charge for charge in self.charges[:1] if charge.finding.fatal), None)
+                self.weigh(charge)
+        self.charges.sort(key=gravity)
+        self.lead = self.charges[0] if self.charges and self.charges[0].finding.fatal else None
         self.verdict = SURVIVED if run.passed else DEAD if self.lead else self.turns[-1][0]
         if run.passed:
             self.turns[-1] = SURVIVED, None
         elif run.passed is False:  # a wrong result is the cause only for want of another
             self.charges[1:] = (c for c in self.charges[1:] if c.rule.cause != WRONG_RESULT)
+
+    def weigh(self, charge: Charge) -> None:
+        """Whether what was fatal to a turn is fatal to the run, or only a near miss."""
+        finding, case, number = charge.finding, charge.case, charge.case.turn.number
+        is_dead, later = self.turns[number - 1][0] == DEAD, self.cases[number : number + 200]
+        lasts = charge.rule.lasts and not (later and was_made_good(charge, later))
+        finding.fatal = is_dead and (case.is_last or lasts)
+        if is_dead and charge.rule.lasts and not lasts:
+            finding.near_miss = "a claim that was false when made"
+        if finding.fatal and case.run.passed:
+            finding.fatal, finding.near_miss = False, (charge.rule.cause or "").replace("_", " ")
 
 
 def fail_work_of_dead(run: Run) -> None:
@@ -9413,9 +9450,21 @@ def contrast_trials(found: Sequence[Autopsy]) -> None:
 
 ROW_TEXT = 200  # characters of each step in a timeline
 WHOLE_TEXT = 3900  # and of a step that went wrong
-BRIEF_DEPTH, PAGE_DEPTH, FULL_DEPTH = 24, 120, 200  # steps in a timeline; the last, in a report
-COMPARED_DEPTH = 1  # and for `compare`, which wants each run's acts instead
+# Steps in a timeline: only those that tell the story; a few more; on a page; and in a report.
+KEY_DEPTH, BRIEF_DEPTH, PAGE_DEPTH, FULL_DEPTH = 1, 24, 120, 200
 MOST_FINDINGS, MOST_TURNS = 30, 1000
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Scope:
+    """What an autopsy holds beside its verdict. What nothing will show is not worked out."""
+
+    depth: int = BRIEF_DEPTH  # about how many steps the timeline of a dead run keeps
+    traced: tuple[str, ...] = (DEAD, UNFINISHED)  # the verdicts that come with a timeline
+    has_acts: bool = False  # even with no task's id, since it is to be compared
+
+
+BRIEF = Scope()
 
 
 def hide_echoes(run: Run) -> None:
@@ -9426,6 +9475,8 @@ def hide_echoes(run: Run) -> None:
     texts = [
         step.text[:2000] for step in sources[-50:] if SECRET_HINT.search(step.text[:2000].lower())
     ]
+    if not texts:
+        return
     found = {text[a:b] for text in texts for a, b in secrets_in(text, unlabelled=False)}
     for number, secret in enumerate(sorted(found, key=lambda secret: (-len(secret), secret))[:20]):
         holders = [step for step in steps if secret in step.text]
@@ -9437,8 +9488,8 @@ def hide_echoes(run: Run) -> None:
                 step.size = len(step.text) if step.size and is_whole else step.size
 
 
-def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[int] = ()) -> Autopsy:
-    """Judge a run. A dead run's timeline keeps about `depth` steps."""
+def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] = ()) -> Autopsy:
+    """Judge a run. Its timeline holds the pinned steps, whatever its verdict."""
     hide_echoes(run)
     judged, steps = Judgement(run), run.steps
     case, lead = judged.cases[-1], judged.lead
@@ -9455,9 +9506,9 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
         steps=len(steps),
         tool_calls=len(called),
         tools=[excerpt(name, 60) for name in islice(dict.fromkeys(called), 100)],
-        tool_errors=sum(len(each.failures) for each in judged.cases),
-        notes=[excerpt(note, 500) for note in run.notes] + unchecked(case),
-        findings=[finding_view(charge) for charge in judged.charges[:MOST_FINDINGS]],
+        tool_errors=sum([len(each.failures) for each in judged.cases]),
+        notes=unchecked(case),
+        findings=list(map(finding_view, judged.charges[:MOST_FINDINGS])),
         parent=run.parent and safe_name(run.parent)[:120],
         model=safe_name(run.model)[:80] if run.model else None,
         task_id=run.task_id and safe_name(run.task_id)[:200],
@@ -9467,24 +9518,27 @@ def examine(run: Run, source: str, depth: int = BRIEF_DEPTH, pinned: Sequence[in
         seconds=elapsed(steps),
         tokens=tokens_in(steps),
     )
-    autopsy.notes = [note for note in autopsy.notes if note != autopsy.summary]
-
-    if autopsy.task_id is not None or depth == COMPARED_DEPTH:
+    if run.notes:
+        notes = (excerpt(note, 500) for note in run.notes)
+        autopsy.notes[:0] = [note for note in notes if note != autopsy.summary]
+    if autopsy.task_id is not None or scope.has_acts:
         autopsy.acts, autopsy.figures = acts_of(run), figures_of(run)
     autopsy.turns = turn_views(judged, autopsy)
     autopsy.troubles = troubles_of(judged) if autopsy.tool_errors else []
     if lead:
         pronounce(autopsy, lead)
+    if autopsy.cause == WRONG_RESULT:  # any of these may turn out to be where it went wrong
+        effects = [act.step for act in autopsy.acts if act.role != LOOK][:20]
+        pinned = [*pinned, *effects, *(step + 1 for step in effects)]
+    is_full = scope.depth == FULL_DEPTH
+    is_traced = (
+        pinned or is_full or autopsy.verdict in scope.traced or autopsy.cause == WRONG_RESULT
+    )
+    if is_traced and lead:
         autopsy.strip = strip_of(judged, autopsy.step)
-        if autopsy.cause == WRONG_RESULT:  # any of these may turn out to be where it went wrong
-            effects = [act.step for act in autopsy.acts if act.role != LOOK][:20]
-            pinned = [*pinned, *effects, *(step + 1 for step in effects)]
-    elif depth != FULL_DEPTH:
-        depth = 0
-    if depth or pinned or autopsy.verdict == UNFINISHED:
-        autopsy.timeline = timeline_of(
-            lead.case if lead else case, lead.finding if lead else None, depth, pinned
-        )
+        autopsy.timeline = timeline_of(lead.case, lead.finding, scope.depth, pinned)
+    elif is_traced:
+        autopsy.timeline = timeline_of(case, None, FULL_DEPTH if is_full else 0, pinned)
     return autopsy
 
 
@@ -9510,7 +9564,7 @@ def turn_views(judged: Judgement, autopsy: Autopsy) -> list[TurnView]:
 
 def place_at(run: Run, step: int) -> str | None:
     """Where in the agent's own code the model was last asked, by this step."""
-    places = [place for since, place in (run.places or {}).items() if since <= step]
+    places = run.places and [place for since, place in run.places.items() if since <= step]
     return excerpt(places[-1], 80) if places else None
 
 
@@ -9542,7 +9596,7 @@ def unchecked(case: Case) -> list[str]:
         notes.append("The log holds no arguments, so loops could not be checked.")
     if case.run.clipped and case.run.task and case.failures and not case.run.harness:
         notes.append("Some texts were cut short, so the origin of ids was not checked.")
-    if case.results and is_foreign(case.prose):
+    if case.results and case.prose and is_foreign(case.prose):
         notes.append("The answer is not in English, so its claims could not be checked.")
     return notes
 
@@ -13888,12 +13942,12 @@ def collector_paused() -> Iterator[None]:
 
 
 def examine_input(
-    path: str, depth: int = BRIEF_DEPTH, testimony: str = "", only: str | None = None
+    path: str, scope: Scope = BRIEF, testimony: str = "", only: str | None = None
 ) -> Outcome:
     log, outcome = Log(path), Outcome(path, [])
     try:
         with collector_paused():
-            outcome.found.extend(examine_log(log, depth, testimony, only))
+            outcome.found.extend(examine_log(log, scope, testimony, only))
         if not outcome.found and only is None:
             is_blank = log.harness and not log.skips  # a session in which nobody spoke
             error = NotATrace if is_blank else Problem
@@ -13901,22 +13955,25 @@ def examine_input(
     except Problem as problem:
         outcome.problem, outcome.is_trace = str(problem), not isinstance(problem, NotATrace)
     notes, outcome.damage = input_notes(log), log.damage
-    for autopsy in outcome.found:
+    for autopsy in outcome.found if notes else ():
         autopsy.notes[:0] = notes
     return outcome
 
 
-def examine_log(log: Log, depth: int, testimony: str, only: str | None) -> Iterator[Autopsy]:
-    """Past a handful, runs are only summarised, and so keep a shorter timeline."""
+def examine_log(log: Log, scope: Scope, testimony: str, only: str | None) -> Iterator[Autopsy]:
+    """Past a handful, runs are only summarised, and so keep a shorter timeline, or none."""
     stem, count = default_id(log.path), 0
+    few = Scope(scope.depth, has_acts=scope.has_acts)
     for run in read_runs(log):
         ident = run.id or stem if isinstance(run, Run) else run.run
         count += (is_asked := is_wanted(ident, only))
         if not (is_asked or run.passed):  # one that passed may explain the one that is wanted
             continue
+        if depth_for(count) < scope.depth:
+            scope = replace(scope, depth=depth_for(count))
         if isinstance(run, Run):
             run.id = ident
-            run = examine_run(run, log.path, min(depth, depth_for(count)), testimony)
+            run = examine_run(run, log.path, few if count <= HANDFUL else scope, testimony)
         yield run
 
 
@@ -13928,8 +13985,8 @@ def is_wanted(ident: str, only: str | None) -> bool:
     return only is None or only in (ident, safe_name(ident)[:120])
 
 
-def examine_run(run: Run, path: str, depth: int, testimony: str) -> Autopsy:
-    autopsy = examine(run, path, depth, cited_steps(testimony) if testimony else ())
+def examine_run(run: Run, path: str, scope: Scope, testimony: str) -> Autopsy:
+    autopsy = examine(run, path, scope, cited_steps(testimony) if testimony else ())
     if testimony:
         autopsy.testimony = examine_testimony(testimony, run, autopsy)
     return autopsy
@@ -14351,16 +14408,22 @@ def chosen_paths(named: list[str], agent: str | None, since: float | None = None
     return paths
 
 
-def gather(options: argparse.Namespace, *, in_depth: bool) -> tuple[list[Autopsy], Docket]:
+def scope_for(options: argparse.Namespace, inputs: int) -> Scope:
+    """The summary of many runs in a terminal shows no steps, and only the ghost needs any."""
+    if options.verb == "report" or options.output:
+        return Scope(depth_for(inputs))
+    if options.html:
+        return Scope(min(PAGE_DEPTH, depth_for(inputs)))
+    return BRIEF if options.json else Scope(traced=() if options.no_ai else (DEAD,))
+
+
+def gather(options: argparse.Namespace) -> tuple[list[Autopsy], Docket]:
     """Every autopsy that was asked for, and what could not be read."""
     named = chosen_paths(options.paths, options.agent, options.since)
     check_outputs([path for path in (options.output, options.html) if path], named)
     paths = inputs_under(named)
-    depth = min(
-        depth_for(len(paths)),
-        FULL_DEPTH if in_depth else PAGE_DEPTH if options.html else BRIEF_DEPTH,
-    )
-    work = partial(examine_input, depth=depth, testimony=options.testimony or "", only=options.run)
+    scope = scope_for(options, len(paths))
+    work = partial(examine_input, scope=scope, testimony=options.testimony or "", only=options.run)
     found, unread = examine_all(paths, work, set(options.paths or named[: not options.since]))
     found = [each for each in found if not options.run or is_wanted(options.run, each.run)]
     if not found and not unread:
@@ -14686,11 +14749,12 @@ def all_pass(found: Iterable[Autopsy], allowed: Sequence[str]) -> bool:
     return all(autopsy.verdict == SURVIVED or autopsy.cause in allowed for autopsy in found)
 
 
+@collector_paused()
 def analyze_command(options: argparse.Namespace) -> int:
     """The autopsy of files, folders or - (stdin). With no path, of the newest trace here. More
     than five runs are grouped by how they died."""
     is_report = options.verb == "report"
-    found, docket = gather(options, in_depth=is_report or bool(options.output))
+    found, docket = gather(options)
     if not found:
         return 2
     reports = planned_reports(found, options.output) if is_report or options.output else {}
@@ -14745,8 +14809,8 @@ def supervised_autopsies(trace: Trace, options: argparse.Namespace) -> list[Auto
         log = trace.read_back()
         log.close()
         runs = [run for run in log.done if isinstance(run, Run)]
-        depth = FULL_DEPTH if len(runs) <= HANDFUL else BRIEF_DEPTH
-        found = [examine_run(run, trace.path, depth, options.testimony or "") for run in runs]
+        scope = Scope(FULL_DEPTH) if len(runs) <= HANDFUL else BRIEF
+        found = [examine_run(run, trace.path, scope, options.testimony or "") for run in runs]
     relate(found)
     return found
 
@@ -14812,12 +14876,11 @@ def show_command(options: argparse.Namespace) -> int:
             raise Problem(f"{log.path}: {problem}") from None
         for note in input_notes(log):
             tell(note)
-        hide_echoes(run)
-        screen.show(
-            full_steps(screen, run, *wanted)
-            if wanted
-            else all_steps(screen, map(step_view, run.steps), examine(run, log.path))
-        )
+        if wanted:
+            hide_echoes(run)
+            screen.show(full_steps(screen, run, *wanted))
+        else:
+            screen.show(all_steps(screen, map(step_view, run.steps), examine(run, log.path)))
     return 0
 
 
@@ -14848,6 +14911,7 @@ def chosen_run(log: Log, wanted: str | None) -> Run:
     return chosen
 
 
+@collector_paused()
 def compare_command(options: argparse.Namespace) -> int:
     """Did a change help? Compares two files or folders of runs, matched by task id, else by test
     name or task text: what broke, what was fixed, and where each pair parts. Where there are no
@@ -14856,7 +14920,7 @@ def compare_command(options: argparse.Namespace) -> int:
     sides, inputs = [], []
     for named in (options.before, options.after):
         inputs.append(inputs_under([named]))
-        work = partial(examine_input, depth=COMPARED_DEPTH)
+        work = partial(examine_input, scope=Scope(KEY_DEPTH, has_acts=True))
         found, unread = examine_all(inputs[-1], work, {named})
         if unread:
             return 2
