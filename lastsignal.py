@@ -298,7 +298,7 @@ def as_int(value: Json) -> int | None:
 def as_seconds(stamp: Json) -> float | None:
     """Epoch seconds from ISO 8601, [seconds, nanoseconds], or a count of s, ms, µs or ns."""
     try:
-        if type(stamp) is str and len(stamp) == 19 and ":" not in stamp and "." not in stamp:
+        if type(stamp) is str and len(stamp) == 19 and stamp.isdecimal():
             return int(stamp) / 1e9  # as every span has it
         if type(stamp) is list:
             stamp = stamp[0] + stamp[1] / 1e9
@@ -1396,6 +1396,7 @@ def nature_of(name: str) -> str:
     return natures[0] if natures else UNKNOWN
 
 
+@lru_cache(maxsize=1024)
 def nouns_of(name: str) -> frozenset[str]:
     """What a tool acts on, going by its name."""
     words = name_words(name)
@@ -2287,9 +2288,9 @@ def is_denial(text: str) -> bool:
 
 
 ERROR_LINE = pattern(
+    r"(?=[45]|[^\s\d])(?:"  # which spares a numbered listing the next few dozen tries
     r"(?:Error|ERROR|error|Exception|Fatal|fatal|FATAL|Failed|FAILED|Failure)(?::|$| [a-z\d-])"
     r"|[\w.]{1,61}E(?<=[a-zA-Z]E)(?:rror|xception)[:(]|Traceback \(most"
-    r"|\w{1,30} (?:(?<!\w{13} )[Ee]rror[: ][ -]|failed: |(?<=\d )validation error)"
     r"|<(?:tool_use_)?error>|<system>ERROR|\[(?:error|ERROR)\]|An error occurred"
     r"|I encountered an error|The tool execution failed|Command failed with exit code"
     r"|(?:HTTP )?[45]\d\d:? (?:Too|Not|Bad|Un|Forb|Int|Serv|Gate|Client)"
@@ -2298,7 +2299,8 @@ ERROR_LINE = pattern(
     r"|Permission denied|Model tried to call|unsupported (?:custom tool )?call|failed to parse"
     r"|Script failed|apply_patch verification|command timed out|Unable to |Could not |Rate limit"
     r"|Access denied|failed in sandbox|<(?:html|!DOCTYPE)(?s:.{0,200})<title>[45]\d\d [A-Z]"
-    r"|\S{1,80} is not a valid tool|Code execution failed"
+    r"|\S{1,80} is not a valid tool|Code execution failed)"
+    r"|\w{1,30} (?:(?<!\w{13} )[Ee]rror[: ][ -]|failed: |(?<=\d )validation error)"
 )
 LAST_ERROR = pattern(r"\n(?:error: failed to|fatal:) ")
 TITLE = pattern(r"Error [\w ]{1,24}\n")  # of a page about errors
@@ -2860,6 +2862,9 @@ CITED_ID = pattern(
 
 
 PAST_WORD = pattern(r"\b(?:rolled back|backed up|[a-z]+ed|sent|paid|made)\b")
+
+
+PAST_ENDING = pattern(r"ed\b")
 CHECK_HINTS = phrases(
     "test|pass|spec|suite|green|lint|ruff|biome|clippy|type|tsc|mypy|build|compil"
 )
@@ -2884,21 +2889,22 @@ def checks_claimed(clause: str) -> Iterator[str]:
 
 
 def has_past_verb(lower: str) -> bool:
-    is_possible = "ed" in lower or mentions(lower, ("sent", "paid", "made"))
-    return is_possible and not past_forms().keys().isdisjoint(PAST_WORD.findall(lower))
+    is_possible = PAST_ENDING.search(lower) or "sent" in lower or "paid" in lower or "made" in lower
+    return bool(is_possible) and not past_forms().keys().isdisjoint(PAST_WORD.findall(lower))
 
 
 @lru_cache(maxsize=16)
 def claims_in(prose: str) -> list[Claim]:
     """Each clause that is about a deed, and has no doubt, negation or intent in it."""
-    claims, forms = [], past_forms()
+    claims, forms, whole = [], past_forms(), prose.lower()
+    hints = [hint for hint in CHECK_HINTS if hint in whole]
     for sentence in sentences_in(prose)[:200]:
         lower = sentence.lower()
-        is_check = mentions(lower, CHECK_HINTS)
-
+        is_check = mentions(lower, hints)
         if sentence[-1] == "?" or not (is_check or has_past_verb(lower)):
             continue
-        for clause in CLAUSE_BREAK.split(CODE_SPAN.sub(plain_words, lower)):
+        has_code = "`" in lower or "/" in lower or "." in lower[:-1]
+        for clause in CLAUSE_BREAK.split(CODE_SPAN.sub(plain_words, lower) if has_code else lower):
             doubt = DOUBT.search(clause)
             if is_check and not doubt:
                 claims += [Claim(kind, sentence) for kind in checks_claimed(clause)]
@@ -3162,7 +3168,7 @@ class Recorder:
         """Charge tokens to the latest reply. A later figure replaces an earlier one."""
         if (prompt or output) and self.reply < len(self.steps):
             step = self.steps[self.reply]
-            if type(prompt) is type(output) is int and 0 <= prompt | output < 1 << 30:
+            if type(prompt) is int and type(output) is int and not (prompt | output) >> 40:
                 step.prompt, step.output = prompt, output
             else:
                 step.prompt, step.output = as_int(prompt) or 0, as_int(output) or 0
@@ -3388,7 +3394,8 @@ OPEN_BRACE = ord("{")
 
 
 def opened(path: str) -> io.BufferedReader:
-    return io.BufferedReader(io.FileIO(0, closefd=False) if path == "-" else io.FileIO(path), CHUNK)
+    file = io.FileIO(0, closefd=False) if path == "-" else io.FileIO(path)
+    return io.BufferedReader(file, 2 * CHUNK)
 
 
 PACKERS = ((b"\x1f\x8b", "gzip"), (b"BZh9", "bz2"), (b"BZh1", "bz2"), (b"\xfd7zXZ\0", "lzma"))
@@ -4159,11 +4166,6 @@ OUTPUT_COUNTS = phrases(
 )
 
 
-ANTHROPIC_PROMPT = itemgetter(
-    "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
-)
-
-
 @dataclass(slots=True, eq=False, repr=False)
 class Response:
     """What a model said, how it stopped, and what that cost."""
@@ -4181,18 +4183,17 @@ def usage_in(holder: Row) -> tuple[int, int]:
         if "role" in holder:  # a message keeps its counts in a field of their own
             return NO_USAGE
         usage = holder
-    if "cache_creation_input_tokens" in usage and "prompt_tokens" not in usage:
-        try:  # as Anthropic has it, on every row of a long session
-            return sum(ANTHROPIC_PROMPT(usage)), int(usage["output_tokens"])
-        except (KeyError, TypeError, ValueError, OverflowError):
-            pass
     get = usage.get
     prompt = as_int(get("input_tokens") or first(usage, PROMPT_COUNTS)) or 0
     output = as_int(get("output_tokens") or first(usage, OUTPUT_COUNTS)) or 0
-    if "prompt_tokens" not in usage:  # Anthropic and Bedrock count cached input apart
-        prompt += as_int(get("cache_read_input_tokens") or get("cacheReadInputTokens")) or 0
-        prompt += as_int(get("cache_creation_input_tokens") or get("cacheWriteInputTokens")) or 0
-        output += as_int(get("thoughtsTokenCount") or get("thoughts_token_count")) or 0
+    if "prompt_tokens" in usage:  # the others count cached input, and thoughts, apart
+        return prompt, output
+    if cached := get("cache_read_input_tokens") or get("cacheReadInputTokens"):
+        prompt += as_int(cached) or 0
+    if cached := get("cache_creation_input_tokens") or get("cacheWriteInputTokens"):
+        prompt += as_int(cached) or 0
+    if thoughts := get("thoughtsTokenCount") or get("thoughts_token_count"):
+        output += as_int(thoughts) or 0
     return prompt, output
 
 
@@ -4638,11 +4639,12 @@ def native_result(rec: Recorder, name: Json, status: Json, error: Json, meta: Ro
     call, output = rec.take(name, meta.get("call_id")), meta.get("output")
     if output is None and not error:
         output = other_fields(meta)
-    echo = None if call or not rec.steps else rec.steps[-1]
-    if echo and echo.call and echo.line == echo.call.line and name in (echo.name, ""):
-        rec.take_back()  # the call carried its own outcome, and this says it again
-        call, output, error = echo.call, output or (not error and echo.text) or None, error
-        status = status or echo.status
+    if call is None and rec.steps:
+        echo = rec.steps[-1]
+        if echo.call and echo.line == echo.call.line and name in (echo.name, ""):
+            rec.take_back()  # the call carried its own outcome, and this says it again
+            call, output = echo.call, output or (not error and echo.text) or None
+            status = status or echo.status
     native_outcome(rec, call, name, status, error, output, meta)
 
 
@@ -4651,7 +4653,7 @@ def native_outcome(
 ) -> None:
     if error:
         output = f"{as_text(error)}\n{as_text(output)}" if output else error
-    failed = status == FAILED or (status and (status != OK and DENIED))
+    failed = status and status != OK and (status == FAILED or DENIED)
     step = rec.result(call, output, name, failed, meta.get("exit_code"))
     if "output_chars" in meta:
         step.size, rec.run.clipped = as_int(meta["output_chars"]) or step.size, True
@@ -6283,9 +6285,9 @@ def spans_in(row: Row) -> Iterator[Row]:
             if "attributes" in item or span_identity(item)[1] is not None:
                 yield item
         else:
-            for key in item:
-                if key in SPAN_HOLDERS and type(item[key]) is list:
-                    queue += item[key]
+            for key, inner in item.items():
+                if type(inner) is list and key in SPAN_HOLDERS:
+                    queue += inner
             if "logRecords" in item:
                 yield from map(as_dict, as_list(item["logRecords"]))
 
@@ -7834,7 +7836,8 @@ class Case:
 
     @cached_property
     def loops(self) -> list[Loop]:
-        return list(loops_in(self.results)) if len(self.results) > 2 else []
+        calls = [step.call.key for step in self.results if step.call]
+        return list(loops_in(self.results)) if len(calls) - len(set(calls)) > 1 else []
 
     @cached_property
     def final_loop(self) -> Loop | None:
