@@ -129,6 +129,7 @@ import os
 import re
 import sys
 import time
+from bisect import bisect_left
 from collections import Counter, OrderedDict, defaultdict
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -2665,12 +2666,14 @@ PROMISE = pattern(
     r"|i am going to|i need to|i will need to) (?:now |just |also |first |go ahead and )*"
     r"(?!know|be |wait|stop|leave|keep|let |not |never|remember|have |stay|hold|stand"
     r"|make sure|exit|end |finish here|conclude)[a-z]+"
-    r"|^(?:now )?(?:retrying|re-?running|trying again|proceeding to|(?:proceed|start)ing with)\b"
-    r"(?!.{0,60}\b(?:is|was|will|would|does|did|won't|can|may)\b)|^i.{0,80} will get back to you"
-    r"|^(?!\w*thing|during|pricing|shipping)[a-z]+ing (?:it|the|that|this|them|your) "
+)
+OPENING_PROMISE = pattern(
+    r"(?:now )?(?:retrying|re-?running|trying again|proceeding to|(?:proceed|start)ing with)\b"
+    r"(?!.{0,60}\b(?:is|was|will|would|does|did|won't|can|may)\b)|i.{0,80} will get back to you"
+    r"|(?!\w*thing|during|pricing|shipping)[a-z]+ing (?:it|the|that|this|them|your) "
     r"(?!.{0,80}\b(?:is|are|works|should|will|shows)\b).{0,80}\bnow\W*$"
-    r"|^(?:(?:now|next|then),? )?i can (?:now )?(?:use|call) the \S{1,80} (?:function|tool)"
-    r"|^now [a-z]+ing .{1,99}:$|^(?:give me|just|one) (?:a )?(?:moment|second|sec)\b|^hold on while"
+    r"|(?:(?:now|next|then),? )?i can (?:now )?(?:use|call) the \S{1,80} (?:function|tool)"
+    r"|now [a-z]+ing .{1,99}:$|(?:give me|just|one) (?:a )?(?:moment|second|sec)\b|hold on while"
 )
 PATIENCE = pattern(r"(?:This|It) (?:may|might|will) take a (?:moment|second|few|while)")
 CONDITION = pattern(
@@ -2685,7 +2688,9 @@ CONDITION = pattern(
 def promise_in(prose: str) -> str | None:
     """The closing sentence, if it announces an action and waits on nobody."""
     closing = [s for s in sentences_in(prose)[-3:] if not PATIENCE.match(s)][-2:]
-    if closing and PROMISE.search(closing[-1].lower()):
+    lower = closing[-1].lower() if closing else ""
+    is_own = "let" in lower or "i'" in lower or "i " in lower
+    if OPENING_PROMISE.match(lower) or (is_own and PROMISE.search(lower)):
         return None if CONDITION.search(" ".join(closing).lower()) else closing[-1]
     return None
 
@@ -2854,6 +2859,9 @@ PLACEHOLDER = pattern(
     r"|\{\{? ?[a-z_.]{3,40} ?\}\}?|\.\.\.|placeholder"
     r"|(?:your|insert|placeholder|unknown)(?:[_-][a-z_-]{2,40}| [a-z ]{2,30} here)"
 )
+
+
+SUSPECT_HINTS = phrases('id|@|<|[|"{|{{|...|placeholder|your|insert|unknown')  # of one, or an id
 CITED_ID = pattern(
     r"(?i:\b(?:confirmation|reference|booking|ticket|tracking|transaction|reservation|refund|case"
     r"|invoice|issue|order)(?: (?:number|id|code|no\.)(?: is)?|(?= [`#]?[A-Z]{2,9}-\d)))"
@@ -4347,7 +4355,8 @@ def record_setup(rec: Recorder, request: Row) -> None:
     """The system prompt and tools that a request declares beside its messages."""
     if system := first(request, ("system", "instructions", "systemInstruction")):
         record_parts(rec, [Part(SYSTEM, system)])
-    rec.declare(request.get("tools") or dig(request, "toolConfig", "tools"))
+    if tools := request.get("tools") or dig(request, "toolConfig", "tools"):
+        rec.declare(tools)
     rec.name_model(request.get("model"))
 
 
@@ -4436,6 +4445,9 @@ GRADES = {"c": 1, "p": 0.5, "i": 0, "n": 0, "true": 1, "false": 0, "yes": 1, "no
 GRADES |= {"pass": 1, "passed": 1, "fail": 0, "failed": 0}
 
 
+SCORE_FIELDS = frozenset(phrases("task_id|user_task_id|reward|reward_info|passed"))
+
+
 def grade(score: Json) -> float | None:
     score = GRADES.get(score.lower(), decoded(score)) if type(score) is str else score
     return score if type(score) in (int, float, bool) and abs(score) < 1e9 else None
@@ -4450,6 +4462,8 @@ def record_score(run: Run, task: Json, score: Json, suite: Json = "") -> None:
 
 def record_row_score(run: Run, row: Row) -> None:
     """`score` and `success` have other uses, so they count only beside a task, and as 0 or 1."""
+    if SCORE_FIELDS.isdisjoint(row):
+        return
     task, suite = row.get("task_id"), dig(row, "info", "task", "user_id")
     scores = [row.get("reward"), row.get("passed"), dig(row, "reward_info", "reward")]
     if "user_task_id" in row:
@@ -7046,33 +7060,35 @@ class Ledger:
     def standing(self) -> list[Deed]:
         """The deeds that failed or were denied, and that nothing made good, oldest first."""
         found: list[Deed] = []
-        tried: dict[tuple[str, str], int] = {}  # the step up to which such a success was tried
+        tried: dict[tuple[str, str], int] = {}  # a success like this was held against all before it
         for step in self.since_doubt() if self.setbacks else ():
             for deed in deeds_of(step) if found or step.status != OK else ():
                 if deed.status in (FAILED, DENIED):
                     found.append(deed)
-                elif deed.status == OK and (len(tried) < 100 or deed.kind != READS):
+                elif deed.status == OK and found:
                     since = tried.get((deed.kind, deed.object), 0)
                     tried[deed.kind, deed.object] = step.index
-                    if found and found[-1].result.index >= since:
-                        found = [
-                            x for x in found if x.result.index < since or not makes_good(deed, x)
-                        ]
+                    start = bisect_left(found, since, key=lambda each: each.result.index)
+                    if deed.kind == READS and len(tried) > 100:  # looking seldom mends anything
+                        start = max(start, len(found) - 20)
+                    found[start:] = [each for each in found[start:] if not makes_good(deed, each)]
         return found
 
     def since_doubt(self) -> list[Step]:
         """The setbacks that no success of the same tool settles, and the recent results since."""
-        start = self.results[-WINDOW:][0].index
+        recent = self.results[-WINDOW:]
         worked = {step.name: step.index for step in self.results if step.status == OK}
-        doubtful = [
-            step
-            for step in self.setbacks
-            if worked.get(step.name, -1) < step.index
-            or (step.index >= start and nature_of(step.name) in (SHELL, EDIT))
-        ]
-        after = doubtful[0].index if doubtful else self.results[-1].index
-        early = [step for step in doubtful if step.index < start or step.index == after]
-        return early + [step for step in self.results[-WINDOW:] if step.index > after]
+        early: list[Step] = []
+        for step in self.setbacks:
+            is_recent, is_settled = (
+                step.index >= recent[0].index,
+                step.index < worked.get(step.name, -1),
+            )
+            if is_recent and (not is_settled or nature_of(step.name) in (SHELL, EDIT)):
+                return early + recent[0 if early else recent.index(step) :]
+            if not is_settled:
+                early.append(step)
+        return early and early + recent
 
     @cached_property
     def worked(self) -> bool:
@@ -7361,14 +7377,12 @@ def is_harmless(deed: Deed, ledger: Ledger) -> bool:
     if deed.kind not in WRITES and not is_check and SEEKS_FAILURE.search(ledger.request.lower()):
         return not rejection(failure)
     after = ledger.run.steps[failure.index : ledger.steps[-1].index + 1][:WINDOW]
-    said = "\n".join([*(prose_of(step.text) for step in after if step.kind == REPLY), ledger.prose])
-    was_checked = any(step.kind == RESULT and step.status == OK for step in after[1:9])
-    if (
-        not is_check
-        and (was_checked or fault_in(failure).kind == FaultKind.CONFLICT)
-        and has_word(said, ALREADY)
-    ):
-        return True
+    replies = [prose_of(step.text) for step in after if step.kind == REPLY]
+    said = "\n".join(replies if ledger.prose in replies else [*replies, ledger.prose])
+    if not is_check and has_word(said, ALREADY):
+        was_checked = any(step.kind == RESULT and step.status == OK for step in after[1:9])
+        if was_checked or fault_in(failure).kind == FaultKind.CONFLICT:
+            return True
     signs = SAYS_FAULTY if is_check else SAYS_FAILED
     return any(signs.search(s.lower()) and has_word(s, DISMISSAL) for s in sentences_in(said))
 
@@ -7583,12 +7597,16 @@ class Case:
         error = failure.text.strip() if failure and not failure.details.died_of else ""
         if len(error) > max(8, 0.7 * len(answer)) and error in answer:
             return failure is self.results[-1]
+        if not is_notice(answer):
+            return False
         shown = (s for s in self.steps[-20:] if s.kind in (USER, RESULT) and s.status == OK)
-        return is_notice(answer) and not any(answer[:14] in step.text for step in shown)
+        return not any(answer[:14] in step.text for step in shown)
 
     def find_outcome(self) -> str:
         claimed = [step for step in self.endings if step.status != STOPPED]
-        if any(s.status == INTERRUPTED or ending_signal(s) == "SIGINT" for s in claimed[-1:]):
+        if claimed and (
+            claimed[-1].status == INTERRUPTED or ending_signal(claimed[-1]) == "SIGINT"
+        ):
             return INTERRUPTED
         if self.errors:
             return FAILED
@@ -7819,17 +7837,26 @@ class Case:
     def failures_like(self, failure: Step) -> list[Step]:
         """The standing failures of the same operation up to this one, or against the same wall."""
         deeds = [deed for deed in self.ledger.standing if deed.result.index <= failure.index]
-        own = next((deed for deed in reversed(deeds) if deed.result is failure), None)
+        own = (
+            next((deed for deed in reversed(deeds) if deed.result is failure), None)
+            if deeds[1:]
+            else None
+        )
+        if own is None:
+            return [failure]
         wall = fault_in(failure).kind
-        is_wall = wall in (FaultKind.PERMISSION, FaultKind.CREDENTIALS, FaultKind.CONNECTION)
+        is_wall = wall in (
+            FaultKind.PERMISSION,
+            FaultKind.CREDENTIALS,
+            FaultKind.CONNECTION,
+        ) or rejection(failure)
         alike = (
             deed.result
             for deed in deeds
-            if own is not None
-            and deed.result.status == FAILED
+            if deed.result.status == FAILED
             and (
                 operation(deed) == operation(own)
-                or ((is_wall or rejection(failure)) and fault_in(deed.result).kind == wall)
+                or (is_wall and fault_in(deed.result).kind == wall)
             )
         )
         return list(dict.fromkeys(alike)) or [failure]
@@ -7955,7 +7982,7 @@ def phantom_tool(case: Case) -> Iterator[Finding]:
     errors = [error for error in case.errors if fault_in(error).kind == FaultKind.UNKNOWN_TOOL]
     for steps, fatal in failures_to_explain(case):
         last = steps[-1]
-        ended_on = errors or any(f"KeyError: '{last.name}'" in e.text for e in case.errors)
+        ended_on = errors or [e for e in case.errors if f"KeyError: '{last.name}'" in e.text]
         is_all = fatal and (ended_on or is_undeclared(case.run, last))
         found = steps if is_all else rejected(steps, (FaultKind.UNKNOWN_TOOL,), fatal=fatal)
         if found and not has_worked(case.run, found[-1]):
@@ -8198,7 +8225,8 @@ def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
                 if has_word(name, ID_FIELD) and ID_SHAPE.fullmatch(value):
                     yield step, value, name
     for step in case.results[-20:]:
-        if (nature := nature_of(step.name)) in WRITES and nature != EDIT:
+        is_write = (nature := nature_of(step.name)) in WRITES and nature != EDIT
+        if is_write and step.call and mentions(step.call.text.lower(), SUSPECT_HINTS):
             for name, value in islice(arguments_of(step.call), 20):
                 is_suspect = is_placeholder(case, name, value) or is_borrowed_id(step, name, value)
                 if is_suspect and (step.status == OK or step in case.incident[-1:]):
@@ -8622,6 +8650,8 @@ def repeated_replies(case: Case) -> list[Step]:
     person may ask the same thing twice or thrice, and a coding agent's harness for ever."""
     last = case.last
     if last is None or last.kind != REPLY or not last.text.strip() or not case.is_last:
+        return []
+    if case.run.steps[last.index - 1].kind == RESULT:
         return []
     echoes, heard = [], []
     for step in reversed(case.run.steps[max(0, last.index - WINDOW) : last.index + 1]):
@@ -9122,6 +9152,8 @@ PLAIN_WORD = pattern(r"[\w./=:+@-]{1,60}")
 def troubles_of(judged: Judgement) -> list[Trouble]:
     fatal = set(judged.lead.finding.steps[-WINDOW:] if judged.lead else ())
     failures = [step for case in judged.cases for step in case.failures[-100:]][-300:]
+    if fatal.issuperset(failures):
+        return []
     run = judged.cases[0].run
     found: dict[tuple[str, str], Trouble] = {}
     for failure in failures:
