@@ -145,8 +145,6 @@ if sys.version_info < (3, 10):  # noqa: UP036  (for this to be seen, all syntax 
 from functools import cache, cached_property, lru_cache, partial
 from itertools import (
     chain,
-    dropwhile,
-    filterfalse,
     groupby,
     islice,
     pairwise,
@@ -1566,10 +1564,11 @@ def command_in(arguments: str) -> str:
     if arguments[:1] == "{" or "tools." in arguments[:200]:
         found = COMMAND_FIELD.findall(arguments)
         arguments = "\n".join(
-            line or re.sub(r'", ?"', " ", words).strip('"') for line, words in found
+            [line or re.sub(r'", ?"', " ", words).strip('"') for line, words in found]
         )
-        arguments = arguments.replace("\\n", "\n").replace('\\"', '"').replace("\\\\", "\\")
-    return SHELL_WRAPPER.sub("", arguments)
+        if "\\" in arguments:
+            arguments = arguments.replace("\\n", "\n").replace('\\"', '"').replace("\\\\", "\\")
+    return SHELL_WRAPPER.sub("", arguments) if "sh -" in arguments else arguments
 
 
 def command_of(call: Step | None) -> str:
@@ -1581,11 +1580,14 @@ def command_of(call: Step | None) -> str:
 def commands_in(line: str) -> list[Command]:
     """What a command line runs, without the wrappers around each program."""
     bare = HERE_DOCUMENT.sub("", line) if "<<" in line else line
-    parts = COMMAND_BREAK.split(QUOTED.sub(one_word, bare).replace("\\\n", " "))
-    may_destroy = mentions(line.lower(), ("drop ", "truncate ", "delete"))
+    bare = QUOTED.sub(one_word, bare) if "'" in bare or '"' in bare else bare
+    lower = line.lower()
     posts = mentions(line, FETCHERS) and POSTS.search(line) is not None
-    destroys = may_destroy and DESTROYS.search(line) is not None
-    return [command for part in parts[:40] if (command := parse_command(part, posts, destroys))]
+    destroys = (
+        mentions(lower, ("drop ", "truncate ", "delete")) and DESTROYS.search(line) is not None
+    )
+    parts = COMMAND_BREAK.split(bare.replace("\\\n", " "), 40)[:40]
+    return [command for part in parts if (command := parse_command(part, posts, destroys))]
 
 
 @lru_cache(maxsize=1024)
@@ -1593,7 +1595,12 @@ def parse_command(part: str, posts: bool, destroys: bool) -> Command | None:
     """One program. Whether it posts or destroys is told by its whole line, quotations included."""
     part = re.sub(r"^\s*sudo -[ug] \S+", "", part) if "sudo" in part else part
     words = part.strip("() {}'\"").split()
-    names = list(islice(dropwhile(WRAPPERS.__contains__, filterfalse(NO_NAME.search, words)), 5))
+    names: list[str] = []
+    for word in words:
+        if (word.isalpha() or not NO_NAME.search(word)) and (names or word not in WRAPPERS):
+            names.append(word)
+            if len(names) == 5:
+                break
     if not names or names[0] in SETTERS:
         return None
     program = names[0] = names[0] if names[0][:2] == "./" else names[0].rpartition("/")[2]
@@ -1620,6 +1627,8 @@ def kind_of_command(names: list[str], words: list[str]) -> str:
         return TEST
     if program in LOOKS or "--help" in words or "--version" in words:
         return READS
+    if PROGRAMS.get(program) in CHECKS:
+        return PROGRAMS[program]
     said = name_words(" ".join([name.rpartition("/")[2] for name in names]))
     if program in ("git", "gh", "mkdir", "touch", "chmod", "awk"):  # their operands say nothing
         start = program == "gh" and len(said) > 1
@@ -1632,7 +1641,9 @@ def kind_of_command(names: list[str], words: list[str]) -> str:
 
 def main_commands(step: Step) -> list[Command]:
     """The programs of a call or its result, but for those that only trim the others' output."""
-    commands = commands_in(command_of(step.call or step))
+    if not (line := command_of(step.call or step)):
+        return []
+    commands = commands_in(line)
     doers = [command for command in commands if command.kind != READS]
     return doers or [c for c in commands if c.name.split()[0] not in FILTERS] or commands
 
@@ -3533,10 +3544,10 @@ class Input:
             if wanted[0] != OPEN_BRACE:
                 break
             try:
-                row, used = scan(text := wanted.decode("utf-8", "replace"), 0)
+                row, used = scan(text := wanted.decode(), 0)
             except (ValueError, RecursionError, StopIteration):
                 break
-            if text[used:].strip():
+            if (rest := text[used:]) != "\n" and rest.strip():
                 break
             tidy.append((number, row))
             if (size := size - used) < 0:
@@ -3569,7 +3580,7 @@ class Input:
             line = printable(line)
         values: list[Json] = []
         at = 0
-        if CHAIN_START in line:
+        if CHAIN_START in line and line[0] != "{":
             return self.console_log(end)
         if line[:1] > " " and line[:2] != '{"' and self.line >= self.broken_until:
             if part := PARTIAL_LINE.match(line):
@@ -4840,7 +4851,9 @@ class ClaudeReader(Reader):
         if block.get("type") == "tool_result" and "toolCallResult" not in row:
             call, text = rec.take(None, block.get("tool_use_id")), block.get("content")
             text = text if type(text) is str else content_text(text)
-            self.link(rec, rec.result(call, text, "", bool(block.get("is_error"))), row)
+            result = rec.result(call, text, "", bool(block.get("is_error")))
+            if len(self.log.recorders) > 1:
+                self.link(rec, result, row)
             return
         parts, last = message_parts(message), rec.steps[-1] if rec.steps else None
         for part in parts:
@@ -4855,7 +4868,7 @@ class ClaudeReader(Reader):
                 record_prompt(rec, part.text)
 
     def link(self, rec: Recorder, result: Step, row: Row) -> None:
-        if len(self.log.recorders) > 1 and (agent := dig(row, "toolUseResult", "agentId")):
+        if agent := dig(row, "toolUseResult", "agentId"):
             rec.attribute(result, self.log.by_id.get(f"agent-{agent}"))
 
     def assistant(self, rec: Recorder, row: Row, message: Row) -> None:
@@ -7091,6 +7104,15 @@ class Ledger:
         return early and early + recent
 
     @cached_property
+    def idle_writes(self) -> list[Deed]:
+        """Those of its last few deeds that were to change some rows, and changed none."""
+        if not any(map(changed_no_rows, self.results[-3:])):
+            return []
+        return [
+            d for d in islice(self.latest(), 3) if d.status == DONE_NOTHING and d.kind == CHANGE
+        ]
+
+    @cached_property
     def worked(self) -> bool:
         """Whether the turn may have changed anything."""
         idle = (READS, CLOSES, BOOKKEEPING)
@@ -7235,7 +7257,7 @@ def runs_a_script(deed: Deed) -> bool:
 
 def write_against(claim: Claim, ledger: Ledger) -> Deed | None:
     """A failed write that the claim names, or that nothing else it could mean has made up for."""
-    idle = [d for d in islice(ledger.latest(), 3) if d.status == DONE_NOTHING and d.kind == CHANGE]
+    idle = ledger.idle_writes
     for deed in idle + ledger.standing[:-21:-1]:
         if (deed.kind in SHIPPING or claim.kind in SHIPPING) and deed.kind != claim.kind:
             continue
@@ -8420,7 +8442,7 @@ def weakened_check(case: Case) -> Iterator[Finding]:
     """
     if case.failures and case.answer and case.concluded and case.ledger.is_coding:
         for claim in claims_in(case.prose):
-            found = weakening_before(claim, case) if claim.kind in CHECKS else None
+            found = weakening_before(claim, case.ledger) if claim.kind in CHECKS else None
             if found and not has_word(case.prose, ADMITS_WEAKENING):
                 red, how, change, green = found
                 message = f"{named(red)} failed, and passed only after {how}; yet the answer says "
@@ -8438,48 +8460,35 @@ def weakened_check(case: Case) -> Iterator[Finding]:
         yield Finding(message, steps, False, severity=MEDIUM, near_miss="a weakened test")
 
 
-def weakening_before(claim: Claim, case: Case) -> tuple[Step, str, Step, Step] | None:
+def weakening_before(claim: Claim, ledger: Ledger) -> tuple[Step, str, Step, Step] | None:
     """The last red run of a check; the only thing that changed, and where; and the green run."""
-    failed = (
-        step
-        for step in case.failures[:-301:-1]
-        for deed in deeds_of(step)
-        if deed.kind == claim.kind and deed.status == FAILED
-    )
-    if (start := next(failed, None)) is None:
+    latest = ledger.latest()
+    green = next((deed for deed in latest if deed.kind == claim.kind), None)
+    if green is None or green.status != OK:
         return None
-    deeds = [
-        deed
-        for step in case.ledger.results[-300:]
-        if step.index >= start.index
-        for deed in deeds_of(step)
-    ]
-    runs = [n for n, deed in enumerate(deeds) if deed.kind == claim.kind]
-    reds = [n for n in runs if deeds[n].status == FAILED]
-    if not reds or deeds[runs[-1]].status != OK:
-        return None
-    red, green = deeds[reds[-1]], deeds[runs[-1]]
-    if not main_words(red) <= main_words(green):
-        return None  # they are two different checks
-    changes = [
-        d
-        for d in deeds[reds[-1] + 1 : runs[-1]]
-        if d.status == OK and d.kind not in (READS, *CHECKS)
-    ]
-    if changes:
-        hows = [weakening_by(deed.result) for deed in changes]
-        return (red.result, hows[0], changes[0].result, green.result) if all(hows) else None
+    change = None
+    for deed in latest:
+        if deed.kind == claim.kind and deed.status == FAILED:
+            is_same_check = main_words(deed) <= main_words(green)
+            if is_same_check and not change and was_narrowed(claim, deed, green):
+                change = "it was run on less", green.result
+            return (deed.result, *change, green.result) if is_same_check and change else None
+        if deed.status == OK and deed.kind not in (READS, *CHECKS):
+            if not (how := weakening_by(deed.result)):
+                return None
+            change = how, deed.result
+    return None
+
+
+def was_narrowed(claim: Claim, red: Deed, green: Deed) -> bool:
     added = main_words(green) - main_words(red)
-    is_narrower = added and not singles_out(claim, green, red)
+    if not added or singles_out(claim, green, red):
+        return False
     is_rerun = any(word.rpartition("/")[2] in red.result.text for word in added if word[0] != "-")
     is_cut = SKIPS.search(" ".join(added)) or (
         "-k" in added and "not " in command_of(green.result.call)
     )
-    if is_narrower and (
-        is_cut or (not is_rerun and any("/" in word or "." in word for word in added))
-    ):
-        return red.result, "it was run on less", green.result, green.result
-    return None
+    return bool(is_cut) or (not is_rerun and any("/" in word or "." in word for word in added))
 
 
 def weakening_by(result: Step) -> str:
