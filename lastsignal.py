@@ -143,14 +143,7 @@ if sys.version_info < (3, 10):  # noqa: UP036  (for this to be seen, all syntax 
     sys.exit(2)
 
 from functools import cache, cached_property, lru_cache, partial
-from itertools import (
-    chain,
-    groupby,
-    islice,
-    pairwise,
-    takewhile,
-    zip_longest,
-)
+from itertools import chain, groupby, islice, pairwise, takewhile, zip_longest
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
@@ -563,7 +556,7 @@ def secrets_in(text: str, *, unlabelled: bool) -> list[tuple[int, int]]:
     """Where each secret starts and ends."""
     lower = text.lower()
     found: list[tuple[int, int]] = []
-    if ANY_HINT.search(lower):
+    if len(lower) > 200 or ANY_HINT.search(lower):  # a long text nearly always has one
         for hints, place in SECRET_PLACES:
             if mentions(lower, hints):
                 found += [(match.end(1), match.end()) for match in place.finditer(text)]
@@ -3093,10 +3086,13 @@ class Recorder:
         step.index = index = len(self.steps)
         if not index % BLOCK and self.places:
             self.close_block()
-        step.places = self.places
-        step.places += log.line, self.time
+        step.places = places = self.places
+        places += log.line, self.time
         step.kind, step.status, step.details = kind, status, NO_DETAILS
-        step.name = sys.intern(name) if type(name) is str and len(name) < 99 else tool_name(name)
+        try:
+            step.name = log.names[name]
+        except (KeyError, TypeError):
+            step.name = log.name(name)
         step.call = step.code = None
         step.size = step.prompt = step.output = 0
         step.text = step.key = text
@@ -3339,6 +3335,7 @@ class Log:
         self.unnamed: Recorder | None = None  # a run that its next event may give another id
         self.done: list[Run | Autopsy] = []  # ready to hand over: runs, or verdicts read back
         self.harness: Harness | None = None  # the coding agent that wrote it, if one did
+        self.names: dict[Json, str] = {None: ""}  # so that a million steps share one copy of each
         self.skipped: list[int] = []
         self.skips = 0
         self.damage = ""  # how the file as a whole is broken
@@ -3346,6 +3343,10 @@ class Log:
         # Takes out of a line what its reader has no use for, before it is decoded; perhaps all.
         self.trim: Callable[[bytes], bytes] | None = None
         self.is_idle = True  # nothing has come of the latest row, so it may be of another format
+
+    def name(self, value: Json) -> str:
+        name = tool_name(value)
+        return self.names.setdefault(name, name)
 
     def keep(self, text: str, least: int = EXCERPT) -> str:
         """A text whole while the budget lasts, then an excerpt of it."""
@@ -4691,11 +4692,11 @@ def native_model(rec: Recorder, name: Json, status: Json, error: Json, meta: Row
         rec.model(error or "", name, FAILED).details = Details(stated_fault(meta))
     else:
         rec.model(meta.get("output"), name, PENDING if status == PENDING else OK)
-        if finish := meta.get("finish_reason"):
-            rec.finish(finish_word(finish))
+        if "finish_reason" in meta:
+            rec.finish(finish_word(meta["finish_reason"] or None))
     rec.spend(meta.get("prompt_tokens"), meta.get("completion_tokens"))
-    if model := meta.get("model"):
-        rec.name_model(model)
+    if "model" in meta:
+        rec.name_model(meta["model"])
 
 
 def stated_fault(meta: Row) -> FaultKind | None:
@@ -7885,8 +7886,8 @@ class Case:
 
     @cached_property
     def loops(self) -> list[Loop]:
-        calls = [step.call.key for step in self.results if step.call]
-        return list(loops_in(self.results)) if len(calls) - len(set(calls)) > 1 else []
+        has_repeats = len(self.results) - len({s.call.key for s in self.results if s.call}) > 1
+        return list(loops_in(self.results)) if has_repeats else []
 
     @cached_property
     def final_loop(self) -> Loop | None:
