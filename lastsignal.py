@@ -1438,15 +1438,16 @@ def is_test_file(path: str) -> bool:
 
 def edit_of(call: Step) -> tuple[str, str]:
     """The text that an edit takes out, and the text that it puts in."""
-    given = list(arguments_of(call))
-    patch = "\n".join(value for _, value in given if "\n@@" in value or "*** Begin" in value)
-    old = [value for name, value in given if name.startswith(("old", "search"))]
-    new = [value for name, value in given if name.startswith(("new", "replace"))]
-    lines = patch.split("\n")
-    old, new = (
-        old + [x[1:] for x in lines if x[:1] == "-"],
-        new + [x[1:] for x in lines if x[:1] == "+"],
-    )
+    old, new = [], []
+    for name, value in arguments_of(call):
+        if name.startswith(("old", "search")):
+            old.append(value)
+        elif name.startswith(("new", "replace")):
+            new.append(value)
+        if "\n@@" in value or "*** Begin" in value:
+            lines = value.split("\n")
+            old += [line[1:] for line in lines if line[:1] == "-"]
+            new += [line[1:] for line in lines if line[:1] == "+"]
     return "\n".join(old), "\n".join(new)
 
 
@@ -8499,21 +8500,21 @@ def weakening_by(result: Step) -> str:
         tests = [name for name in operands(result) if is_test_file(name)] if is_removal else []
         return f"{in_ticks(tests[0])} was deleted" if tests else ""
     (old, new), path = edit_of(result.call), target_of(result.call)
-    name = in_ticks(os.path.basename(path))
-    if (
-        old
-        and SKIPS.search(new)
-        and len(SKIPS.pattern.findall(new)) > len(SKIPS.pattern.findall(old))
-    ):
-        return f"checks were switched off in {name}"
+    how = old and weakening_in(path, old, new)
+    return how and f"{how} {in_ticks(os.path.basename(path))}"
+
+
+def weakening_in(path: str, old: str, new: str) -> str:
+    if SKIPS.search(new) and len(SKIPS.pattern.findall(new)) > len(SKIPS.pattern.findall(old)):
+        return "checks were switched off in"
     if ("ssert" in old or "expect" in old) and is_test_file(path):
-        lost = len(ASSERTION.findall(old)) - len(ASSERTION.findall(new))
-        return (
-            f"assertions were removed from {name}" if lost > 0 and not ASSERTION.search(new) else ""
-        )
-    is_setting = has_word(os.path.basename(path), CHECK_SETTINGS)
-    if is_setting and any(command.kind in CHECKS for command in commands_in(old.strip())):
-        return f"its command was narrowed in {name}" if new.count("/") > old.count("/") else ""
+        is_lost = not ASSERTION.search(new) and ASSERTION.search(old)
+        return "assertions were removed from" if is_lost else ""
+    is_narrower = new.count("/") > old.count("/") and has_word(
+        os.path.basename(path), CHECK_SETTINGS
+    )
+    if is_narrower and any(command.kind in CHECKS for command in commands_in(old.strip())):
+        return "its command was narrowed in"
     return ""
 
 
