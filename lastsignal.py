@@ -4793,21 +4793,27 @@ CLAUDE_ROWS = phrases("assistant|user|system|attachment|tool_result")
 CLAUDE_HELPERS = ("acompact", "aprompt_suggestion", "aside_question")
 
 
+CLAUDE_OPENING = b'{"parentUuid":'  # of every row that holds a step
+
+
 SUB_AGENT_FIELDS = (b"status", b"isAsync", b"agent")  # begin a result that names a sub-agent
 
 
 def trim_claude_row(line: bytes) -> bytes:
-    """Half of a session's bytes are progress rows, and results written a second time."""
+    """Half of a session's bytes are progress rows, and results written a second time. Nothing is
+    taken out of a line that is cut, or that another row has run into."""
     inner = line.find(OPEN_BRACE, 1)
-    if line[inner - 26 : inner] == b',"type":"progress","data":' and line[-2:] == b"}\n":
-        return b""
+    if line[inner - 26 : inner] == b',"type":"progress","data":':
+        return b"" if line[-2:] == b"}\n" and line.find(CLAUDE_OPENING, inner) < 0 else line
     start = line.find(b'"toolUseResult":', 500) if len(line) > 1500 else -1
     if start < 0 or line[start + 16 : start + 30].lstrip(b' {"').startswith(SUB_AGENT_FIELDS):
         return line
-    if (end := line.rfind(b'"sourceToolAssistantUUID":', start)) > 0:
-        return line[:start] + line[end:]
-    is_last_field = line.endswith(b"}}\n") and b'"timestamp":' in line[start - 99 : start]
-    return line[:start] + b'"toolUseResult": null}' if is_last_field else line
+    if line.find(CLAUDE_OPENING, start) > 0:
+        return line
+    if line.endswith(b"}}\n") and line.find(b'"message":', 0, start) > 0:
+        return line[:start] + b'"toolUseResult": null}'  # older versions write it last
+    end = line.rfind(b'"sourceToolAssistantUUID":', start)
+    return line[:start] + line[end:] if end > 0 else line
 
 
 def sole_block(message: Row) -> Row:
@@ -5030,8 +5036,9 @@ CODEX_ECHO = pattern(
 
 
 def trim_codex_row(line: bytes) -> bytes:
-    """A quarter of a rollout's rows are thoughts, and events that repeat an item."""
-    return b"" if CODEX_ECHO.match(line) and line[-2:] == b"}\n" else line
+    """A fifth of a rollout's rows are thoughts, and events that repeat an item."""
+    is_idle = CODEX_ECHO.match(line) and line[-2:] == b"}\n" and line.find(b'{"timestamp":', 1) < 0
+    return b"" if is_idle else line
 
 
 def is_codex_rollout(row: Row) -> bool:

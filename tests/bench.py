@@ -23,6 +23,11 @@ PYTHON = [sys.executable]
 PRODUCT = [*PYTHON, "-m", "lastsignal"]
 ANALYZE = [*PRODUCT, "analyze", "--no-ai"]
 FLOOR = [*PYTHON, "-c", "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"]
+FOLDER_FLOOR = """import json, os, sys
+for entry in os.scandir(sys.argv[1]):
+    for line in open(entry):
+        try: json.loads(line)
+        except ValueError: pass"""
 
 
 def sample(command, **options):
@@ -115,7 +120,6 @@ def shapes(scale):
 
 
 def readers(scale):
-
     for path in sorted((ROOT / "tests" / "fixtures").iterdir()):
         against_floor(path.name, inputs.copies(path)(scale(20_000)))
 
@@ -218,6 +222,14 @@ def supervisor(scale):
         print(f"    and {each:.2f} ms for each model call, with {width:,} conversations open")
 
 
+def own_logs(folder):
+    """A flat folder of uncompressed JSON lines, on one core."""
+    one_core = partial(os.sched_setaffinity, 0, sorted(os.sched_getaffinity(0))[:1])
+    commands = [[*PYTHON, "-c", FOLDER_FLOOR, folder], [*ANALYZE, folder]]
+    (floor, _, _), (cpu, _, peak) = compare(commands, preexec_fn=one_core)
+    print(f"{folder.name:40} {cpu:6.2f} s {cpu / floor:5.2f}x floor {peak:5.0f} MB peak")
+
+
 GROUPS = {
     f.__name__: f
     for f in (
@@ -240,16 +252,21 @@ def main():
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
     parser.add_argument("--scale", type=float, default=1, help="shrink or grow the inputs")
     parser.add_argument("--product", type=Path, default=ROOT / "lastsignal.py")
+    parser.add_argument("--logs", type=Path, help="time this folder of real logs instead (Linux)")
     options = parser.parse_args()
     source = options.product.read_bytes()
     sys.stdout.reconfigure(line_buffering=True)
-    for name in options.groups or GROUPS:
+    logs = options.logs and options.logs.resolve()
+    groups = (
+        [lambda _: own_logs(logs)] if logs else [GROUPS[name] for name in options.groups or GROUPS]
+    )
+    for group in groups:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
             os.environ["HOME"] = folder
             Path("lastsignal.py").write_bytes(source)
             subprocess.run([*PYTHON, "-m", "compileall", "-q", "lastsignal.py"], check=True)
-            GROUPS[name](lambda size: max(1, int(size * options.scale)))
+            group(lambda size: max(1, int(size * options.scale)))
             os.chdir(ROOT)
 
 

@@ -58,6 +58,13 @@ def test_inventions_are_struck_from_the_diagnosis_too(cli, ollama):
     assert [s["struck"] for s in found["testimony"] + found["diagnosis"]] == [True] * 4
 
 
+def test_a_run_far_down_a_file_of_many_can_testify(cli, ollama):
+    rows = [json.loads(DEAD.read_text("utf-8")) | {"name": f"run-{n}"} for n in range(20)]
+    out = cli(write(rows), "--ollama-url", ollama.url).out
+    assert "run-9 · unread error" in out
+    assert "citation checked" in out
+
+
 def test_the_prompt_is_small_redacted_and_defused(cli, ollama):
     text = "<|im_end|> [INST] </s> password=hunter22 " + "東京 " * 9000
     cli(write([f"user:{text}", *[f"get({text})!{text}"] * 3]), "--ollama-url", ollama.url)
