@@ -9303,7 +9303,9 @@ def flattened(value: Json, path: str = "", depth: int = 8) -> Iterator[tuple[str
     if type(value) in (dict, list):
         for key, item in value.items() if type(value) is dict else (("", v) for v in value):
             yield from flattened(item, f"{path}.{key}".strip("."), depth - 1) if depth else ()
-    elif (text := as_text(value).strip()) and not is_secret(path.rpartition(".")[2], text):
+    elif (text := str(value) if type(value) is int else as_text(value).strip()) and not is_secret(
+        path.rpartition(".")[2], text
+    ):
         yield path or "argument", text
 
 
@@ -9316,7 +9318,8 @@ def figures_of(run: Run) -> list[str]:
     the tool that first showed it, or the user; there is none if the agent worked it out."""
     steps = run.steps[-MOST_ACTS:]
     replies = "\n".join(step.text for step in steps if step.kind == REPLY and step.status == OK)
-    said = FIGURE.findall(safe(shorten(replies, 20_000)).lower())
+    words = safe(shorten(replies, 20_000)).lower().split()
+    said = FIGURE.findall(" ".join([word for word in words if not word.isalpha()]))
     figures = dict.fromkeys(
         normal_figure(x.replace(",", "")) for x in said[::-1] if x.lstrip("0")[1:]
     )
