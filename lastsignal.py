@@ -1703,7 +1703,10 @@ RUNNER_FAILED = Signs(
 )
 
 
-RED_HINTS = Hints("fail|Fail|FAIL|rror|ERR|ELIFE|fatal|not |No mod|emitted|offense|: E|: F")
+RED_HINTS = Hints(
+    "fail|Fail|FAIL|rror|ERR|ELIFE|fatal:|not ok|command not found|No mod|were emitted|: E|: F"
+    "|offense|! ["
+)
 NO_TESTS = pattern(r"(?i)no tests? (?:ran|found|files|collected|to run)|\b(?:ran|running) 0 tests")
 NO_ROWS = pattern(
     r"(?m)Rows matched: 0\b|^(?:UPDATE|DELETE) 0$|\b0 (?:rows?|records?|documents?) (?:were )?"
