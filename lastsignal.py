@@ -135,7 +135,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from enum import Enum
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from types import MethodType
 
 if sys.version_info < (3, 10):  # noqa: UP036  (for this to be seen, all syntax has to suit 3.8)
@@ -730,10 +730,13 @@ def default_id(path: str) -> str:
     """The id of a run whose log gives it none."""
     if path == "-":
         return "stdin"
-    folder, name = os.path.split(os.path.abspath(path))
-    if name == "events":
-        return os.path.basename(folder)
-    return re.sub(r"\.(?:gz|bz2|xz)$", "", name).rsplit(".", 1)[0]
+    name = os.path.basename(path)
+    if name in ("events", "", ".", ".."):
+        folder, name = os.path.split(os.path.abspath(path))
+        if name == "events":
+            return os.path.basename(folder)
+    stem, _, suffix = name.rpartition(".")
+    return (stem if suffix in ("gz", "bz2", "xz") and stem else name).rsplit(".", 1)[0]
 
 
 def in_ticks(name: str) -> str:
@@ -1068,6 +1071,10 @@ class View:
 
     def __getitem__(self, key: str) -> Any:
         return getattr(self, key)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """For the way back from a worker, at half the cost of the default."""
+        return type(self), attrgetter(*self.__slots__)(self)
 
     def fields(self) -> Row:
         return {key: getattr(self, key) for key in self.__slots__}
@@ -3303,7 +3310,7 @@ class Recorder:
 
 
 def tool_name(value: Json) -> str:
-    return shorten(as_text(value), 98)
+    return value if type(value) is str and len(value) < 99 else shorten(as_text(value), 98)
 
 
 def tools_in(tools: Json) -> list[tuple[str, Row | None]]:
@@ -3423,14 +3430,20 @@ def opened(path: str) -> io.BufferedReader:
 
 
 PACKERS = ((b"\x1f\x8b", "gzip"), (b"BZh9", "bz2"), (b"BZh1", "bz2"), (b"\xfd7zXZ\0", "lzma"))
-UNREAD_FILES = (
-    (rb"(?s).{257}ustar|7z\xbc\xaf|Rar!\x1a", "an archive; unpack it, and name the folder"),
-    (rb"\x28\xb5\x2f\xfd", "Zstandard data; unpack it with `zstd -d`"),
-    (rb"\s*# aider chat started", "Aider's chat history, which holds no calls or results"),
-    (rb"(?s).{0,200}_Exported on .{0,60}from Cursor", "a Cursor export, which holds no results"),
-    (rb'\{"working_dir":.*"message_count"', "a Goose session, which is not read"),
-    (rb"# Amp |# Windsurf|# Cascade Chat", "an editor's chat export, which holds no results"),
-)
+UNREAD_FILES = [
+    (pattern(sign), what)
+    for sign, what in (
+        (rb"(?s).{257}ustar|7z\xbc\xaf|Rar!\x1a", "an archive; unpack it, and name the folder"),
+        (rb"\x28\xb5\x2f\xfd", "Zstandard data; unpack it with `zstd -d`"),
+        (rb"\s*# aider chat started", "Aider's chat history, which holds no calls or results"),
+        (
+            rb"(?s).{0,200}_Exported on .{0,60}from Cursor",
+            "a Cursor export, which holds no results",
+        ),
+        (rb'\{"working_dir":.*"message_count"', "a Goose session, which is not read"),
+        (rb"# Amp |# Windsurf|# Cascade Chat", "an editor's chat export, which holds no results"),
+    )
+]
 DATABASES = {
     "state.vscdb": "Cursor's or VS Code's database, which is not read",
     "store.db": "Cursor's database, which is not read",
@@ -3441,10 +3454,11 @@ DATABASES = {
 
 def refuse_by_head(head: bytes, path: str) -> None:
     """Name what is known and cannot be read, which is better than to read half of it."""
-    name = os.path.basename(path)
-    found = DATABASES.get(name) if head.startswith(b"SQLite format") else None
-    if found := found or next((what for sign, what in UNREAD_FILES if re.match(sign, head)), None):
-        raise Problem(f"it is {found}")
+    if head.startswith(b"SQLite format") and (what := DATABASES.get(os.path.basename(path))):
+        raise Problem(f"it is {what}")
+    for sign, what in UNREAD_FILES:
+        if sign.match(head):
+            raise Problem(f"it is {what}")
 
 
 class Unpacked(io.RawIOBase):
@@ -3490,7 +3504,8 @@ class Input:
     """JSON values from a stream: one a line, one document, or documents among other output."""
 
     def __init__(self, stream: Any, log: Log) -> None:
-        if packer := next((m for magic, m in PACKERS if stream.peek(6).startswith(magic)), None):
+        start = stream.peek(6)
+        if packer := next((name for magic, name in PACKERS if start.startswith(magic)), None):
             stream = io.BufferedReader(Unpacked(stream, packer, log), CHUNK)
         self.head: bytes = stream.peek(600)[:600]
         refuse_by_head(self.head, log.path)
@@ -4583,7 +4598,7 @@ def native_in(row: Row) -> Row:
     return {} if event.get("event_type") == "warning" and "type" in row else event
 
 
-@reads("native", native_in)
+@reads("native", lambda row: keyword(row, "event_type") == "agent_start" or native_in(row))
 def read_native(log: Log, row: Row) -> None:
     """Last Signal's own JSON lines. `run` writes them, and any agent can: see `help trace`."""
     get = row.get
@@ -4715,7 +4730,8 @@ def native_facts(rec: Recorder, meta: Row) -> None:
     """What any event that is no call or reply may say of its run."""
     run = rec.run
     rec.task(first(meta, ("task", "goal")))
-    rec.declare(meta.get("tools"))
+    if "tools" in meta:
+        rec.declare(meta["tools"])
     rec.name_model(meta.get("model"))
     if note := meta.get("note"):
         rec.note(shorten(as_text(note), 1000))
@@ -6843,7 +6859,8 @@ def is_trace(path: str) -> bool:
 
 def with_trial(runs: Iterable[Run | Autopsy], path: str) -> Iterator[Run | Autopsy]:
     """An agent's own log, in the agent/ folder of a Harbor trial, takes that trial's score."""
-    inside = (folder for folder in folders_above(path, 5) if folder.endswith(os.sep + "agent"))
+    above = folders_above(path, 5) if "agent" in os.path.abspath(path) else ()
+    inside = (folder for folder in above if folder.endswith(os.sep + "agent"))
     trial = next((trial_in(os.path.dirname(folder)) for folder in inside), None)
     for run in runs:
         if trial and isinstance(run, Run) and not run.parent:
@@ -6902,8 +6919,9 @@ def find_inputs(path: str) -> Iterator[str]:
     folders = [e for e in entries if e.is_dir(follow_symlinks=False)]
     for entry in entries:
         is_wanted = entry.name[0] != "." and entry.name not in NO_LOGS_INSIDE
-        if is_wanted and (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
-            yield from () if is_device(entry.path) else [entry.path]
+        is_link = entry.is_symlink() and not is_device(entry.path)
+        if is_wanted and (is_link or entry.is_file(follow_symlinks=False)):
+            yield entry.path
     for entry in folders:
         yield from () if entry.name in NO_LOGS_INSIDE else find_inputs(entry.path)
 
@@ -11144,13 +11162,15 @@ TROUBLE = "recurring trouble"
 
 
 def html(text: str) -> str:
+    if not ("&" in text or "<" in text or ">" in text or '"' in text):
+        return text
     from html import escape
 
     return escape(text, quote=False).replace('"', "&quot;")
 
 
 def html_prose(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html(text))
+    return re.sub(r"`([^`]+)`", lambda code: f"<code>{code[1]}</code>", html(text))
 
 
 class Ofrenda:
@@ -11160,7 +11180,7 @@ class Ofrenda:
         self.found, self.groups, self.kin = found, groups_of(found), families(found)
         self.parents = {child: parent for parent, kin in self.kin.items() for child in kin}
         self.anchors, self.spare = anchors_of(found), PAGE_BYTES
-        self.shares = sum(map(share_of, found))
+        self.shares, self.detail = sum(map(share_of, found)), 2
 
     def lines(self, docket: Docket) -> Iterator[str]:
         yield head_html(f"Ofrenda: {headline(self.found)[0]}")
@@ -11224,11 +11244,13 @@ class Ofrenda:
                 yield "</ul></details></section>"
 
     def within_share(self, autopsy: Autopsy, tell: Callable[[Autopsy, int], Iterator[str]]) -> str:
-        """A run in full; else without its turns and lesser steps; else without its steps."""
+        """A run in full; else without its turns and lesser steps; else without its steps. On a
+        crowded page, each tries at most one degree more than the last had room for."""
         room = self.spare * share_of(autopsy) / self.shares
-        for detail in (2, 1, 0):
+        for detail in range(self.detail, -1, -1):
             if (size := len((text := "".join(tell(autopsy, detail))).encode())) <= room:
                 break
+        self.detail = min(2, detail + 1) if size <= room else 0
         self.spare, self.shares = self.spare - size, self.shares - share_of(autopsy)
         return text
 
@@ -14055,7 +14077,7 @@ def examine_inputs(paths: list[str], work: Callable[[str], Outcome]) -> Iterator
     """The outcome of each path, in order. Only autopsies are kept, never steps."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = min(len(paths), len(affinity(0)) if affinity else os.cpu_count() or 1, 60)
-    if cores < 2 or "-" in paths or sum(size_of(path) + 8000 for path in paths) < POOL_BYTES:
+    if cores < 2 or "-" in paths or sum(size_of(path) + 8000 for path in paths[:999]) < POOL_BYTES:
         yield from map(work, paths)
         return
     import signal
