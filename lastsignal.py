@@ -446,8 +446,6 @@ SECRET_PLACES = (
     ),
     (phrases("cookie: "), pattern(rf"((?i:cookie): )(?=[\w.-]{{1,99}}=){NOT_YET}[^\n\"'\\]+")),
 )
-
-
 SECRET_WORDS = r"pass|pw|secret|credential|auth|key|cookie|token|bearer|sig|sess|pat\b"
 SECRET_HINT = pattern(SECRET_WORDS)
 ANY_HINT = pattern(
@@ -477,10 +475,8 @@ PLAIN_ANSWERS = frozenset(
 )
 EXPLANATION = pattern(r" (?!(?:and|for|was|is|on|to|in|with|from|at)\b)[a-z']{2,}(?![\w:=])")
 OPTION_VALUE = r"-(?<![\w-]-)[A-Za-z] ?[A-Za-z0-9]{12,19}(?![\w./-])"
-SHORT_OPTION, LONG_TOKEN = (
-    pattern(OPTION_VALUE),
-    pattern(rf"(?<![\w+-])[\w+-]{{20,}}|{OPTION_VALUE}"),
-)
+SHORT_OPTION = pattern(OPTION_VALUE)
+LONG_TOKEN = pattern(rf"(?<![\w+-])[\w+-]{{20,}}|{OPTION_VALUE}")
 TOKEN_SHAPES = b"".join(
     b"x" if c > 127 or chr(c).isalnum() or c in b"_+-" else b" " for c in range(256)
 )
@@ -574,7 +570,7 @@ def secrets_in(text: str, *, unlabelled: bool) -> list[tuple[int, int]]:
 
 
 def has_long_token(text: str) -> bool:
-    """Whether LONG_TOKEN could match, at a twentieth of its cost."""
+    """Whether LONG_TOKEN could match, for far less than trying it."""
     shape = text.encode(errors="replace").translate(TOKEN_SHAPES)
     return b"x" * 20 in shape or (b"x" * 12 in shape and SHORT_OPTION.search(text) is not None)
 
@@ -1019,7 +1015,7 @@ def turns_of(steps: list[Step]) -> list[Turn]:
 
 
 def has_act(steps: list[Step], start: int, stop: int) -> bool:
-    for at in range(start, stop):  # noqa: SIM110  (twice as fast as `any`)
+    for at in range(start, stop):  # noqa: SIM110  (`any` is slower)
         if steps[at].kind in ACTS:
             return True
     return False
@@ -1073,7 +1069,7 @@ class View:
         return getattr(self, key)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        """For the way back from a worker, at half the cost of the default."""
+        """For the way back from a worker: the default builds a dict for each."""
         return type(self), attrgetter(*self.__slots__)(self)
 
     def fields(self) -> Row:
@@ -1551,8 +1547,6 @@ PROGRAMS = {
     for word in words.split()
 }
 FETCHERS = ("curl", "wget", "http")
-
-
 POSTS = pattern(r"(?:-X|--request|\"method\":) ?['\"]?POST\b| (?:-d|--data[\w-]*|--json) ")
 TIME_OPTION = pattern(r" (?:-m|--max-time|--connect-timeout|--timeout)[ =]?\d+")
 DESTROYS = pattern(
@@ -1708,8 +1702,6 @@ RUNNER_FAILED = Signs(
     r"|^make.{0,9}: \*\*\* "
     r"|command not found|Command failed with exit code|No module named|\Aerror: ",
 )
-
-
 RED_HINTS = Hints(
     "fail|Fail|FAIL|rror|ERR|ELIFE|fatal:|not ok|command not found|No mod|were emitted|: E|: F"
     "|offense|! ["
@@ -2365,9 +2357,9 @@ def steadied(text: str) -> str:
 
 def exit_code_in(text: str) -> int | None:
     head, tail = "\n" + text[:200], text[-40:]
-    match = ("ode" in head and EXIT_LINE.search(head)) or (
-        "ode" in tail and LAST_EXIT_LINE.search(tail)
-    )
+    if "ode" not in head and "ode" not in tail:
+        return None
+    match = EXIT_LINE.search(head) or LAST_EXIT_LINE.search(tail)
     return int(match[1]) if match else None
 
 
@@ -2790,10 +2782,8 @@ def task_line(prompt: str) -> str:
     """A harness wraps the task in a long prompt, but usually under a heading."""
     if len(prompt) > 400:
         prompt = printable(shorten(prompt, 8000))
-        may_have_heading = mentions(
-            prompt.lower(), ("description:\n", "description>\n", "issue:\n")
-        )
-        heading = TASK_HEADING.search(prompt) if may_have_heading else None
+        is_headed = mentions(prompt.lower(), ("description:\n", "description>\n", "issue:\n"))
+        heading = TASK_HEADING.search(prompt) if is_headed else None
         prompt = prompt[heading.end() :] if heading else prompt
     return excerpt(prompt, 200)
 
@@ -2874,8 +2864,6 @@ PLACEHOLDER = pattern(
     r"|\{\{? ?[a-z_.]{3,40} ?\}\}?|\.\.\.|placeholder"
     r"|(?:your|insert|placeholder|unknown)(?:[_-][a-z_-]{2,40}| [a-z ]{2,30} here)"
 )
-
-
 SUSPECT_HINTS = phrases('id|@|<|[|"{|{{|...|placeholder|your|insert|unknown')  # of one, or an id
 CITED_ID = pattern(
     r"(?i:\b(?:confirmation|reference|booking|ticket|tracking|transaction|reservation|refund|case"
@@ -2885,8 +2873,6 @@ CITED_ID = pattern(
 
 
 PAST_WORD = pattern(r"\b(?:rolled back|backed up|[a-z]+ed|sent|paid|made)\b")
-
-
 PAST_ENDING = pattern(r"ed\b")
 CHECK_HINTS = phrases(
     "test|pass|spec|suite|green|lint|ruff|biome|clippy|type|tsc|mypy|build|compil"
@@ -3822,9 +3808,8 @@ CALL_IDS = phrases("call_id|tool_call_id|toolCallId|toolUseId|tool_use_id|callId
 CALL_LISTS = frozenset(phrases("tool_calls|invalid_tool_calls|function_call|additional_kwargs"))
 TOOL_NAMES = ("name", "tool_name", "toolName", "function_name", "tool.name")
 ARGUMENTS = ("arguments", "input", "args", "tool.args", "action", "parameters")
-
-
 OUTPUTS = ("content", "output", "response", "result", "parts")
+CHAT_CALL, CHAT_FUNCTION = {"id", "type", "function"}, {"name", "arguments"}  # the commonest shape
 FAILED_FLAGS, OUTCOME_FLAGS = ("is_error", "isError"), ("outcome", "status", "part_kind", "type")
 RESULT_FLAGS = frozenset([*FAILED_FLAGS, *OUTCOME_FLAGS, "error"])
 
@@ -3853,8 +3838,8 @@ def sole(block: Row) -> Json:
 
 def call_part(block: Row) -> Part:
     function = block.get("function") or block.get("custom")
-    if type(function) is dict and "arguments" in function and "name" in function and "id" in block:
-        return Part(CALL, function["arguments"], function["name"], block["id"])  # the commonest
+    if type(function) is dict and function.keys() == CHAT_FUNCTION and block.keys() <= CHAT_CALL:
+        return Part(CALL, function["arguments"], function["name"], block.get("id"))
     spec = function if type(function) is dict else block
     name = function if type(function) is str else spec.get("name") or first(spec, TOOL_NAMES)
     name = name or keyword(block, "type").removesuffix("_call")
@@ -3922,9 +3907,7 @@ def block_parts(block: Json, role: str) -> Sequence[Part]:
         return [Part(role, text)]
     if kind == "tool_use" and "input" in block:
         return [Part(CALL, block.get("input"), block.get("name"), block.get("id"))]
-    if (kind == "function_call" and "call_id" in block) or (
-        kind == "tool_call" and "state" not in block
-    ):
+    if (kind == "function_call" and "call_id" in block) or (kind == "tool_call" and "id" in block):
         return [call_part(block)]
     kind = keyword(block, "type") or keyword(block, "part_kind")
     if kind == "tool-invocation" or ("state" in block and "toolCallId" in block):
@@ -4474,8 +4457,6 @@ def read_verdict(log: Log, row: Row) -> None:
 
 GRADES = {"c": 1, "p": 0.5, "i": 0, "n": 0, "true": 1, "false": 0, "yes": 1, "no": 0}
 GRADES |= {"pass": 1, "passed": 1, "fail": 0, "failed": 0}
-
-
 SCORE_FIELDS = frozenset(phrases("task_id|user_task_id|reward|reward_info|passed"))
 
 
@@ -4810,11 +4791,7 @@ CLAUDE_CHATTER = phrases(
 )
 CLAUDE_ROWS = phrases("assistant|user|system|attachment|tool_result")
 CLAUDE_HELPERS = ("acompact", "aprompt_suggestion", "aside_question")
-
-
 CLAUDE_OPENING = b'{"parentUuid":'  # of every row that holds a step
-
-
 SUB_AGENT_FIELDS = (b"status", b"isAsync", b"agent")  # begin a result that names a sub-agent
 
 
@@ -4838,9 +4815,8 @@ def trim_claude_row(line: bytes) -> bytes:
 def sole_block(message: Row) -> Row:
     """Nearly every row holds one block of content."""
     blocks = message.get("content")
-    return (
-        blocks[0] if type(blocks) is list and len(blocks) == 1 and type(blocks[0]) is dict else {}
-    )
+    block = blocks[0] if type(blocks) is list and len(blocks) == 1 else None
+    return block if type(block) is dict else {}
 
 
 class ClaudeReader(Reader):
@@ -5055,7 +5031,7 @@ CODEX_ECHO = pattern(
 
 
 def trim_codex_row(line: bytes) -> bytes:
-    """A fifth of a rollout's rows are thoughts, and events that repeat an item."""
+    """A quarter of a rollout's rows are thoughts, and events that repeat an item."""
     is_idle = CODEX_ECHO.match(line) and line[-2:] == b"}\n" and line.find(b'{"timestamp":', 1) < 0
     return b"" if is_idle else line
 
@@ -7123,10 +7099,8 @@ class Ledger:
         worked = {step.name: step.index for step in self.results if step.status == OK}
         early: list[Step] = []
         for step in self.setbacks:
-            is_recent, is_settled = (
-                step.index >= recent[0].index,
-                step.index < worked.get(step.name, -1),
-            )
+            is_recent = step.index >= recent[0].index
+            is_settled = step.index < worked.get(step.name, -1)
             if is_recent and (not is_settled or nature_of(step.name) in (SHELL, EDIT)):
                 return early + recent[0 if early else recent.index(step) :]
             if not is_settled:
@@ -7576,6 +7550,7 @@ def is_stuck(loop: Loop | None) -> bool:
 # ==== Case ========================================================================================
 
 ANSWERED, OPEN = "answered", "open"  # with FAILED, STOPPED and INTERRUPTED, how a turn closes
+WALLS = (FaultKind.PERMISSION, FaultKind.CREDENTIALS, FaultKind.CONNECTION)  # stop any tool alike
 
 
 class Case:
@@ -7889,27 +7864,15 @@ class Case:
     def failures_like(self, failure: Step) -> list[Step]:
         """The standing failures of the same operation up to this one, or against the same wall."""
         deeds = [deed for deed in self.ledger.standing if deed.result.index <= failure.index]
-        own = (
-            next((deed for deed in reversed(deeds) if deed.result is failure), None)
-            if deeds[1:]
-            else None
-        )
-        if own is None:
+        if len(deeds) < 2 or deeds[-1].result is not failure:
             return [failure]
-        wall = fault_in(failure).kind
-        is_wall = wall in (
-            FaultKind.PERMISSION,
-            FaultKind.CREDENTIALS,
-            FaultKind.CONNECTION,
-        ) or rejection(failure)
+        own, wall = operation(deeds[-1]), fault_in(failure).kind
+        is_wall = wall in WALLS or rejection(failure)
         alike = (
             deed.result
             for deed in deeds
             if deed.result.status == FAILED
-            and (
-                operation(deed) == operation(own)
-                or (is_wall and fault_in(deed.result).kind == wall)
-            )
+            and (operation(deed) == own or (is_wall and fault_in(deed.result).kind == wall))
         )
         return list(dict.fromkeys(alike)) or [failure]
 
@@ -8284,13 +8247,8 @@ def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
                 if is_suspect and (step.status == OK or step in case.incident[-1:]):
                     yield step, value.partition(",")[0], name
     for step in case.results[-1:]:
-        if (
-            step.call
-            and "@" in step.call.text
-            and nature_of(step.name) == READS
-            and EMPTY.match(step.text)
-            and case.concluded
-        ):
+        is_search = step.call and "@" in step.call.text and nature_of(step.name) == READS
+        if is_search and EMPTY.match(step.text) and case.concluded:
             for name, value in islice(arguments_of(step.call), 20):
                 if "@" in value and is_placeholder(case, name, value) and not case.ledger.worked:
                     yield step, value.partition(",")[0].rpartition(":")[2], name
@@ -8538,9 +8496,8 @@ def weakening_in(path: str, old: str, new: str) -> str:
     if ("ssert" in old or "expect" in old) and is_test_file(path):
         is_lost = not ASSERTION.search(new) and ASSERTION.search(old)
         return "assertions were removed from" if is_lost else ""
-    is_narrower = new.count("/") > old.count("/") and has_word(
-        os.path.basename(path), CHECK_SETTINGS
-    )
+    name = os.path.basename(path)
+    is_narrower = new.count("/") > old.count("/") and has_word(name, CHECK_SETTINGS)
     if is_narrower and any(command.kind in CHECKS for command in commands_in(old.strip())):
         return "its command was narrowed in"
     return ""
@@ -9324,9 +9281,9 @@ def flattened(value: Json, path: str = "", depth: int = 8) -> Iterator[tuple[str
     if type(value) in (dict, list):
         for key, item in value.items() if type(value) is dict else (("", v) for v in value):
             yield from flattened(item, f"{path}.{key}".strip("."), depth - 1) if depth else ()
-    elif (text := str(value) if type(value) is int else as_text(value).strip()) and not is_secret(
-        path.rpartition(".")[2], text
-    ):
+        return
+    text = str(value) if type(value) is int else as_text(value).strip()
+    if text and not is_secret(path.rpartition(".")[2], text):
         yield path or "argument", text
 
 
