@@ -1703,8 +1703,8 @@ RUNNER_FAILED = Signs(
     r"|command not found|Command failed with exit code|No module named|\Aerror: ",
 )
 RED_HINTS = Hints(
-    "fail|Fail|FAIL|rror|ERR|ELIFE|fatal:|not ok|command not found|No mod|were emitted|: E|: F"
-    "|offense|! ["
+    "fail|Fail|FAIL|rror|ERR|ELIFE|fatal:|not ok|: command not found|No mod|were emitted|: E|: F"
+    "|inspected,|! ["
 )
 NO_TESTS = pattern(r"(?i)no tests? (?:ran|found|files|collected|to run)|\b(?:ran|running) 0 tests")
 NO_ROWS = pattern(
@@ -13811,24 +13811,28 @@ nearly always a wrong answer. Each was judged by its benchmark's own checker.
   Sentences by small models, model-labelled: 71% of the unsupported are struck, and 2.6% of the \
 supported.
 
-Speed, from tests/bench.py on Debian's Python 3.11 and two virtual cores: the whole script's CPU \
-time, the least of five runs, against a bare json.loads loop over the same generated file. It \
-varies by about 10%. A run costs 0.15 to 0.3 ms however short it is, and a scored one 0.6 ms.
+Speed, from tests/bench.py on Debian's Python 3.11 and two virtual cores: the CPU time of an \
+installed copy, the least of five runs, against a bare json.loads loop over the same generated \
+file. It varies by about 10%. A run costs 0.1 to 0.3 ms however short it is, and a scored one \
+0.45 ms.
 
-    1 million small native events    3.3x   375 MB at the peak
-    1 GB of large native events      2.3x   203 MB
-    200 MB of Claude Code, no extras 3.1x   137 MB
-    200 MB of Codex                  4.0x   131 MB
-    200 MB of OTLP                   3.4x   128 MB
-    3,000 message lists              8.1x    65 MB
-    100,000 interleaved runs          13x   422 MB
-    20,000 dead runs of 4 steps       66x   107 MB
-    10,000 scored runs                25x   101 MB; linear
+    200 MB of Claude Code, as saved  1.5x    57 MB at the peak
+    200 MB of Claude Code, no extras 2.2x    95 MB
+    200 MB of Codex                  2.4x    88 MB
+    200 MB of OTLP                   2.9x    87 MB
+    1 million small native events    2.7x   335 MB
+    1 GB of large native events      1.7x   159 MB
+    3,000 message lists              6.5x    22 MB
+    100,000 interleaved runs         8.1x   362 MB
+    20,000 dead lists of 4 messages   46x    54 MB
+    10,000 scored runs                19x    60 MB; linear
 
-The README's Claude Code figure is for a file with progress rows and repeated results in their \
-real shares; 462 public sessions, with their long results cut, take 2.8x. \
-A 20-event trace takes 64 ms installed or with `python3 -m lastsignal`, and 257 ms as a script, \
-which Python compiles afresh each time. Two cores are 1.7 times as fast as one on large logs. \
+The first row has progress rows and repeated results in their real shares, and a claim to check \
+in every turn. Public sessions with their long results cut, which leaves more to judge in each \
+byte, take 2.3x for Claude Code and 4.1x for Codex; `tests/bench.py --logs DIR` times your own. \
+A 20-event trace takes 59 ms installed or with `python3 -m lastsignal`, and 244 ms as a script, \
+which Python compiles afresh each time. Two cores are twice as fast as one on large logs, and \
+make a page of 10,000 small files in 2.9 s. \
 `compare` takes no longer than `analyze`. `run` passes output on at 3.7 times the CPU of `| cat`, \
 and adds 0.3 s at the start; each model call adds 1.2 ms with 10 conversations open, and 1.5 ms \
 with 1,000.""",

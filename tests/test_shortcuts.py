@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support import autopsy, fate, fixture_rows, run_in, steps_of, write
+from support import autopsy, fate, fixture_rows, run_in, sh, steps_of, write
 
 import lastsignal
 from lastsignal import FAULTS, Hints, as_text, fault_of
@@ -139,6 +139,24 @@ SIGNS = {
 def test_each_form_of_a_sign_has_a_hint(name):
     signs = getattr(lastsignal, name)
     assert [line for line in SIGNS[name].split("|") if not signs.search(line + "\nmore")] == []
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        ("rubocop", "3 files inspected, 2 offenses detected"),
+        ("node --test", "not ok 1 - adds"),
+        ("jest", "bash: jest: command not found"),
+        ("python -m pytest", "/usr/bin/python: No module named pytest"),
+        ("flake8", "a.py:1:1: F401 'os' imported but unused"),
+        ("biome lint", "Some warnings were emitted while running checks."),
+        ("git push", " ! [rejected]  main -> main (fetch first)"),
+        ("git commit", "fatal: unable to write new index file"),
+    ],
+)
+def test_a_red_output_with_no_word_of_failure_has_a_hint(command, output):
+    assert autopsy([sh(f"{command} | tail", output)]).tool_errors == 1
+    assert autopsy([sh("cat notes | tail", output)]).tool_errors == 0
 
 
 def test_no_long_token_is_passed_over():
