@@ -3205,7 +3205,8 @@ class Recorder:
             if call := waiting.pop(ident if type(ident) is str else as_text(ident), None):
                 return call
         elif waiting:
-            oldest = waiting[key := next(iter(waiting))]
+            key = next(iter(waiting))
+            oldest = waiting[key]
             if oldest.index >= self.reply and (oldest.name == name or not name):
                 del waiting[key]
                 return oldest
