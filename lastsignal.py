@@ -8077,7 +8077,9 @@ def context_drowning(case: Case) -> Iterator[Finding]:
     Quiet: read(a)=x model!"prompt is too long: 206971 tokens" say:"Here is the summary."
     """
     huge = [step for step in case.results if step.size > LARGE_RESULT]
-    if (case.errors or case.failures) and (overflow := overflow_in(case, is_huge=bool(huge))):
+    if (case.errors or case.ledger.setbacks) and (
+        overflow := overflow_in(case, is_huge=bool(huge))
+    ):
         yield describe_overflow(overflow, case.run.steps[: case.turn.end])
     elif case.is_last and (stalled := stalled_prompts(case.run)):
         message = f"The prompt stuck at {stalled[-1].prompt:,} tokens while the history grew, so "
@@ -8235,7 +8237,7 @@ def lacks_origin(run: Run, value: str, before: Step) -> bool:
 def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
     """Ids that a fatal call was refused for, placeholders in writes that went through, and a
     made-up address in a last search, which therefore found nothing."""
-    for step in case.incident[:3] if case.failures else ():
+    for step in case.incident[:3]:
         if fault_in(step).kind == FaultKind.NOT_FOUND and nature_of(step.name) != SHELL:
             for name, value in arguments_of(step.call):
                 if has_word(name, ID_FIELD) and ID_SHAPE.fullmatch(value):

@@ -186,6 +186,19 @@ def test_a_failure_is_made_good_however_much_was_looked_at_since():
     assert fate([*failed, "issue_refund(a)=ok", answer]) == "survived"
 
 
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        ('cancel_order({"order_id": "AB-99812"})!Order not found', "fabricated_value"),
+        ("cancel_order(a)!prompt is too long", "context_drowning"),
+    ],
+)
+def test_a_failure_keeps_its_cause_when_the_user_speaks_before_the_answer(failure, cause):
+    opening, answer = ["user:Cancel my order", failure], "say:Your order has been cancelled."
+    assert fate([*opening, answer]) == cause
+    assert fate([*opening, "user:Be quick", answer]) == cause
+
+
 def test_a_long_run_of_failures_is_counted_whole():
     rounds = (("load(a)!401 expired", f"log({n})=ok") for n in range(2500))
     found = autopsy([*(step for each in rounds for step in each), "load(a)!401 expired"])
