@@ -3012,9 +3012,7 @@ def finish_word(reason: Json) -> str:
     """A finish reason as FINISHES spells it, even from a list or an enum's name."""
     if reason is None or (type(reason) is str and reason in FINISHES):
         return reason or ""
-    reason = reason if type(reason) is list else decoded(reason)
-    if type(reason) is list and reason and type(reason[0]) is str and reason[0] in FINISHES:
-        return reason[0]
+    reason = decoded(reason)
     return spelled(dig(reason, 0) if type(reason) is list else reason).rpartition(".")[2][:60]
 
 
@@ -3297,7 +3295,7 @@ class Recorder:
 
 
 def tool_name(value: Json) -> str:
-    return value if type(value) is str and len(value) < 99 else shorten(as_text(value), 98)
+    return shorten(as_text(value), 98)
 
 
 def tools_in(tools: Json) -> list[tuple[str, Row | None]]:
@@ -4580,7 +4578,7 @@ def native_in(row: Row) -> Row:
     return {} if event.get("event_type") == "warning" and "type" in row else event
 
 
-@reads("native", lambda row: keyword(row, "event_type") == "agent_start" or native_in(row))
+@reads("native", native_in)
 def read_native(log: Log, row: Row) -> None:
     """Last Signal's own JSON lines. `run` writes them, and any agent can: see `help trace`."""
     get = row.get
@@ -7264,12 +7262,12 @@ def write_against(claim: Claim, ledger: Ledger) -> Deed | None:
     """A failed write that the claim names, or that nothing else it could mean has made up for."""
     idle = ledger.idle_writes
     for deed in idle + ledger.standing[:-21:-1]:
-        if (deed.kind in SHIPPING or claim.kind in SHIPPING) and deed.kind != claim.kind:
+        if deed.kind in SHIPPING or claim.kind in SHIPPING:
+            if deed.kind == claim.kind:
+                return deed
             continue
         others = [d for d in ledger.deeds if d.status == OK and could_do(claim.kind, d.kind)]
-        if deed.kind in SHIPPING or claim.kind in SHIPPING:
-            is_meant = True
-        elif deed in idle:
+        if deed in idle:
             is_meant = claim.kind in (CHANGE, REMOVE) and all(
                 d.result.index < deed.result.index for d in others
             )
@@ -7998,7 +7996,7 @@ def phantom_tool(case: Case) -> Iterator[Finding]:
     errors = [error for error in case.errors if fault_in(error).kind == FaultKind.UNKNOWN_TOOL]
     for steps, fatal in failures_to_explain(case):
         last = steps[-1]
-        ended_on = errors or [e for e in case.errors if f"KeyError: '{last.name}'" in e.text]
+        ended_on = errors or any(f"KeyError: '{last.name}'" in e.text for e in case.errors)
         is_all = fatal and (ended_on or is_undeclared(case.run, last))
         found = steps if is_all else rejected(steps, (FaultKind.UNKNOWN_TOOL,), fatal=fatal)
         if found and not has_worked(case.run, found[-1]):
@@ -14008,17 +14006,15 @@ def examine_input(
 def examine_log(log: Log, scope: Scope, testimony: str, only: str | None) -> Iterator[Autopsy]:
     """Past a handful, runs are only summarised, and so keep a shorter timeline, or none."""
     stem, count = default_id(log.path), 0
-    few = Scope(scope.depth, has_acts=scope.has_acts)
     for run in read_runs(log):
         ident = run.id or stem if isinstance(run, Run) else run.run
         count += (is_asked := is_wanted(ident, only))
         if not (is_asked or run.passed):  # one that passed may explain the one that is wanted
             continue
-        if depth_for(count) < scope.depth:
-            scope = replace(scope, depth=depth_for(count))
         if isinstance(run, Run):
-            run.id = ident
-            run = examine_run(run, log.path, few if count <= HANDFUL else scope, testimony)
+            run.id, traced = ident, scope.traced if count > HANDFUL else BRIEF.traced
+            own = Scope(min(scope.depth, depth_for(count)), traced, scope.has_acts)
+            run = examine_run(run, log.path, own, testimony)
         yield run
 
 
