@@ -58,7 +58,8 @@ def everything_shown(text):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_mutated_and_cut_traces_never_crash_and_cite_only_what_exists(name):
+def test_mutated_and_cut_traces_never_crash_and_cite_only_what_exists(name, monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda _: "now")  # a page is dated to the minute
     dice = random.Random(name)
     for _ in range(ROUNDS):
         text = mutated(SAMPLES[name], dice, ODD)
