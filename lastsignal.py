@@ -135,6 +135,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from enum import Enum
+from json.encoder import encode_basestring as in_quotes
 from operator import attrgetter, itemgetter
 from types import MethodType
 
@@ -143,7 +144,7 @@ if sys.version_info < (3, 10):  # noqa: UP036  (for this to be seen, all syntax 
     sys.exit(2)
 
 from functools import cache, cached_property, lru_cache, partial
-from itertools import chain, groupby, islice, pairwise, takewhile, zip_longest
+from itertools import chain, compress, groupby, islice, pairwise, takewhile, zip_longest
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
@@ -252,7 +253,7 @@ def as_text(value: Json) -> str:
     for key, item in value.items():
         if type(item) is not str and type(item) is not int:
             return ENCODE(value)
-        fields.append(f"{ENCODE(key)}: {ENCODE(item) if type(item) is str else item}")
+        fields.append(f"{in_quotes(key)}: {in_quotes(item) if type(item) is str else item}")
     return f"{{{', '.join(fields)}}}"
 
 
@@ -3522,53 +3523,41 @@ class Input:
     def rows(self) -> Iterator[Row]:
         """Each JSON object, with `log.line` set to its line. Top-level arrays are opened."""
         log = self.log
-        while True:
-            tidy, untidy = self.batch(CHUNK if log.format else 0)
-            for log.line, row in tidy:
+        while lines := self.batch():
+            for log.line, row in self.together(lines) or self.one_by_one(lines):
                 if "log" in row and "stream" in row:  # Docker's wrapper
                     yield from self.objects_in([self.joined(as_text(row["log"]))])
                 else:
                     yield row
-            if untidy:
-                self.check_size(len(untidy))
-                log.line, self.text = self.line, self.text or self.read(CHUNK, untidy)
-                yield from self.objects_in(self.untidy(self.text.find("\n", self.at)))
-            elif not tidy:
-                return
 
-    def batch(self, size: int) -> tuple[list[tuple[int, Row]], bytes]:
-        """About `size` bytes of lines that are each one object, and any other line that comes
-        first. Decoding many before any is read is a tenth quicker than taking turns."""
-        scan = DECODER.scan_once  # type: ignore[attr-defined]  # `raw_decode` without its wrapper
-        lines = chain(self.lines_ahead(), iter(partial(self.stream.readline, MAX_RECORD), b""))
-        trim = self.log.trim
-        tidy: list[tuple[int, Row]] = []
-        for number, line in enumerate(lines, self.line):
-            if not (wanted := trim(line) if trim else line):
-                continue
-            if wanted[0] != OPEN_BRACE:
-                break
-            try:
-                row, used = scan(text := wanted.decode(), 0)
-            except (ValueError, RecursionError, StopIteration):
-                break
-            if (rest := text[used:]) != "\n" and rest.strip():
-                break
-            tidy.append((number, row))
-            if (size := size - used) < 0:
-                self.line, self.at = number + 1, self.text.find("\n", self.at) + 1
-                return tidy, b""
-        else:
-            return tidy, b""
-        self.line = number
-        return tidy, line
+    def batch(self) -> list[bytes]:
+        """The lines that are whole in the stream's buffer, or else the one that is not."""
+        if (size := self.stream.peek().rfind(b"\n")) > 0:
+            return self.stream.readlines(size)
+        self.check_size(len(line := self.stream.readline(MAX_RECORD)))
+        return [line] if line else []
 
-    def lines_ahead(self) -> Iterator[bytes]:
-        """The lines in the buffer. Each stays there until the next is asked for."""
-        while end := self.text.find("\n", self.at) + 1:
-            yield self.text[self.at : end].encode()
-            self.at = end
-        self.text, self.at = "", 0
+    def together(self, lines: list[bytes]) -> Iterator[tuple[int, Row]] | None:
+        """Numbered rows, if each line is one object. As one array, they decode sooner."""
+        trimmed = list(map(self.log.trim, lines)) if self.log.trim else lines
+        items = [b"[{}", *filter(None, trimmed), b"{}]"]  # so that the text is copied only once
+        try:
+            rows, end = DECODE_STRICTLY(text := b",".join(items).decode())
+        except (ValueError, RecursionError):
+            return None
+        if end < len(text) or list(map(type, rows)) != [dict] * len(items):
+            return None
+        start, self.line = self.line, self.line + len(lines)
+        return zip(compress(range(start, self.line), trimmed), rows[1:-1], strict=True)
+
+    def one_by_one(self, lines: list[bytes]) -> Iterator[tuple[int, Row]]:
+        """Numbered rows from any lines, and from what had to be read ahead of them."""
+        self.text, self.at = self.read(CHUNK, b"".join(lines)), 0
+        while (end := self.text.find("\n", self.at)) >= 0:
+            number = self.line
+            for row in self.objects_in(self.untidy(end)):
+                yield number, row
+        self.text = ""
 
     def objects_in(self, values: list[Json], depth: int = 2) -> Iterator[Row]:
         for value in values:
@@ -4205,17 +4194,19 @@ def usage_in(holder: Row) -> tuple[int, int]:
             return NO_USAGE
         usage = holder
     get = usage.get
-    prompt = as_int(get("input_tokens") or first(usage, PROMPT_COUNTS)) or 0
-    output = as_int(get("output_tokens") or first(usage, OUTPUT_COUNTS)) or 0
-    if "prompt_tokens" in usage:  # the others count cached input, and thoughts, apart
-        return prompt, output
-    if cached := get("cache_read_input_tokens") or get("cacheReadInputTokens"):
-        prompt += as_int(cached) or 0
-    if cached := get("cache_creation_input_tokens") or get("cacheWriteInputTokens"):
-        prompt += as_int(cached) or 0
-    if thoughts := get("thoughtsTokenCount") or get("thoughts_token_count"):
-        output += as_int(thoughts) or 0
-    return prompt, output
+    prompt = get("input_tokens") or first(usage, PROMPT_COUNTS) or 0
+    output = get("output_tokens") or first(usage, OUTPUT_COUNTS) or 0
+
+    try:
+        if "prompt_tokens" not in usage:  # the others count cached input, and thoughts, apart
+            prompt += get("cache_read_input_tokens") or get("cacheReadInputTokens") or 0
+            prompt += get("cache_creation_input_tokens") or get("cacheWriteInputTokens") or 0
+            output += get("thoughtsTokenCount") or get("thoughts_token_count") or 0
+        if type(prompt) is type(output) is int:
+            return prompt, output
+    except (TypeError, OverflowError):
+        pass
+    return usage_in({"usage": {key: as_int(count) for key, count in usage.items()}})
 
 
 FINISH_FIELDS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "done_reason")
@@ -4799,13 +4790,14 @@ def trim_claude_row(line: bytes) -> bytes:
     taken out of a line that is cut, or that another row has run into."""
     inner = line.find(OPEN_BRACE, 1)
     if line[inner - 26 : inner] == b',"type":"progress","data":':
-        return b"" if line[-2:] == b"}\n" and line.find(CLAUDE_OPENING, inner) < 0 else line
-    start = line.find(b'"toolUseResult":', 500) if len(line) > 1500 else -1
+        is_alone = line.rfind(OPEN_BRACE) == inner or line.find(CLAUDE_OPENING, inner) < 0
+        return b"" if is_alone and line[-2:] == b"}\n" else line
+    start = line.find(b'"toolUseResult":', line.find(b"}")) if len(line) > 1500 else -1
     if start < 0 or line[start + 16 : start + 30].lstrip(b' {"').startswith(SUB_AGENT_FIELDS):
         return line
-    if line.find(CLAUDE_OPENING, start) > 0:
+    if line.find(CLAUDE_OPENING, start, line.rfind(OPEN_BRACE) + len(CLAUDE_OPENING)) > 0:
         return line
-    if line.endswith(b"}}\n") and line.find(b'"message":', 0, start) > 0:
+    if line[-3:] == b"}}\n" and line.find(b'"message":', 0, start) > 0:
         return line[:start] + b'"toolUseResult": null}'  # older versions write it last
     end = line.rfind(b'"sourceToolAssistantUUID":', start)
     return line[:start] + line[end:] if end > 0 else line
@@ -4878,16 +4870,24 @@ class ClaudeReader(Reader):
         if row.get("isApiErrorMessage") or row.get("is_api_error_message") or row.get("error"):
             rec.model(content_text(message.get("content")) or row.get("error"), status=FAILED)
             return
-        block, model = sole_block(message), message.get("model")
-        parts = block_parts(block, REPLY) if block else parts_in_role(message, REPLY)
-        if not parts or model == "<synthetic>":
-            return
-        for part in parts if rec.waiting else ():
-            if part.kind == CALL and (earlier := rec.waiting.pop(part.id, None)):
-                earlier.kind, earlier.status = NOTE, OK  # an attempt that was abandoned and resent
-        ident, reason = message.get("id"), message.get("stop_reason")
+        block, model, ident = sole_block(message), message.get("model"), message.get("id")
         start = rec.reply if ident and ident == self.reply_id else len(rec.steps)
-        record_said(rec, start, parts, finish_word(reason) if reason else "", usage_in(message))
+        if model == "<synthetic>":
+            return
+        if block.get("type") == "tool_use" and block.get("id") not in rec.waiting:
+            rec.reply = start
+            rec.call(block.get("name"), block.get("input"), block.get("id"))
+        elif parts := block_parts(block, REPLY) if block else parts_in_role(message, REPLY):
+            for part in parts:
+                if part.kind == CALL and (earlier := rec.waiting.pop(part.id, None)):
+                    earlier.kind, earlier.status = NOTE, OK  # it was abandoned, and is sent again
+            record_said(rec, start, parts, "", NO_USAGE)
+        else:
+            return
+        if reason := message.get("stop_reason"):
+            rec.finish(finish_word(reason))
+        prompt, output = usage_in(message)
+        rec.spend(prompt, output)
         self.reply_id, rec.run.open_ended = ident, not reason and "stop_reason" in message
         if model != rec.run.model:
             rec.name_model(model)
@@ -7035,6 +7035,12 @@ def makes_good(later: Deed, failed: Deed) -> bool:
     return is_alike and target_of(later.result.call) == target_of(failure.call)
 
 
+def settles(success: Step, setback: Step) -> bool:
+    done = [deed for deed in deeds_of(success) if deed.status == OK]
+    undone = [deed for deed in deeds_of(setback) if deed.status in (FAILED, DENIED)]
+    return all(any(makes_good(later, failed) for later in done) for failed in undone)
+
+
 def shows_write(look: Step, write: Step | None) -> bool:
     sent = [value for _, value in arguments_of(write) if len(value) > 3]
     return bool(sent) and max(sent, key=len) in look.text
@@ -7093,17 +7099,18 @@ class Ledger:
         return found
 
     def since_doubt(self) -> list[Step]:
-        """The setbacks that no success of the same tool settles, and the recent results since."""
+        """The setbacks that their tool's last success leaves open, and the recent results since."""
         recent = self.results[-WINDOW:]
-        worked = {step.name: step.index for step in self.results if step.status == OK}
+        worked = {step.name: step for step in self.results if step.status == OK}
         early: list[Step] = []
         for step in self.setbacks:
-            is_recent = step.index >= recent[0].index
-            is_settled = step.index < worked.get(step.name, -1)
-            if is_recent and (not is_settled or nature_of(step.name) in (SHELL, EDIT)):
+            is_recent, later = step.index >= recent[0].index, worked.get(step.name, step)
+            is_general = is_recent and nature_of(step.name) in (SHELL, EDIT)  # one tool, many jobs
+            if later.index > step.index and (not is_general or settles(later, step)):
+                continue
+            if is_recent:
                 return early + recent[0 if early else recent.index(step) :]
-            if not is_settled:
-                early.append(step)
+            early.append(step)
         return early and early + recent
 
     @cached_property
@@ -9497,6 +9504,7 @@ class Scope:
     depth: int = BRIEF_DEPTH  # about how many steps the timeline of a dead run keeps
     traced: tuple[str, ...] = (DEAD, UNFINISHED)  # the verdicts that come with a timeline
     has_acts: bool = False  # even with no task's id, since it is to be compared
+    turns: int = MOST_TURNS  # how many are listed, counted from the last
 
 
 BRIEF = Scope()
@@ -9558,7 +9566,7 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
         autopsy.notes[:0] = [note for note in notes if note != autopsy.summary]
     if autopsy.task_id is not None or scope.has_acts:
         autopsy.acts, autopsy.figures = acts_of(run), figures_of(run)
-    autopsy.turns = turn_views(judged, autopsy)
+    autopsy.turns = turn_views(judged, autopsy, scope.turns)
     autopsy.troubles = troubles_of(judged) if autopsy.tool_errors else []
     if lead:
         pronounce(autopsy, lead)
@@ -9577,7 +9585,7 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
     return autopsy
 
 
-def turn_views(judged: Judgement, autopsy: Autopsy) -> list[TurnView]:
+def turn_views(judged: Judgement, autopsy: Autopsy, most: int) -> list[TurnView]:
     if len(judged.cases) == 1:
         start = judged.cases[0].turn.prompt
         only = 1, (start.index if start else 0), autopsy.task, *judged.turns[0]
@@ -9591,9 +9599,7 @@ def turn_views(judged: Judgement, autopsy: Autopsy) -> list[TurnView]:
             elapsed(case.steps),
             tokens_in(case.steps),
         )
-        for case, verdict in zip(
-            judged.cases[-MOST_TURNS:], judged.turns[-MOST_TURNS:], strict=True
-        )
+        for case, verdict in zip(judged.cases[-most:], judged.turns[-most:], strict=True)
     ]
 
 
@@ -14013,7 +14019,7 @@ def examine_log(log: Log, scope: Scope, testimony: str, only: str | None) -> Ite
             continue
         if isinstance(run, Run):
             run.id, traced = ident, scope.traced if count > HANDFUL else BRIEF.traced
-            own = Scope(min(scope.depth, depth_for(count)), traced, scope.has_acts)
+            own = Scope(min(scope.depth, depth_for(count)), traced, scope.has_acts, scope.turns)
             run = examine_run(run, log.path, own, testimony)
         yield run
 
@@ -14450,12 +14456,13 @@ def chosen_paths(named: list[str], agent: str | None, since: float | None = None
 
 
 def scope_for(options: argparse.Namespace, inputs: int) -> Scope:
-    """The summary of many runs in a terminal shows no steps, and only the ghost needs any."""
+    """A terminal says only whether a run had several turns. Its summary of many runs shows no
+    steps, and only the ghost needs any."""
     if options.verb == "report" or options.output:
         return Scope(depth_for(inputs))
     if options.html:
         return Scope(min(PAGE_DEPTH, depth_for(inputs)))
-    return BRIEF if options.json else Scope(traced=() if options.no_ai else (DEAD,))
+    return BRIEF if options.json else Scope(traced=() if options.no_ai else (DEAD,), turns=2)
 
 
 def gather(options: argparse.Namespace) -> tuple[list[Autopsy], Docket]:
