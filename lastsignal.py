@@ -736,6 +736,12 @@ def default_id(path: str) -> str:
     return (stem if suffix in ("gz", "bz2", "xz") and stem else name).rsplit(".", 1)[0]
 
 
+def folders_above(path: str, count: int) -> Iterator[str]:
+    folder = os.path.abspath(path)
+    for _ in range(count if path not in ("", "-") else 0):
+        yield (folder := os.path.dirname(folder))
+
+
 def in_ticks(name: str) -> str:
     return f"`{excerpt(name, 60).replace('`', '') or 'a tool'}`"
 
@@ -3013,8 +3019,9 @@ def finish_word(reason: Json) -> str:
     """A finish reason as FINISHES spells it, even from a list or an enum's name."""
     if reason is None or (type(reason) is str and reason in FINISHES):
         return reason or ""
-    reason = decoded(reason)
-    return spelled(dig(reason, 0) if type(reason) is list else reason).rpartition(".")[2][:60]
+    if type(listed := decoded(reason)) is list:
+        return finish_word(listed[0]) if listed else ""
+    return spelled(listed).rpartition(".")[2][:60]
 
 
 def wants_tool(reason: str) -> bool:
@@ -3094,7 +3101,9 @@ class Recorder:
         step.text = step.key = text
         if len(text) > EXCERPT:
             step.key, step.size = hash(text), len(text)
-            step.text = self.keep(text, EXCERPT if kind != REPLY else 16 * EXCERPT)
+            step.text = log.keep(text, EXCERPT if kind != REPLY else 16 * EXCERPT)
+            if step.text is not text:
+                self.run.clipped = True
         self.steps.append(step)
         log.is_idle = False
         return step
@@ -3332,7 +3341,8 @@ class Log:
         self.unnamed: Recorder | None = None  # a run that its next event may give another id
         self.done: list[Run | Autopsy] = []  # ready to hand over: runs, or verdicts read back
         self.harness: Harness | None = None  # the coding agent that wrote it, if one did
-        self.names: dict[Json, str] = {None: ""}  # so that a million steps share one copy of each
+
+        self.names: dict[Json, str] = {None: "", "": ""}  # a million steps share one copy of each
         self.skipped: list[int] = []
         self.skips = 0
         self.damage = ""  # how the file as a whole is broken
@@ -3340,6 +3350,12 @@ class Log:
         # Takes out of a line what its reader has no use for, before it is decoded; perhaps all.
         self.trim: Callable[[bytes], bytes] | None = None
         self.is_idle = True  # nothing has come of the latest row, so it may be of another format
+
+    @cached_property
+    def report_folders(self) -> list[str]:
+        """Where an evaluation may have left reports on these runs, sought once for them all."""
+        places = (os.path.join(folder, "logs") for folder in folders_above(self.path, 3))
+        return list(filter(os.path.isdir, places))
 
     def name(self, value: Json) -> str:
         name = tool_name(value)
@@ -3797,7 +3813,9 @@ CALL_LISTS = frozenset(phrases("tool_calls|invalid_tool_calls|function_call|addi
 TOOL_NAMES = ("name", "tool_name", "toolName", "function_name", "tool.name")
 ARGUMENTS = ("arguments", "input", "args", "tool.args", "action", "parameters")
 OUTPUTS = ("content", "output", "response", "result", "parts")
-CHAT_CALL, CHAT_FUNCTION = {"id", "type", "function"}, {"name", "arguments"}  # the commonest shape
+# The commonest shapes, which need no search through the other dialects' names.
+CHAT_CALL, CHAT_FUNCTION = {"id", "type", "function"}, {"name", "arguments"}
+CHAT_RESULT = {"role", "tool_call_id", "content"}
 FAILED_FLAGS, OUTCOME_FLAGS = ("is_error", "isError"), ("outcome", "status", "part_kind", "type")
 RESULT_FLAGS = frozenset([*FAILED_FLAGS, *OUTCOME_FLAGS, "error"])
 
@@ -3835,9 +3853,11 @@ def call_part(block: Row) -> Part:
 
 
 def result_part(block: Row) -> Part:
+    if type(output := block.get("content")) is str and block.keys() == CHAT_RESULT:
+        return Part(RESULT, output, None, block["tool_call_id"])
     if "server_tool_call_response" in block:
         block = block | as_dict(block["server_tool_call_response"])
-    output, failed = block.get("content") or first(block, OUTPUTS), None
+    output, failed = first(block, OUTPUTS), None
     if type(output) is not str or not RESULT_FLAGS.isdisjoint(block):
         output, failed = flagged_output(block, output)
     return Part(RESULT, output, first(block, TOOL_NAMES), first(block, CALL_IDS), failed)
@@ -4486,12 +4506,6 @@ def json_at(*path: str) -> Row:
     return {}
 
 
-def folders_above(path: str, count: int) -> Iterator[str]:
-    folder = os.path.abspath(path)
-    for _ in range(count if path not in ("", "-") else 0):
-        yield (folder := os.path.dirname(folder))
-
-
 def trial_in(folder: str) -> Row:
     """The result of the Harbor trial that this is the folder of."""
     trial = json_at(folder, "result.json")
@@ -4505,13 +4519,14 @@ def record_trial(run: Run, trial: Row) -> None:
     run.model = run.model or as_text(dig(trial, "config", "agent", "model_name"))
 
 
-def record_resolution(run: Run, path: str, instance: Json, row: Row) -> None:
+def record_resolution(rec: Recorder, instance: Json, row: Row) -> None:
     """A SWE-bench instance's report is in its record, or in logs/ID/ above its trajectory."""
     name, report = as_text(instance), as_dict(row.get("report"))
-    for folder in folders_above(path, 3) if re.fullmatch(r"\w[\w.-]*", name) else ():
-        report = report or json_at(folder, "logs", name, "report.json")
+    for folder in rec.log.report_folders:
+        if not report and re.fullmatch(r"\w[\w.-]*", name):
+            report = json_at(folder, name, "report.json")
     if name and (report or "instance_id" in row):
-        record_score(run, name, as_dict(report.get(name, report)).get("resolved"))
+        record_score(rec.run, name, as_dict(report.get(name, report)).get("resolved"))
 
 
 # ==== Native ======================================================================================
@@ -5565,7 +5580,7 @@ def is_swe_agent(row: Row) -> bool:
 def read_swe_agent(log: Log, row: Row) -> None:
     """SWE-agent's .traj files, in trajectories/."""
     rec, history = log.fresh(), as_list(row.get("history"))
-    record_resolution(rec.run, log.path, default_id(log.path), row)
+    record_resolution(rec, default_id(log.path), row)
     rec.name_model(dig(decoded(row.get("replay_config")), "agent", "model", "name"))
     if "trajectory" not in row:
         each_of(rec, history, record_message)
@@ -5596,9 +5611,7 @@ def read_mini_swe(log: Log, row: Row) -> None:
     """mini-swe-agent's .traj.json files."""
     messages, rec = row["messages"], log.fresh(row.get("instance_id"))
     info, detail = as_dict(row.get("info")), ""
-    record_resolution(
-        rec.run, log.path, rec.run.id or default_id(log.path).removesuffix(".traj"), row
-    )
+    record_resolution(rec, rec.run.id or default_id(log.path).removesuffix(".traj"), row)
     rec.name_model(dig(info, "config", "model", "model_name"))
     for message in messages:
         role, extra = keyword(message, "role"), as_dict(message.get("extra"))
@@ -5660,7 +5673,7 @@ def read_openhands(log: Log, row: Row) -> None:
         openhands_event(log.resume(), row)
         return
     rec = log.fresh(first(row, ("instance_id", "id")))
-    record_resolution(rec.run, log.path, row.get("instance_id"), row)
+    record_resolution(rec, row.get("instance_id"), row)
     events = (entry if type(entry) is list else [entry] for entry in as_list(row["history"]))
     each_of(rec, chain.from_iterable(events), openhands_event)
     if row.get("error"):
@@ -5723,7 +5736,7 @@ def read_openhands_sdk(log: Log, row: Row) -> None:
     rec = log.fresh(row.get("instance_id")) if events and "history" in row else log.resume()
     each_of(rec, events or [row], openhands_sdk_event)
     if "instance_id" in row:
-        record_resolution(rec.run, log.path, row["instance_id"], row)
+        record_resolution(rec, row["instance_id"], row)
     if events and row.get("error"):
         rec.end(FAILED, row["error"])
 
@@ -6042,7 +6055,9 @@ class TraceSoFar:
         if self.open_calls or type(self.answered) is not str or type(history) is not str:
             return False
         turn = history.rfind('"assistant"')
-        return history.find(self.answered, turn) > 0 and not USER_ROLE.search(history, turn)
+        role = history.rfind('"role"', turn)  # the last message's text is most of what is new
+        end = role + 40 if role > 0 else len(history)
+        return history.find(self.answered, turn) > 0 and not USER_ROLE.search(history, turn, end)
 
     def add(self, span: Span) -> None:
         self.spans[len(self.spans) if span.id is None else span.id] = span
@@ -11404,6 +11419,7 @@ def sentence_html(sentence: Sentence, anchor: str, shown: set[int]) -> str:
     return f'<p class="said">{text}<small>{html(standing_of(sentence))}</small>'
 
 
+@lru_cache(maxsize=256)
 def strip_html(strip: str) -> str:
     paths = ""
     for mark, height in (("m", 3), ("c", 5), ("u", 7), ("e", 7), ("l", 10), ("x", 10)):
