@@ -1085,6 +1085,8 @@ class View:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Evidence(View):
+    """A step that a finding rests on."""
+
     step: int
     line: int | None
     text: str
@@ -1092,6 +1094,8 @@ class Evidence(View):
 
 @dataclass(slots=True, eq=False, repr=False)
 class FindingView(View):
+    """What a rule found, and what to do about it."""
+
     rule: str
     severity: str
     basis: str
@@ -1106,6 +1110,8 @@ class FindingView(View):
 
 @dataclass(slots=True, eq=False, repr=False)
 class StepView(View):
+    """A row of a timeline."""
+
     step: int
     line: int | None
     kind: str
@@ -1120,6 +1126,8 @@ class StepView(View):
 
 @dataclass(slots=True, eq=False, repr=False)
 class TurnView(View):
+    """How one turn of a conversation went."""
+
     number: int
     step: int
     prompt: str
@@ -2881,6 +2889,7 @@ CITED_ID = pattern(
 
 PAST_WORD = pattern(r"\b(?:rolled back|backed up|[a-z]+ed|sent|paid|made)\b")
 PAST_ENDING = pattern(r"ed\b")
+LETTERS = "abcdefghijklmnopqrstuvwxyz"
 CHECK_HINTS = phrases(
     "test|pass|spec|suite|green|lint|ruff|biome|clippy|type|tsc|mypy|build|compil"
 )
@@ -2904,21 +2913,25 @@ def checks_claimed(clause: str) -> Iterator[str]:
                 break
 
 
-def has_past_verb(lower: str) -> bool:
-    is_possible = PAST_ENDING.search(lower) or "sent" in lower or "paid" in lower or "made" in lower
-    return bool(is_possible) and not past_forms().keys().isdisjoint(PAST_WORD.findall(lower))
+def past_verbs_in(lower: str) -> list[str]:
+    """The verbs of writing that a text may have, for far less than a search for PAST_WORD."""
+    found = [verb for verb in (*IRREGULAR, "made") if verb in lower]
+    for ending in PAST_ENDING.finditer(lower):
+        stretch = lower[max(0, ending.end() - 16) : ending.end()]
+        found.append(stretch[len(stretch.rstrip(LETTERS)) :])
+    return list(past_forms().keys() & found)
 
 
 @lru_cache(maxsize=16)
 def claims_in(prose: str) -> list[Claim]:
     """Each clause that is about a deed, and has no doubt, negation or intent in it."""
     claims, forms, whole = [], past_forms(), prose.lower()
-    hints = [hint for hint in CHECK_HINTS if hint in whole]
-    for sentence in sentences_in(prose)[:200]:
-        lower = sentence.lower()
-        is_check = mentions(lower, hints)
-        if sentence[-1] == "?" or not (is_check or has_past_verb(lower)):
+    checks = [hint for hint in CHECK_HINTS if hint in whole]
+    hints = checks + past_verbs_in(whole)
+    for sentence in sentences_in(prose)[:200] if hints else ():
+        if not mentions(lower := sentence.lower(), hints) or sentence[-1] == "?":
             continue
+        is_check = mentions(lower, checks)
         has_code = "`" in lower or "/" in lower or "." in lower[:-1]
         for clause in CLAUSE_BREAK.split(CODE_SPAN.sub(plain_words, lower) if has_code else lower):
             doubt = DOUBT.search(clause)
@@ -3427,8 +3440,7 @@ OPEN_BRACE = ord("{")
 
 
 def opened(path: str) -> io.BufferedReader:
-    file = io.FileIO(0, closefd=False) if path == "-" else io.FileIO(path)
-    return io.BufferedReader(file, 2 * CHUNK)
+    return io.BufferedReader(io.FileIO(0, closefd=False) if path == "-" else io.FileIO(path))
 
 
 PACKERS = ((b"\x1f\x8b", "gzip"), (b"BZh9", "bz2"), (b"BZh1", "bz2"), (b"\xfd7zXZ\0", "lzma"))
@@ -3531,10 +3543,10 @@ class Input:
                 data += b"\n"
         return data.decode(errors="replace")
 
-    def check_size(self, size: int) -> None:
+    def check_size(self, size: int, lines_on: int = 0) -> None:
         if size >= MAX_RECORD:
             limit = f"{MAX_RECORD >> 20} MB"
-            raise Problem(f"the record at line {self.line} is over the limit of {limit}")
+            raise Problem(f"the record at line {self.line + lines_on} is over the limit of {limit}")
 
     def rows(self) -> Iterator[Row]:
         """Each JSON object, with `log.line` set to its line. Top-level arrays are opened."""
@@ -3547,15 +3559,15 @@ class Input:
                     yield row
 
     def batch(self) -> list[bytes]:
-        """The lines that are whole in the stream's buffer, or else the one that is not."""
-        if (size := self.stream.peek().rfind(b"\n")) > 0:
-            return self.stream.readlines(size)
-        self.check_size(len(line := self.stream.readline(MAX_RECORD)))
-        return [line] if line else []
+        lines = io.BytesIO(self.stream.read(2 * CHUNK)).readlines()
+        if lines and not lines[-1].endswith(b"\n"):
+            lines[-1] += self.stream.readline(MAX_RECORD)
+            self.check_size(len(lines[-1]), len(lines) - 1)
+        return lines
 
     def together(self, lines: list[bytes]) -> Iterator[tuple[int, Row]] | None:
         """Numbered rows, if each line is one object. As one array, they decode sooner."""
-        trimmed = list(map(self.log.trim, lines)) if self.log.trim else lines
+        trimmed = [trim(line) for line in lines] if (trim := self.log.trim) else lines
         items = [b"[{}", *filter(None, trimmed), b"{}]"]  # so that the text is copied only once
         try:
             rows, end = DECODE_STRICTLY(text := b",".join(items).decode())
@@ -4794,7 +4806,6 @@ CLAUDE_CHATTER = phrases(
     "|tool_progress"
     "|rate_limit|tool_use_summary|thinking"
 )
-CLAUDE_ROWS = phrases("assistant|user|system|attachment|tool_result")
 CLAUDE_HELPERS = ("acompact", "aprompt_suggestion", "aside_question")
 CLAUDE_OPENING = b'{"parentUuid":'  # of every row that holds a step
 SUB_AGENT_FIELDS = (b"status", b"isAsync", b"agent")  # begin a result that names a sub-agent
@@ -4820,8 +4831,10 @@ def trim_claude_row(line: bytes) -> bytes:
 
 def sole_block(message: Row) -> Row:
     """Nearly every row holds one block of content."""
-    blocks = message.get("content")
-    block = blocks[0] if type(blocks) is list and len(blocks) == 1 else None
+    try:
+        (block,) = message["content"]
+    except (KeyError, TypeError, ValueError):
+        return {}
     return block if type(block) is dict else {}
 
 
@@ -4831,16 +4844,6 @@ class ClaudeReader(Reader):
     def __init__(self, log: Log) -> None:
         super().__init__(log)
         self.reply_id: Json = None  # the rows of one reply share it
-
-    def message(self, rec: Recorder, row: Row, kind: str) -> None:
-        if kind == "assistant":
-            self.assistant(rec, row, row["message"])
-        elif kind == "system":
-            self.system(rec, row)
-        elif row.get("isMeta") or row.get("isCompactSummary") or row.get("isSynthetic"):
-            rec.brief(content_text(dig(row, "message", "content")))
-        else:
-            self.user(rec, row, row["message"])
 
     def system(self, rec: Recorder, row: Row) -> None:
         subtype = keyword(row, "subtype")
@@ -4855,14 +4858,17 @@ class ClaudeReader(Reader):
         elif subtype == "task_notification":
             record_notification(rec, row | {"task-id": row.get("task_id")})
 
-    def user(self, rec: Recorder, row: Row, message: Row) -> None:
-        block = sole_block(message)
+    def user(self, rec: Recorder, row: Row) -> None:
+        block = sole_block(message := row["message"])
         if block.get("type") == "tool_result" and "toolCallResult" not in row:
             call, text = rec.take(None, block.get("tool_use_id")), block.get("content")
             text = text if type(text) is str else content_text(text)
             result = rec.result(call, text, "", bool(block.get("is_error")))
             if len(self.log.recorders) > 1:
                 self.link(rec, result, row)
+            return
+        if row.get("isMeta") or row.get("isCompactSummary") or row.get("isSynthetic"):
+            rec.brief(content_text(dig(message, "content")))
             return
         parts, last = message_parts(message), rec.steps[-1] if rec.steps else None
         for part in parts:
@@ -4876,12 +4882,20 @@ class ClaudeReader(Reader):
             elif len(parts) == 1 or part.text.startswith("[Request"):
                 record_prompt(rec, part.text)
 
+    def attachment(self, rec: Recorder, row: Row) -> None:
+        kind = keyword(attachment := as_dict(row.get("attachment")), "type")
+        if kind == "queued_command":  # typed, or reported, while the agent was at work
+            record_prompt(rec, content_text(attachment.get("prompt")))
+        elif kind == "max_turns_reached":
+            rec.end(FAILED, "the turn limit was reached", fault=FaultKind.STEP_LIMIT)
+
     def link(self, rec: Recorder, result: Step, row: Row) -> None:
         if agent := dig(row, "toolUseResult", "agentId"):
             rec.attribute(result, self.log.by_id.get(f"agent-{agent}"))
 
-    def assistant(self, rec: Recorder, row: Row, message: Row) -> None:
+    def assistant(self, rec: Recorder, row: Row) -> None:
         """One block of a reply. The last of its rows has the true token count."""
+        message = row["message"]
         if row.get("isApiErrorMessage") or row.get("is_api_error_message") or row.get("error"):
             rec.model(content_text(message.get("content")) or row.get("error"), status=FAILED)
             return
@@ -4908,20 +4922,30 @@ class ClaudeReader(Reader):
             rec.name_model(model)
 
 
+CLAUDE_ROWS = {
+    "assistant": ClaudeReader.assistant,
+    "user": ClaudeReader.user,
+    "tool_result": ClaudeReader.user,
+    "system": ClaudeReader.system,
+    "attachment": ClaudeReader.attachment,
+}
+
+
 @reads("claude-code", lambda row: "parentUuid" in row and "sessionId" in row, CLAUDE)
 class ClaudeSessions(ClaudeReader):
     """Claude Code sessions, in ~/.claude/projects/; and Qwen Code's, which have the same rows."""
 
     def __init__(self, log: Log) -> None:
         super().__init__(log)
-        self.seen: set[int] = set()  # a resumed session repeats rows
+        self.seen: set[str] = set()  # a resumed session repeats rows
         self.sessions: dict[Json, str] = {}  # and goes on under a new id
         self.session = self.chain = ""
         log.trim = trim_claude_row
 
     def read(self, row: Row) -> None:
-        log, kind = self.log, row.get("type", "")
-        if kind not in CLAUDE_ROWS and (kind := keyword(row, "type")) not in CLAUDE_ROWS:
+        log, get = self.log, row.get
+        read = CLAUDE_ROWS.get(get("type", "")) or CLAUDE_ROWS.get(kind := keyword(row, "type"))
+        if read is None:
             if kind.startswith(CLAUDE_CHATTER):
                 log.is_idle = False
             elif "parentUuid" in row:
@@ -4930,20 +4954,15 @@ class ClaudeSessions(ClaudeReader):
         log.is_idle = False
         if "agentId" in row and as_text(row["agentId"]).startswith(CLAUDE_HELPERS):
             return
-        if uuid := row.get("uuid"):
-            if (mark := hash(uuid)) in self.seen:
+        if uuid := get("uuid"):
+            if uuid in self.seen:
                 return
-            self.seen.add(mark)
+            self.seen.add(uuid)
         rec = log.current
-        if not (rec and rec.run.id == self.session == row.get("sessionId")) or row.get(
-            "isSidechain"
-        ):
+        if rec is None or get("isSidechain") or not rec.run.id == self.session == get("sessionId"):
             rec = self.recorder(row)
-        rec.time = row.get("timestamp")
-        if kind == "attachment":
-            self.attachment(rec, as_dict(row.get("attachment")))
-        else:
-            self.message(rec, row, kind)
+        rec.time = get("timestamp")
+        read(self, rec, row)
 
     def recorder(self, row: Row) -> Recorder:
         ident, is_root = row.get("sessionId"), not row.get("parentUuid")
@@ -4958,13 +4977,6 @@ class ClaudeSessions(ClaudeReader):
         rec = self.log.resume(f"agent-{row.get('agentId') or self.chain}")
         rec.run.parent = self.session
         return rec
-
-    def attachment(self, rec: Recorder, attachment: Row) -> None:
-        kind = keyword(attachment, "type")
-        if kind == "queued_command":  # typed, or reported, while the agent was at work
-            record_prompt(rec, content_text(attachment.get("prompt")))
-        elif kind == "max_turns_reached":
-            rec.end(FAILED, "the turn limit was reached", fault=FaultKind.STEP_LIMIT)
 
 
 def is_claude_stream(row: Row) -> bool:
@@ -4993,7 +5005,7 @@ class ClaudeStream(ClaudeReader):
         elif kind == "tool_call":
             self.cursor_call(rec, row)
         elif kind in ("user", "assistant", "system"):
-            self.message(rec, row, kind)
+            CLAUDE_ROWS[kind](self, rec, row)
         elif "session_id" in row:
             rec.drop(kind, row)
 
@@ -7169,6 +7181,8 @@ BACKED, REFUTED, BASELESS, UNVERIFIED = "backed", "refuted", "baseless", "unveri
 
 @dataclass(slots=True, eq=False, repr=False)
 class Ruling:
+    """What the deeds show of a claim."""
+
     claim: Claim
     verdict: str
     deed: Deed | None = None  # the one that refutes it, or that leaves it unverified
@@ -7464,6 +7478,8 @@ def is_baseless(claim: Claim, ledger: Ledger) -> bool:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Loop:
+    """A stretch of calls that went round."""
+
     results: list[Step]  # those that repeat
     cycle: int  # how many make one round
 
