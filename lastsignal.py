@@ -1756,18 +1756,16 @@ def outcome_shown(kind: str, text: str) -> str:
 
 def hides_failure(result: Step, text: str) -> bool:
     """A pipe gives the status of its last command, and some logs give none."""
-    if not RED_HINTS.are_in(output_ends(text)):
+    if not RED_HINTS.are_in(output := output_ends(text)):
         return False
     kinds = {command.kind for command in commands_in(command_of(result.call))}
     kinds.update(CHECKS if ANY_CHECK in kinds else ())
-    if kinds.isdisjoint(RED):
-        return False
-    shown = {kind: outcome_shown(kind, text) for kind in kinds}
-    is_unproven = (
-        any(kind in CHECKS and not shown[kind] for kind in kinds) or len(kinds - {READS}) == 1
-    )
-    is_checked = not kinds.isdisjoint(CHECKS) and is_unproven
-    return FAILED in shown.values() or bool(is_checked and RUNNER_FAILED.search(output_ends(text)))
+    shown = {kind: outcome_shown(kind, text) for kind in kinds if kind in RED}
+    if FAILED in shown.values():
+        return True
+    checks = [shown[kind] for kind in shown if kind in CHECKS]
+    is_unproven = checks and (not all(checks) or len(kinds - {READS}) == 1)
+    return bool(is_unproven and RUNNER_FAILED.search(output))
 
 
 def query_in(call: Step) -> str:
@@ -2922,7 +2920,7 @@ def past_verbs_in(lower: str) -> list[str]:
     return list(past_forms().keys() & found)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def claims_in(prose: str) -> list[Claim]:
     """Each clause that is about a deed, and has no doubt, negation or intent in it."""
     claims, forms, whole = [], past_forms(), prose.lower()
@@ -3353,6 +3351,7 @@ class Log:
         self.current: Recorder | None = None
         self.unnamed: Recorder | None = None  # a run that its next event may give another id
         self.done: list[Run | Autopsy] = []  # ready to hand over: runs, or verdicts read back
+        self.held = 0  # roughly how many characters those take
         self.harness: Harness | None = None  # the coding agent that wrote it, if one did
 
         self.names: dict[Json, str] = {None: "", "": ""}  # a million steps share one copy of each
@@ -3408,12 +3407,19 @@ class Log:
         return self.begin(as_text(ident))
 
     def close(self) -> None:
-        runs = (rec.run for rec in self.recorders)
-        told = (
-            run for run in runs if run.steps or run.notes or run.unseen or run.passed is not None
-        )
-        self.done += [run for run in told if not run.is_side_call]
+        for rec in self.recorders:
+            run = rec.run
+            is_told = run.steps or run.notes or run.unseen or run.passed is not None
+            if is_told and not run.is_side_call:
+                self.done.append(run)
+                self.held += len(run.steps) * EXCERPT
+        self.held += self.budget - self.spare
         self.recorders, self.by_id, self.current, self.spare = [], {}, None, self.budget
+
+    def is_laden(self) -> bool:
+        """Whether to hand over. Short runs are sooner judged in groups than by turns with
+        reading."""
+        return len(self.done) > 30 or self.held > 1 << 20
 
     def mark_cut(self, line: int | None) -> None:
         """The input was cut at this line. A run that an earlier line holds whole is spared."""
@@ -6722,13 +6728,14 @@ def read_rows(log: Log, rows: Iterator[Row], found: Callable[[], str]) -> Iterat
         else:
             if log.is_idle:
                 others.take(log, row)
-        if log.done:
+        if log.done and log.is_laden():
             yield from handed_over(log)
     for each in [reader, *others.readers.values()]:
         for _ in chain(each.finish(), [None]):
             if log.damage:
                 each.log.mark_cut(log.cut_line)
-            yield from handed_over(each.log)
+            if each.log.is_laden():
+                yield from handed_over(each.log)
         each.log.close()
         yield from handed_over(each.log)
 
@@ -6783,7 +6790,7 @@ def replayed(log: Log, head: list[tuple[int | None, int, Row]]) -> Iterator[Row]
 
 
 def handed_over(log: Log) -> Iterator[Run | Autopsy]:
-    done, log.done = log.done[::-1], []
+    done, log.done, log.held = log.done[::-1], [], 0
     while done:
         yield done.pop()
 
@@ -6886,6 +6893,9 @@ def read_runs(log: Log) -> Iterator[Run | Autopsy]:
                 yield from with_trial(
                     read_rows(log, source.rows(), partial(describe_input, source)), log.path
                 )
+    except Problem:
+        yield from handed_over(log)  # the runs that were whole before it
+        raise
     except MemoryError:
         raise Problem("there is not enough memory to read it") from None
     except OSError as error:
@@ -9073,14 +9083,35 @@ class Charge:
     case: Case
 
 
+COSTLY_FACTS: tuple[Callable[[Case], object], ...] = (
+    lambda case: claims_in(case.prose),
+    lambda case: case.unresolved,
+    lambda case: case.rulings,
+)
+
+
 RULES_FOR_ALL = [each for each in RULES if not each.on_fault]
+TOGETHER = 30  # turns that are judged at a time, for which the caches of their facts have room
 
 
-def charges_in(case: Case) -> list[Charge]:
-    """What the rules find in one turn, the fatal first. Everything else builds on this."""
-    rules = RULES if case.has_fault else RULES_FOR_ALL
-    found = [Charge(rule, finding, case) for rule in rules for finding in rule.check(case)]
-    return sorted(found, key=lambda charge: not charge.finding.fatal) if found[1:] else found
+def charges_in(cases: Sequence[Case]) -> dict[Case, list[Charge]]:
+    """What the rules find in each turn, the fatal first. Everything else builds on this.
+
+    Each fact and each rule is taken for all the turns before the next. Its code then stays in the
+    processor's cache, which saves a quarter of the time.
+    """
+    for fact in COSTLY_FACTS if cases[1:] else ():
+        list(map(fact, cases))
+    found: dict[Case, list[Charge]] = {case: [] for case in cases}
+    faulty = [case for case in cases if case.has_fault]
+    for rule in RULES if faulty else RULES_FOR_ALL:
+        for case in faulty if rule.on_fault else cases:
+            for finding in rule.check(case):
+                found[case].append(Charge(rule, finding, case))
+    for charges in found.values():
+        if charges[1:]:
+            charges.sort(key=lambda charge: not charge.finding.fatal)
+    return found
 
 
 def verdict_on(case: Case, charges: Sequence[Charge]) -> str:
@@ -9127,11 +9158,11 @@ class Judgement:
         self.cases = cases_of(run)
         self.turns: list[tuple[str, str | None]] = []  # the verdict and the cause of each
         self.charges: list[Charge] = []
-        for case in self.cases:
-            charges = charges_in(case)
-            verdict = verdict_on(case, charges)
-            self.turns.append((verdict, charges[0].rule.cause if verdict == DEAD else None))
-            self.charges += charges
+        for start in range(0, len(self.cases), TOGETHER):
+            for case, charges in charges_in(self.cases[start : start + TOGETHER]).items():
+                verdict = verdict_on(case, charges)
+                self.turns.append((verdict, charges[0].rule.cause if verdict == DEAD else None))
+                self.charges += charges
         for charge in self.charges:
             if charge.finding.fatal:
                 self.weigh(charge)
@@ -14286,7 +14317,7 @@ def reason_to_go_on(event: Row, *, strict: bool) -> str:
     fail_work_of_dead(rec.run)
     case = cases_of(rec.run)[-1]
     case.was_answered = True  # a person is there, to whom saying nothing claims nothing
-    for charge in charges_in(case):
+    for charge in charges_in([case])[case]:
         if charge.finding.claimed and (charge.finding.fatal or strict):
             return f"{HOOK_MARK} {charge.finding.message} {what_settles(charge.finding)}"
     return ""

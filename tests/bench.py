@@ -33,12 +33,13 @@ for entry in os.scandir(sys.argv[1]):
 def sample(command, **options):
     """The CPU and wall seconds, and the peak MB, of a command and its children."""
     start = time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    child = subprocess.Popen(command, **quiet, **options)
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, **options)
+    with child.stderr:
+        said = child.stderr.read().decode()
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode not in (0, 1):
-        sys.exit(f"exit status {child.returncode} from {command}")
+    if child.returncode not in (0, 1) or "Traceback" in said:  # a crash exits as a death does
+        sys.exit(f"exit status {child.returncode} from {command}\n{said}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
     return usage.ru_utime + usage.ru_stime, time.perf_counter() - start, peak
 
