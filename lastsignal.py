@@ -3565,7 +3565,9 @@ class Input:
                     yield row
 
     def batch(self) -> list[bytes]:
-        lines = io.BytesIO(self.stream.read(2 * CHUNK)).readlines()
+        """Some whole lines; few at first, since only a known format has its rows trimmed."""
+        size = 2 * CHUNK if self.log.format else CHUNK // 16
+        lines = io.BytesIO(self.stream.read(size)).readlines()
         if lines and not lines[-1].endswith(b"\n"):
             lines[-1] += self.stream.readline(MAX_RECORD)
             self.check_size(len(lines[-1]), len(lines) - 1)
@@ -11271,12 +11273,12 @@ class Ofrenda:
 
     def within_share(self, autopsy: Autopsy, tell: Callable[[Autopsy, int], Iterator[str]]) -> str:
         """A run in full; else without its turns and lesser steps; else without its steps. On a
-        crowded page, each tries at most one degree more than the last had room for."""
+        crowded page, each tries one degree more than the last only if that left room to spare."""
         room = self.spare * share_of(autopsy) / self.shares
         for detail in range(self.detail, -1, -1):
             if (size := len((text := "".join(tell(autopsy, detail))).encode())) <= room:
                 break
-        self.detail = min(2, detail + 1) if size <= room else 0
+        self.detail = min(2, detail + (size * 1.5 <= room))
         self.spare, self.shares = self.spare - size, self.shares - share_of(autopsy)
         return text
 
