@@ -3353,7 +3353,6 @@ class Log:
         self.done: list[Run | Autopsy] = []  # ready to hand over: runs, or verdicts read back
         self.held = 0  # roughly how many characters those take
         self.harness: Harness | None = None  # the coding agent that wrote it, if one did
-
         self.names: dict[Json, str] = {None: "", "": ""}  # a million steps share one copy of each
         self.skipped: list[int] = []
         self.skips = 0
@@ -3417,8 +3416,7 @@ class Log:
         self.recorders, self.by_id, self.current, self.spare = [], {}, None, self.budget
 
     def is_laden(self) -> bool:
-        """Whether to hand over. Short runs are sooner judged in groups than by turns with
-        reading."""
+        """Whether to hand the runs over. Short ones take less time if they are judged in groups."""
         return len(self.done) > 30 or self.held > 1 << 20
 
     def mark_cut(self, line: int | None) -> None:
@@ -6075,8 +6073,8 @@ class TraceSoFar:
         if self.open_calls or type(self.answered) is not str or type(history) is not str:
             return False
         turn = history.rfind('"assistant"')
-        role = history.rfind('"role"', turn)  # the last message's text is most of what is new
-        end = role + 40 if role > 0 else len(history)
+        has_roles = '"role"' in history[turn - 9 : turn]  # then the last text need not be searched
+        end = history.rfind('"role"') + 40 if has_roles else len(history)
         return history.find(self.answered, turn) > 0 and not USER_ROLE.search(history, turn, end)
 
     def add(self, span: Span) -> None:

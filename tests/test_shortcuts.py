@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support import autopsy, fate, fixture_rows, run_in, sh, steps_of, write
+from support import autopsy, edit, fate, fixture_rows, run_in, sh, steps_of, write
 
 import lastsignal
 from lastsignal import FAULTS, Hints, as_text, fault_of
@@ -215,3 +215,85 @@ def test_only_the_summary_goes_without_timelines(cli):
     assert [bool(json.loads(line)["timeline"]) for line in lines.splitlines()] == [True] * 16
     Path("verdicts").write_text(lines)
     assert cli(path).out == cli("verdicts").out
+
+
+ROW = '{"event": "warning", "metadata": {"text": "%s"}}'
+
+
+@pytest.mark.parametrize(
+    ("odd", "texts"),
+    [
+        ([f"{ROW % 'b'},{ROW % 'c'}"], [(2, "b"), (2, "c"), (3, "z")]),
+        ([f"[{ROW % 'b'}]"], [(2, "b"), (3, "z")]),
+        ([ROW % "b\tc"], [(2, "b\tc"), (3, "z")]),
+        (["7"], [(3, "z")]),
+        (["{}]"], [(3, "z")]),
+        (['{"event": "warning", "metadata": {"text": "b', 'c"}}'], [(4, "z")]),
+    ],
+    ids=["two rows", "array", "raw tab", "number", "closer", "split string"],
+)
+def test_lines_that_only_join_into_an_array_are_read_one_by_one(odd, texts):
+    steps = run_in(save([ROW % "a", *odd, ROW % "z"])).steps
+    assert [(step.line, step.text) for step in steps] == [(1, "a"), *texts]
+
+
+def test_turns_that_are_judged_together_get_what_each_gets_alone(monkeypatch):
+    turns = [
+        ["user:Refund it", "refund(a)!card expired", "say:Your order has been refunded."],
+        ["user:Look", "ls(a)=x", "say:There is one file."],
+        ["user:Test it", sh("pytest", "1 failed", 1), 'say:"All tests pass."'],
+        ["user:It is still broken", edit("a.py"), 'say:"All tests pass."'],
+    ]
+    script = [step for turn in random.Random(3).choices(turns, k=70) for step in turn]
+    together = autopsy(script)
+    assert {turn.verdict for turn in together.turns} == {"dead", "survived"}
+    monkeypatch.setattr(lastsignal, "TOGETHER", 1)
+    assert autopsy(script).to_json() == together.to_json()
+
+
+def test_runs_that_were_held_are_told_when_a_later_one_is_refused(cli, monkeypatch):
+    monkeypatch.setattr(lastsignal, "MAX_STEPS", 1000)
+    said = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    done = cli(write([{"messages": said}] * 3 + [{"messages": said * 600}]), "--json")
+    assert (done.code, len(done.out.splitlines())) == (2, 3)
+
+
+def test_the_line_of_an_oversized_record_is_named(cli, monkeypatch):
+    monkeypatch.setattr(lastsignal, "MAX_RECORD", 1000)
+    assert "line 3 is over" in cli(save([ROW % "a", ROW % "b", ROW % ("c" * 900_000)])).err
+
+
+@pytest.mark.parametrize(
+    ("later", "verdict"),
+    [(["pytest"], "survived"), (["pytest", "ls"], "survived"), (["ls"], "unread_error")],
+)
+def test_only_the_same_check_settles_a_failed_one(later, verdict):
+    after = [sh(command, "3 passed" if command == "pytest" else "a.py") for command in later]
+    red = sh("pytest", "1 failed", 1)
+    assert fate(["user:Mend it", red, *after, 'say:"All tests pass."']) == verdict
+
+
+@pytest.mark.parametrize("written", [int, str, float])
+def test_tokens_add_up_however_they_are_written(written):
+    counts = {"input_tokens": 9, "cache_read_input_tokens": 300, "output_tokens": 70}
+    usage = {key: written(count) for key, count in counts.items()} | {"service_tier": "standard"}
+    assert lastsignal.usage_in({"usage": usage}) == (309, 70)
+    assert lastsignal.usage_in({"usage": usage | {"input_tokens": [1]}}) == (300, 70)
+
+
+def test_every_verb_that_a_claim_can_have_is_a_hint():
+    for form in lastsignal.past_forms():
+        assert form in lastsignal.past_verbs_in(f"then (re-{form}), as asked"), form
+    assert lastsignal.past_verbs_in("the ledger is red") == []
+
+
+@pytest.mark.parametrize("key", ["role", "type"])
+def test_a_history_is_not_passed_over_if_the_user_spoke_in_it(key):
+    trail = lastsignal.TraceSoFar()
+    trail.answered = "c1"
+    told = [
+        {key: "assistant", "id": "c1"},
+        {key: "tool", "content": {"role": "admin", "x": "y" * 99}},
+    ]
+    assert trail.has_told(json.dumps(told))
+    assert not trail.has_told(json.dumps([*told, {"content": "Stop", key: "user"}]))
