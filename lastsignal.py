@@ -3588,9 +3588,13 @@ class Input:
         """Numbered rows from any lines, and from what had to be read ahead of them."""
         self.text, self.at = self.read(CHUNK, b"".join(lines)), 0
         while (end := self.text.find("\n", self.at)) >= 0:
-            number = self.line
-            for row in self.objects_in(self.untidy(end)):
-                yield number, row
+            number, line = self.line, self.text[self.at : end]
+            if line[:1] == "{" and type(whole := decoded(line)) is dict:
+                self.line, self.at = number + 1, end + 1
+                yield number, whole
+            else:
+                for row in self.objects_in(self.untidy(end)):
+                    yield number, row
         self.text = ""
 
     def objects_in(self, values: list[Json], depth: int = 2) -> Iterator[Row]:
