@@ -3628,7 +3628,7 @@ class Input:
                 is_open = getattr(error, "pos", 0) >= len(line.rstrip())
                 if is_open and not values and self.line >= self.broken_until:
                     return self.document(line[at:], end)
-                if self.line == 1 and end + 1 == len(self.text) and not values:
+                if self.line == 1 and not values and self.is_last(end):
                     values = self.salvage(line[at:])
                 self.blame(error)
                 break
@@ -3663,12 +3663,16 @@ class Input:
 
     def skip_line(self, line: str, end: int) -> None:
         self.log.skip(self.line)
-        is_last = end + 1 == len(self.text) and not self.fill()
+        is_last = self.is_last(end)
         is_record = re.match(r'\{\s*(?:"|$)', line)
         if is_last and is_record and not self.log.damage:
             self.log.damage = f"The record at line {self.line} is cut off."
         elif is_record and not is_last and self.log.current:
             self.log.current.run.dropped = "malformed"
+
+    def is_last(self, end: int) -> bool:
+        """Whether only blanks follow the line that ends here."""
+        return past_blanks(self.text, end) == len(self.text) and not self.fill()
 
     def fill(self) -> bool:
         """Add to the buffer, and say whether there was more."""

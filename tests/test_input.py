@@ -219,3 +219,14 @@ def test_stdin():
     data = gzip.compress((TRACES / "unread_error.json").read_bytes())
     done = subprocess.run([*PRODUCT, "--no-ai", "--json", "-"], input=data, capture_output=True)
     assert json.loads(done.stdout)["cause"] == "unread_error"
+
+
+@pytest.mark.parametrize("tail", ["\n\n", "\r\n\r\n", "\n \n\n"])
+@pytest.mark.parametrize("before", ["", '{"messages": [{"role": "user", "content": "Hi"}]}\n'])
+def test_blank_lines_after_a_cut_record_change_nothing(cli, before, tail):
+    cut = before + '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assis'
+    Path("log").write_bytes(cut.encode())
+    plain = cli("log", "--json").out
+    Path("log").write_bytes((cut + tail).encode())
+    assert "cut off" in plain
+    assert cli("log", "--json").out == plain
