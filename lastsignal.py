@@ -13892,25 +13892,25 @@ supported.
 Speed, from tests/bench.py on Debian's Python 3.11 and two virtual cores: the CPU time of an \
 installed copy, the least of five runs, against a bare json.loads loop over the same generated \
 file. It varies by about 10%. A run costs 0.1 to 0.3 ms however short it is, and a scored one \
-0.45 ms.
+0.4 ms.
 
-    200 MB of Claude Code, as saved  1.5x    57 MB at the peak
-    200 MB of Claude Code, no extras 2.2x    95 MB
-    200 MB of Codex                  2.4x    88 MB
-    200 MB of OTLP                   2.9x    87 MB
-    1 million small native events    2.7x   335 MB
+    200 MB of Claude Code, as saved  1.3x    59 MB at the peak
+    200 MB of Claude Code, no extras 1.9x   101 MB
+    200 MB of Codex                  2.1x    88 MB
+    200 MB of OTLP                   2.8x    87 MB
+    1 million small native events    2.4x   334 MB
     1 GB of large native events      1.7x   159 MB
-    3,000 message lists              6.5x    22 MB
-    100,000 interleaved runs         8.1x   362 MB
-    20,000 dead lists of 4 messages   46x    54 MB
-    10,000 scored runs                19x    60 MB; linear
+    3,000 message lists              6.0x    23 MB
+    100,000 interleaved runs         8.3x   360 MB
+    20,000 dead lists of 4 messages   43x    54 MB
+    10,000 scored runs                17x    60 MB; linear
 
 The first row has progress rows and repeated results in their real shares, and a claim to check \
 in every turn. Public sessions with their long results cut, which leaves more to judge in each \
-byte, take 2.3x for Claude Code and 4.1x for Codex; `tests/bench.py --logs DIR` times your own. \
-A 20-event trace takes 59 ms installed or with `python3 -m lastsignal`, and 244 ms as a script, \
+byte, take 2.2x for Claude Code and 3.9x for Codex; `tests/bench.py --logs DIR` times your own. \
+A 20-event trace takes 55 ms installed or with `python3 -m lastsignal`, and 231 ms as a script, \
 which Python compiles afresh each time. Two cores are twice as fast as one on large logs, and \
-make a page of 10,000 small files in 2.9 s. \
+make a page of 10,000 small files in 2.5 s. \
 `compare` takes no longer than `analyze`. `run` passes output on at 3.7 times the CPU of `| cat`, \
 and adds 0.3 s at the start; each model call adds 1.2 ms with 10 conversations open, and 1.5 ms \
 with 1,000.""",
