@@ -3547,16 +3547,16 @@ class Input:
                 data += b"\n"
         return data.decode(errors="replace")
 
-    def check_size(self, size: int, lines_on: int = 0) -> None:
+    def check_size(self, size: int) -> None:
         if size >= MAX_RECORD:
             limit = f"{MAX_RECORD >> 20} MB"
-            raise Problem(f"the record at line {self.line + lines_on} is over the limit of {limit}")
+            raise Problem(f"the record at line {self.line} is over the limit of {limit}")
 
     def rows(self) -> Iterator[Row]:
         """Each JSON object, with `log.line` set to its line. Top-level arrays are opened."""
         log = self.log
         while lines := self.batch():
-            for log.line, row in self.together(lines) or self.one_by_one(lines):
+            for log.line, row in self.numbered(lines):
                 if "log" in row and "stream" in row:  # Docker's wrapper
                     yield from self.objects_in([self.joined(as_text(row["log"]))])
                 else:
@@ -3568,8 +3568,19 @@ class Input:
         lines = io.BytesIO(self.stream.read(size)).readlines()
         if lines and not lines[-1].endswith(b"\n"):
             lines[-1] += self.stream.readline(MAX_RECORD)
-            self.check_size(len(lines[-1]), len(lines) - 1)
         return lines
+
+    def numbered(self, lines: list[bytes]) -> Iterator[tuple[int, Row]]:
+        if len(lines[-1]) >= MAX_RECORD:
+            return self.up_to_refusal(lines)
+        return self.together(lines) or self.one_by_one(lines)
+
+    def up_to_refusal(self, lines: list[bytes]) -> Iterator[tuple[int, Row]]:
+        """The rows that come before a line that is over the limit."""
+        last = self.line + len(lines) - 1
+        yield from self.together(lines[:-1]) or ()
+        self.line = last
+        self.check_size(len(lines[-1]))
 
     def together(self, lines: list[bytes]) -> Iterator[tuple[int, Row]] | None:
         """Numbered rows, if each line is one object. As one array, they decode sooner."""
@@ -6718,6 +6729,15 @@ def format_of(row: Row) -> Format | None:
 
 
 def read_rows(log: Log, rows: Iterator[Row], found: Callable[[], str]) -> Iterator[Run | Autopsy]:
+    """The runs in some rows. Those that were whole before an error come before it is raised."""
+    try:
+        yield from feed_reader(log, rows, found)
+    except (Problem, OSError, MemoryError):
+        yield from handed_over(log)
+        raise
+
+
+def feed_reader(log: Log, rows: Iterator[Row], found: Callable[[], str]) -> Iterator[Run | Autopsy]:
     """Choose a format by the first row that one knows, and give its reader every row."""
     chosen, head = choose_format(log, rows, found)
     reader, start = chosen.open(log), log.line
@@ -6901,9 +6921,6 @@ def read_runs(log: Log) -> Iterator[Run | Autopsy]:
                 yield from with_trial(
                     read_rows(log, source.rows(), partial(describe_input, source)), log.path
                 )
-    except Problem:
-        yield from handed_over(log)  # the runs that were whole before it
-        raise
     except MemoryError:
         raise Problem("there is not enough memory to read it") from None
     except OSError as error:

@@ -263,6 +263,28 @@ def test_the_line_of_an_oversized_record_is_named(cli, monkeypatch):
     assert "line 3 is over" in cli(save([ROW % "a", ROW % "b", ROW % ("c" * 900_000)])).err
 
 
+HELLO = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
+
+
+def test_runs_just_before_an_oversized_record_are_told(cli, monkeypatch):
+    monkeypatch.setattr(lastsignal, "MAX_RECORD", 1000)
+    done = cli(write([HELLO] * 4 + [{"messages": "x" * 900_000}]), "--json")
+    assert (done.code, len(done.out.splitlines())) == (2, 3)  # the fourth was still open
+    assert "line 5 is over" in done.err
+
+
+@pytest.mark.parametrize("error", [OSError, MemoryError])
+def test_runs_that_were_held_are_told_when_reading_fails(error):
+    def rows():
+        yield from [HELLO] * 4
+        raise error
+
+    runs = []
+    with pytest.raises(error):
+        runs.extend(lastsignal.read_rows(lastsignal.Log(), rows(), str))
+    assert len(runs) == 3
+
+
 @pytest.mark.parametrize(
     ("later", "verdict"),
     [(["pytest"], "survived"), (["pytest", "ls"], "survived"), (["ls"], "unread_error")],
