@@ -3112,9 +3112,7 @@ class Recorder:
         step.text = step.key = text
         if len(text) > EXCERPT:
             step.key, step.size = hash(text), len(text)
-            step.text = log.keep(text, EXCERPT if kind != REPLY else 16 * EXCERPT)
-            if step.text is not text:
-                self.run.clipped = True
+            step.text = self.keep(text, EXCERPT if kind != REPLY else 16 * EXCERPT)
         self.steps.append(step)
         log.is_idle = False
         return step
@@ -4253,7 +4251,6 @@ def usage_in(holder: Row) -> tuple[int, int]:
     get = usage.get
     prompt = get("input_tokens") or first(usage, PROMPT_COUNTS) or 0
     output = get("output_tokens") or first(usage, OUTPUT_COUNTS) or 0
-
     try:
         if "prompt_tokens" not in usage:  # the others count cached input, and thoughts, apart
             prompt += get("cache_read_input_tokens") or get("cacheReadInputTokens") or 0
@@ -4969,8 +4966,8 @@ class ClaudeSessions(ClaudeReader):
 
     def read(self, row: Row) -> None:
         log, get = self.log, row.get
-        read = CLAUDE_ROWS.get(get("type", "")) or CLAUDE_ROWS.get(kind := keyword(row, "type"))
-        if read is None:
+        kind = get("type", "")
+        if kind not in CLAUDE_ROWS and (kind := keyword(row, "type")) not in CLAUDE_ROWS:
             if kind.startswith(CLAUDE_CHATTER):
                 log.is_idle = False
             elif "parentUuid" in row:
@@ -4987,7 +4984,7 @@ class ClaudeSessions(ClaudeReader):
         if rec is None or get("isSidechain") or not rec.run.id == self.session == get("sessionId"):
             rec = self.recorder(row)
         rec.time = get("timestamp")
-        read(self, rec, row)
+        CLAUDE_ROWS[kind](self, rec, row)
 
     def recorder(self, row: Row) -> Recorder:
         ident, is_root = row.get("sessionId"), not row.get("parentUuid")
