@@ -130,7 +130,7 @@ import re
 import sys
 import time
 from bisect import bisect_left
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
@@ -165,9 +165,10 @@ MAX_RECORD = 256 << 20  # bytes in one line, or characters in one JSON document
 MAX_UNPACKED = 4 << 30  # bytes that a compressed file may unpack to
 MAX_RATIO = 200  # and, past its first 32 MB, bytes for each packed byte
 MAX_STEPS = 5_000_000  # in one run
-TEXT_BUDGET = 16 << 20  # characters of long texts kept whole; after that, excerpts
-EXCERPT = 240  # characters kept of a text that is past the budget
-WINDOW = 2000  # the last results of a turn, in which loops and repeated writes are looked for
+TEXT_BUDGET = 16 << 20  # characters of tool results kept whole; the oldest are then shortened
+EXCERPT = 240  # characters kept of what a tool had only read, once it is past the budget
+BOTH_ENDS = 12_000  # and of any other result: more than a rule reads to learn how a call went
+WINDOW = 2000  # steps: the longest cycle that is seen as a loop
 
 IS_POSIX = os.name == "posix"
 
@@ -401,6 +402,8 @@ NAME_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
 NOT_YET = r"(?!\[redacted)"
 ARGUMENT_GAP = r"(?: |\\{0,3}['\"], ?\\{0,3}['\"])"  # on a command line, or in a list of its words
+QUOTE = r"\\{0,3}['\"]"  # which may be inside a JSON string
+IN_QUOTES = NOT_YET + r"[^'\"\\\n]+"
 # Secrets known by their place. Each row: lower-case hints that spare most texts the regex.
 SECRET_PLACES = (
     (
@@ -445,6 +448,45 @@ SECRET_PLACES = (
             rf"(?![$,]|\d{{2,5}}\b){NOT_YET}[^\s\"']+"
         ),
     ),
+    (  # after any scheme
+        phrases("authorization"),
+        pattern(
+            r"((?i:authorization)\W{1,6}[A-Z][\w-]{1,20} )(?=[\w.~+/-]{0,99}[\dA-Z=])[\w.~+/=-]{8,}"
+        ),
+    ),
+    (  # the second of a pair of name and password
+        phrases("auth"),
+        pattern(
+            rf"((?i:auth)(?: ?= ?)?[(\[](?:{QUOTE}[^'\"\n]{{0,99}}{QUOTE}|\w{{1,40}}), ?{QUOTE})"
+            + IN_QUOTES
+        ),
+    ),
+    (
+        phrases("identified "),
+        pattern(rf"((?i:identified (?:with \w{{1,40}} )?by) {QUOTE}){IN_QUOTES}"),
+    ),
+    (  # piped to a program that reads a password
+        phrases("sudo -|-stdin|--with-token"),
+        pattern(
+            rf"(\b(?:echo|printf) (?:-n )?(?:{QUOTE})?)(?!\$){NOT_YET}[^\s'\"][^\n|]{{0,200}}?"
+            rf"(?=(?:{QUOTE})? ?\| ?(?:sudo -\w?S|[^\n|]{{0,200}}--(?:password-stdin|with-token)))"
+        ),
+    ),
+    (
+        phrases("sqlcmd|osql|bcp |secret set"),
+        pattern(
+            r"(\b(?:(?:sqlcmd|osql|bcp)\b[^\n|;&]{0,200}? -P ?"
+            rf"|secret set\b[^\n|;&]{{0,200}}? (?:--body|-b)[ =])(?:{QUOTE})?)"
+            rf"(?!\$){NOT_YET}[^\s\"'\\]+"
+        ),
+    ),
+    (  # typed into a browser's password field
+        phrases("passw"),
+        pattern(
+            r"((?i:passw(?:or)?d)[\w -]{0,20}[^\w\n]{1,8}(?:\.(?:fill|type|send_?[kK]eys)\("
+            rf"|(?:text|keys){QUOTE}: ?){QUOTE}){IN_QUOTES}"
+        ),
+    ),
     (phrases("cookie: "), pattern(rf"((?i:cookie): )(?=[\w.-]{{1,99}}=){NOT_YET}[^\n\"'\\]+")),
 )
 SECRET_WORDS = r"pass|pw|secret|credential|auth|key|cookie|token|bearer|sig|sess|pat\b"
@@ -457,13 +499,32 @@ LABELLED = pattern(
     r"(?i)(?<![\w-])(?P<label>[\w-]{0,60}?(?:pass|pw|secret|credential|auth|(?:api |access )?key"
     r"|cookie|token|bearer|sig|session|pat(?![a-z]))[\w-]{0,40})(?![\w-])"
     r"(?=(?P<gap>(?:\\{0,9}[\"']?,?(?:\s|\\n){1,40}\\{0,9}[\"']?value|: ?\w{1,12}(?= =))?"
-    r"\\{0,9}[\"']?\]?(?: {0,40}(?::=?|=>?|,(?= ?\\{0,9}b?[\"'])|>(?=[^\s<]{1,300}</))| is\b| )"
+    r"\\{0,9}[\"']?(?:\]|\*\*)?(?: {0,40}(?::(?:=|\*\*(?= ))?|=>?"
+    r"|,(?= ?\\{0,9}b?[\"'])|>(?=[^\s<]{1,300}</))| is\b| )"
     r" {0,40}(?:[|>]?(?:\n|\\n) {1,40})?(?:\w{1,12}\((?=['\"])|[b\[](?=\\?['\"]))?)"
     r"(?:\"(?P<double>(?:[^\"\\\n]|\\.)+)|'(?P<single>(?:[^'\\\n]|\\.)+)"
     r"|\\{1,9}\"(?P<escaped>(?:[^\"\\\n]|\\[^\"\\\n])+)"
     r"|(?:(?:bearer|basic|token|bot|digest|\w{0,9}key) )?"
-    r"(?P<bare>(?![{\[=])(?:[^\s\"'\\,;&}<]|[;&,](?![\w.-]{1,30}=|[\s\"']))+)))"
+    r"(?P<bare>(?![{\[][\s\"'\\{}\]]|[{\[]\w{1,40}[}\]:,]|==? )[^\s\"'\\]"
+    r"(?:[^\s\"'\\,;&}<]|[;&,](?![\w.-]{1,30}=|[\s\"']))*)))"
 )
+# On a line of settings, a value goes on to the next blank, or to the end of a string around it.
+SETTING_START = pattern(r"(?:^|\s|\\n|\*\*)$")
+REST_OF_SETTING = pattern(r"(?:[^\s\"'\\]|\\(?![nrt\"\\])|\\?[\"'](?![,\s})\]\\]|$))*")
+PASSPHRASE = pattern(  # several words to the end of the line, which are no command
+    r"[a-z]+(?! (?:np[mx]|pnpm|yarn|bun|make|go|cargo|python|pytest|uv|node|docker|psql|mysql)\b)"
+    r"(?: [A-Za-z\d]+){2,9}(?=\r?\n|\\n|$)"
+)
+# What a program does to get a value, as opposed to the value: `os.getenv(`, `read_key(path)`.
+CODE_CALL = pattern(
+    r"(?:[a-z_]\w*|[A-Z]\w*\.\w+|[A-Z][a-z]+[A-Z]\w+)(?:\.\w+)*[(\[]"
+    r"(?:[\w.=(\[]*(?:[)\]]+(?:\.[\w.()]+)?!?)?)[,;)]*"
+)
+NO_SECRET = pattern(  # a variable, a blank to fill in, a path, a count, a sign, or an error's name
+    r"\$[A-Z_][A-Z\d_]*\W{0,3}|\$[{(][A-Za-z_{]\S*|<[\w -]*>?|\*+|[/~]\w*/\S*|\d{1,3}|\W{1,3}"
+    r"|[A-Z][A-Za-z.]+(?:Error|Exception)\W*"
+)
+PARSER_WORDS = ("unexpected ", "expected ", "unrecognized ", "illegal ")  # before its "token"
 PASSWORD_WORD = pattern(r"(?:pass(?:word|wd|phrase)|secret|credential)s?$|^(?:pass|pwd?)$")
 KEY_WORD = pattern(r"(?:key|token|cookie)s?$|^(?:o?auth|authorization|bearer|pat|sig|signature)$")
 OWNED_KEY = pattern(r"(?:api|access|private|account|signing|master|encryption|auth|license) ?key")
@@ -522,8 +583,25 @@ def is_secret(label: str, value: str) -> bool:
         return False
     if looks_random(value):
         return not (value[0] == "/" and label.upper().endswith("PWD"))
-    is_stand_in = re.fullmatch(r"\$[A-Z_{(]\S*|<[\w -]*>|\*+|[/~]\w*/\S*|\d{1,3}", value)
-    return secrecy == 2 and not is_stand_in and value.lower().strip(".)") not in PLAIN_ANSWERS
+    if secrecy < 2 or NO_SECRET.fullmatch(value):
+        return False
+    return value.lower().strip(".)") not in PLAIN_ANSWERS
+
+
+def value_span(match: re.Match[str]) -> tuple[int, int]:
+    """Return where the value after a label starts and ends."""
+    text, label, (start, end) = match.string, match["label"], match.span(match.lastgroup or 0)
+    is_setting = SETTING_START.search(text, max(0, match.start() - 2), match.start())
+    is_assigned = match["gap"].strip(" *") in ("=", ":")
+    if not (match["bare"] and is_assigned and secrecy_of(label) == 2):
+        return start, end
+    if not is_setting and not (label.isupper() and text[match.start() - 1] in "\"'n"):
+        return start, end  # in a URL or a structure, where punctuation ends it
+    if label.isupper() and match["gap"] == "=" and (words := PASSPHRASE.match(text, start)):
+        return words.span()
+    rest = REST_OF_SETTING.match(text, end)
+    is_sentence = rest and len(rest[0]) == 1 and rest[0] in ",;"
+    return start, rest.end() if rest and not is_sentence else end
 
 
 def is_labelled_secret(match: re.Match[str], value: str) -> bool:
@@ -531,10 +609,13 @@ def is_labelled_secret(match: re.Match[str], value: str) -> bool:
     label, gap = match["label"], match["gap"]
     if not is_secret(label, value):
         return False
-    if match["bare"] and match.string.startswith(
-        "(", match.start("bare") + len(value.split("(")[0])
-    ):
-        return looks_random(value)  # code that fetches one
+    is_variable = label.isupper() and gap == "=" and "." not in value
+    if match["bare"] and CODE_CALL.fullmatch(re.split(r"[\"'\\]", value)[0]) and not is_variable:
+        return looks_random(value)
+    if gap == " " and value.startswith("("):  # a remark on the word before
+        return False
+    if match.string[max(0, match.start() - 13) : match.start()].lower().endswith(PARSER_WORDS):
+        return looks_random(value)
     if label[0] == "-" and gap.strip(" '\",\\") == "":
         return value[0] != "-"
     is_assigned = mentions(gap, ("=", ":", ">")) and "\n" not in gap.partition("value")[2]
@@ -543,7 +624,9 @@ def is_labelled_secret(match: re.Match[str], value: str) -> bool:
     is_password = label.lower() != "pass" and any(map(PASSWORD_WORD.search, name_words(label)))
     if not match["bare"]:
         return is_password and (label.isupper() or "," in gap) and not secrecy_of(value)
-    if not re.search(r"[A-Za-z].*\d|\d.*[A-Za-z]|^\d{6}|\w[!@#$%^*]", value):  # a plain word
+    if not re.search(
+        r"[A-Za-z].*\d|\d.*[A-Za-z]|^\d{6}|\w[!@#$%^*]|\w[^\w.'-]\w", value
+    ):  # a plain word
         is_prose = EXPLANATION.match(match.string, match.end("bare")) or value[-1] == ":"
         return is_password and is_assigned and not is_prose
     return is_password or (is_assigned and label.lower() != "pass")
@@ -558,9 +641,9 @@ def secrets_in(text: str, *, unlabelled: bool) -> list[tuple[int, int]]:
             if mentions(lower, hints):
                 found += [(match.end(1), match.end()) for match in place.finditer(text)]
         for match in labels_in(text, lower):
-            group = match.lastgroup or 0
-            if is_labelled_secret(match, match[group]):
-                found.append(match.span(group))
+            start, end = value_span(match)
+            if is_labelled_secret(match, text[start:end]):
+                found.append((start, end))
     for match in LONG_TOKEN.finditer(text) if unlabelled and has_long_token(text) else ():
         start = match.start() + (
             len(match[0]) < 22 and match[0][0] == "-" and match[0].find(" ") + 1
@@ -596,6 +679,8 @@ LABEL_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789_-"
 
 def is_bare_key(token: str) -> bool:
     """With no label, it takes a random run of both cases; or a vendor's prefix and a long one."""
+    if re.match(r"(?:Test|test_?|Benchmark)[A-Z]", token):
+        return False
     body = re.sub(r"^(?:-\w ?|[A-Za-z]\w{1,7}[_-])", "", token)
     prefix = token[: len(token) - len(body)]
     longest = max(re.split(r"[_+-]", body), key=len)
@@ -620,6 +705,38 @@ def redact(text: str, mask: Callable[[str], str] | None = None, *, unlabelled: b
             pieces += [text[at:start], mask(text[start:end]) if mask else REDACTED]
         at = max(at, end)
     return "".join(pieces) + text[at:]
+
+
+NAME_IN_CODE = pattern(r"[A-Za-z_.]+")  # which other text has too
+ECHO_LENGTHS = range(6, 200)  # a shorter secret is also part of other text, and a longer is a key
+
+
+def labelled_secrets(text: str) -> set[str]:
+    """Return the secrets that a text gives with a label, and that could be known without it."""
+    if not SECRET_HINT.search(text.lower()):
+        return set()
+    found = {text[start:end].rstrip(".,") for start, end in secrets_in(text, unlabelled=False)}
+    return {
+        secret
+        for secret in found
+        if len(secret) in ECHO_LENGTHS and not NAME_IN_CODE.fullmatch(secret)
+    }
+
+
+def echo_pattern(secrets: Iterable[str]) -> re.Pattern[str]:
+    """Return a regex for these secrets as they are, and as a URL or a JSON string spells them."""
+    from urllib.parse import quote, quote_plus
+
+    spelt = set()
+    for secret in secrets:
+        plain = secret.encode(errors="replace")
+        spelt |= {secret, quote(plain, safe=""), quote_plus(plain), json.dumps(secret)[1:-1]}
+    # A password that is a word is also part of other words, which it does not give away.
+    forms = [
+        rf"(?<![\w-]){each}(?![\w-])" if each.isalpha() else re.escape(each)
+        for each in sorted(spelt, key=len, reverse=True)
+    ]
+    return pattern("|".join(forms) or "(?!)")
 
 
 # ==== Text ========================================================================================
@@ -733,7 +850,7 @@ def default_id(path: str) -> str:
         if name == "events":
             return os.path.basename(folder)
     stem, _, suffix = name.rpartition(".")
-    return (stem if suffix in ("gz", "bz2", "xz") and stem else name).rsplit(".", 1)[0]
+    return (stem if suffix in ("gz", "bz2", "xz", "zst") and stem else name).rsplit(".", 1)[0]
 
 
 def folders_above(path: str, count: int) -> Iterator[str]:
@@ -762,13 +879,30 @@ def times(count: int) -> str:
 # ==== Files =======================================================================================
 
 
-def make_folder(folder: str, *, private: bool = False) -> None:
-    """A folder that `run` makes unasked ignores itself in git."""
-    if folder and not os.path.isdir(folder):
+def make_own_folder(folder: str) -> None:
+    """Make a folder under .lastsignal/, where nothing is the user's, and have git ignore it."""
+    if not os.path.isdir(folder):
         os.makedirs(folder, exist_ok=True)
-        if private:
-            with open(os.path.join(folder, ".gitignore"), "w", encoding="utf-8") as file:
-                file.write("*\n")
+        with open(os.path.join(folder, ".gitignore"), "w", encoding="utf-8") as file:
+            file.write("*\n")
+
+
+IGNORE_HEADING = "# Written by `lastsignal run`, for the reports that it made.\n/.gitignore\n"
+
+
+def ignore_in_git(path: str) -> None:
+    """Have git ignore one file and nothing beside it. A .gitignore of the user's is left alone."""
+    folder, name = os.path.split(path)
+    listing = os.path.join(folder, ".gitignore")
+    if os.path.islink(listing):
+        return
+    with suppress(OSError), open(listing, "a+", encoding="latin-1", newline="\n") as file:
+        file.seek(0)
+        text = file.read()
+        if not text:
+            file.write(f"{IGNORE_HEADING}/{name}\n")
+        elif text.startswith(IGNORE_HEADING) and f"/{name}\n" not in text:
+            file.write(f"/{name}\n")
 
 
 def is_stream(path: str) -> bool:
@@ -776,29 +910,47 @@ def is_stream(path: str) -> bool:
     return path == "-" or (os.path.exists(path) and not os.path.isfile(path))
 
 
-def write_file(path: str, lines: Iterable[str], *, private: bool = False) -> None:
-    """Write all of a file or none of it."""
+def write_file(path: str, lines: Iterable[str], *, private: bool = False, end: str = "\n") -> None:
+    """Write all of a file or none of it. One that is replaced keeps its mode and its owner."""
     if path == "-":
-        sys.stdout.buffer.writelines(line.encode() + b"\n" for line in lines)
+        sys.stdout.buffer.writelines((line + end).encode() for line in lines)
         sys.stdout.flush()
         return
     is_direct = is_stream(path)
     final = path if is_direct else os.path.realpath(path)
     draft = path if is_direct else f"{final}.{os.urandom(4).hex()}.tmp"
     try:
-        make_folder(os.path.dirname(path), private=private)
-        mode = os.stat(final).st_mode & 0o777 if os.path.isfile(final) else 0o666
-        how, opener = "w" if is_direct else "x", partial(os.open, mode=0o600 if private else mode)
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        is_new = not os.path.isfile(final)
+        opener = partial(os.open, mode=0o666 if is_new and not private else 0o600)
+        how = "w" if is_direct else "x"
         with open(draft, how, encoding="utf-8", newline="\n", opener=opener) as file:
-            file.writelines(line + "\n" for line in lines)
-        if not is_direct:
+            file.writelines(line + end for line in lines)
+        if is_direct:
+            return
+        if is_new or private or take_on_owner(draft, os.stat(final)):
             os.replace(draft, final)
+        else:
+            import shutil
+
+            shutil.copyfile(draft, final)
     except OSError as error:
         raise Problem(f"cannot write {safe_name(path)}: {error.strerror}") from None
     finally:
         if not is_direct:
             with suppress(OSError):
                 os.unlink(draft)
+
+
+def take_on_owner(draft: str, original: os.stat_result) -> bool:
+    """Give a draft the owner and mode of the file that it will replace. Says if that worked."""
+    try:
+        if hasattr(os, "chown"):
+            os.chown(draft, original.st_uid, original.st_gid)
+        os.chmod(draft, original.st_mode & 0o7777)
+    except OSError:
+        return False
+    return True
 
 
 def free_name(
@@ -879,6 +1031,7 @@ class Details:
     attempt: int | None = None
     child: Run | None = None  # the sub-agent whose answer a result is
     died_of: str = ""  # and its cause of death, once it has been judged
+    false_claim: str = ""  # and the kind of deed that it falsely said was done
 
 
 NO_DETAILS = Details()
@@ -982,7 +1135,8 @@ class Run:
     passed: bool | None = None  # as an evaluation scored it
     is_side_call: bool = False  # such as for a title: no run to be judged
     has_children: bool = False  # some result is the answer of a sub-agent that is in the log
-    clipped: bool = False  # some text was shortened or never logged
+    has_cut_text: bool = False  # some text was shortened, so a value may be missing from it
+    lacks_prompt: bool = False  # the log leaves out some of what the model was told
     complete: bool = False  # the format holds whole runs, so a missing answer means a limit
     open_ended: bool = False  # nothing says that its last reply was the end of a turn
     cut: bool = False  # the log is known to stop before the run did
@@ -1358,7 +1512,8 @@ VERBS = {
         READS: "get list read search find fetch lookup look query view show check describe grep "
         "glob ls cat open browse retrieve inspect calculate status tail download scrape "
         "snapshot screenshot history",
-        SHELL: "bash shell sh terminal exec execute cmd command powershell python ipython run",
+        SHELL: "bash shell sh terminal exec execute cmd command commands powershell python "
+        "ipython run",
         **WRITES,
     }.items()
     for verb in verbs.split()
@@ -1525,15 +1680,19 @@ class Command:
     name: str  # such as "git push"
     kind: str  # of deed; SHELL if nothing is known
     words: list[str]
+    sets_status: bool  # its failure would be the whole line's: no pipe, `;` or `||` hides it
 
 
+# A command in JSON or in a script: in double quotes, as a list, in single quotes or in backticks.
 COMMAND_FIELD = pattern(
-    r'\b(?:commands?|cmd|keystrokes|code|script)"?: ?(?:"([^"\\]*(?:\\.[^"\\]*)*)|\[("[^\]]*))'
+    r'\b(?:commands?|cmd|keystrokes|code|script)"?: ?(?:"([^"\\]*(?:\\.[^"\\]*)*)|\[("[^\]]*)'
+    r"|'([^'\\]*(?:\\.[^'\\]*)*)|`([^`]*))"
 )
 SHELL_WRAPPER = pattern(r"^\S{0,40}sh -l?c ['\"]?")
-HERE_DOCUMENT = pattern(r"(?s)<<-? ?['\"]?(\w+)['\"]?.*?(?:\n\s*\1\b|\Z)")
+# Its group 2 is the rest of the line that opens it, which may hold more commands.
+HERE_DOCUMENT = pattern(r"(?s)<<-? ?['\"]?(\w+)['\"]?([^\n]*).*?(?:\n[ \t]*\1\b(?! \w)|\Z)")
 QUOTED = pattern(r"'[^']*'|\"[^\"]*\"")
-COMMAND_BREAK = pattern(r"&&|\|\|?|;|\n")
+COMMAND_BREAK = pattern(r"(&&\s*|\|\|\s*|\|&?\s*|[;\n]\s*)")
 NO_NAME = pattern(r"=|^[\d&]?[<>]|^-|^\d+s?$")  # a setting, redirection, option or number
 SETTERS = frozenset(phrases("cd|export|source|set|.|#|for|done|fi|echo|printf|true|sleep|exit"))
 WRAPPERS = frozenset(phrases("sudo|time|timeout|env|npx|bunx|uvx|xargs|nice|nohup|do|then|if"))
@@ -1561,6 +1720,12 @@ PROGRAMS = {
     }.items()
     for word in words.split()
 }
+# Programs whose operand is the script or task to run, and so tells the kind of the command.
+LAUNCHERS = frozenset(
+    phrases("python|node|bash|sh|zsh|ruby|php|perl|tsx|ts-node|bun|deno|npm|pnpm|yarn|uv|poetry")
+    + phrases("pipenv|pdm|hatch|bundle|make|just|mise|task|rake|turbo|nx|gradle|./gradlew|docker")
+)
+SUBCOMMAND = pattern(r"(?!(?:test|spec)s$)[A-Za-z][\w:-]*")  # a plural is a folder
 FETCHERS = ("curl", "wget", "http")
 POSTS = pattern(r"(?:-X|--request|\"method\":) ?['\"]?POST\b| (?:-d|--data[\w-]*|--json) ")
 TIME_OPTION = pattern(r" (?:-m|--max-time|--connect-timeout|--timeout)[ =]?\d+")
@@ -1572,10 +1737,13 @@ DESTROYS = pattern(
 @lru_cache(maxsize=1024)
 def command_in(arguments: str) -> str:
     if arguments[:1] == "{" or "tools." in arguments[:200]:
-        found = COMMAND_FIELD.findall(arguments)
-        arguments = "\n".join(
-            [line or re.sub(r'", ?"', " ", words).strip('"') for line, words in found]
-        )
+        separator = "\n" if '"commands"' in arguments else " "  # between the items of a list
+        lines = []
+        for double, listed, single, ticked in COMMAND_FIELD.findall(arguments):
+            lines.append(
+                double or single or ticked or re.sub(r'", ?"', separator, listed).strip('"')
+            )
+        arguments = "\n".join(lines)
         if "\\" in arguments:
             arguments = arguments.replace("\\n", "\n").replace('\\"', '"').replace("\\\\", "\\")
     return SHELL_WRAPPER.sub("", arguments) if "sh -" in arguments else arguments
@@ -1583,25 +1751,32 @@ def command_in(arguments: str) -> str:
 
 def command_of(call: Step | None) -> str:
     """The command line of a shell call; empty for other calls."""
-    return command_in(call.text[:20_000]) if call and nature_of(call.name) == SHELL else ""
+    return command_in(call.text) if call and nature_of(call.name) == SHELL else ""
 
 
 @lru_cache(maxsize=512)
 def commands_in(line: str) -> list[Command]:
     """What a command line runs, without the wrappers around each program."""
-    bare = HERE_DOCUMENT.sub("", line) if "<<" in line else line
+    bare = HERE_DOCUMENT.sub(r"\2", line) if "<<" in line else line
     bare = QUOTED.sub(one_word, bare) if "'" in bare or '"' in bare else bare
     lower = line.lower()
     posts = mentions(line, FETCHERS) and POSTS.search(line) is not None
     destroys = (
         mentions(lower, ("drop ", "truncate ", "delete")) and DESTROYS.search(line) is not None
     )
-    parts = COMMAND_BREAK.split(bare.replace("\\\n", " "), 40)[:40]
-    return [command for part in parts if (command := parse_command(part, posts, destroys))]
+    pieces = COMMAND_BREAK.split(bare.replace("\\\n", " ").strip("; \n"))
+    commands, is_last_list = [], True
+    for part, operator in reversed(list(zip_longest(pieces[::2], pieces[1::2], fillvalue="&&"))):
+        is_piped = operator.startswith("|") and not operator.startswith("||")
+        is_last_list = is_last_list and (is_piped or operator.startswith("&&"))
+        sets_status = is_last_list and (not is_piped or "pipefail" in bare)
+        if command := parse_command(part, posts, destroys, sets_status):
+            commands.append(command)
+    return commands[::-1]
 
 
 @lru_cache(maxsize=1024)
-def parse_command(part: str, posts: bool, destroys: bool) -> Command | None:
+def parse_command(part: str, posts: bool, destroys: bool, sets_status: bool) -> Command | None:
     """One program. Whether it posts or destroys is told by its whole line, quotations included."""
     part = re.sub(r"^\s*sudo -[ug] \S+", "", part) if "sudo" in part else part
     words = part.strip("() {}'\"").split()
@@ -1622,7 +1797,9 @@ def parse_command(part: str, posts: bool, destroys: bool) -> Command | None:
         kind = REMOVE
     else:
         kind = kind_of_command(names[:4], words)
-    return Command(" ".join(names[: 3 if names[1:2] in (["run"], ["pr"]) else 2]), kind, words)
+    return Command(
+        " ".join(names[: 3 if names[1:2] in (["run"], ["pr"]) else 2]), kind, words, sets_status
+    )
 
 
 def one_word(quotation: re.Match[str]) -> str:
@@ -1643,6 +1820,13 @@ def kind_of_command(names: list[str], words: list[str]) -> str:
     if program in ("git", "gh", "mkdir", "touch", "chmod", "awk"):  # their operands say nothing
         start = program == "gh" and len(said) > 1
         return PROGRAMS.get("_".join(said[start : start + 2]), SHELL)
+    if program.rstrip("0123456789.") not in LAUNCHERS:  # its operands are only what it works on
+        verbs = takewhile(SUBCOMMAND.fullmatch, names[1:])
+        said = name_words(" ".join([program.rpartition("/")[2], *verbs]))
+    elif not {"run", "exec", "-m"}.isdisjoint(words[1:2]) and len(names) > 2:
+        launched = names[1:] if words[1] == "-m" else names[2:]
+        if launched[0] not in PROGRAMS and launched[0] not in LOOKS:
+            return kind_of_command(launched, words[2:])
     for word, following in pairwise([*said, ""]):
         if kind := PROGRAMS.get(f"{word}_{following}") or PROGRAMS.get(word):
             return kind
@@ -1718,8 +1902,7 @@ RUNNER_FAILED = Signs(
     r"|command not found|Command failed with exit code|No module named|\Aerror: ",
 )
 RED_HINTS = Hints(
-    "fail|Fail|FAIL|rror|ERR|ELIFE|fatal:|not ok|: command not found|No mod|were emitted|: E|: F"
-    "|inspected,|! ["
+    "|".join({hint: "" for signs in (*RED.values(), RUNNER_FAILED) for _, hint in signs.phrases})
 )
 NO_TESTS = pattern(r"(?i)no tests? (?:ran|found|files|collected|to run)|\b(?:ran|running) 0 tests")
 NO_ROWS = pattern(
@@ -1733,11 +1916,17 @@ NO_ROWS = pattern(
 NO_ROWS_HINTS = Hints('0 row|0 rec|0 doc|ed: 0|TE 0|": 0|":0')
 
 
+def unwrapped_output(text: str) -> str:
+    """Return a command's output without the JSON object that some tools wrap it in."""
+    if not text.startswith("{"):
+        return text
+    return "\n".join(value for _, value in strings_in(decoded(text))) or text
+
+
 @lru_cache(maxsize=16)
 def output_ends(text: str) -> str:
     """The two ends of a command's output, where it says how it went, as a terminal showed them."""
-    if text[:1] == "{" and len(text) < 100_000:
-        text = "\n".join(value for _, value in strings_in(decoded(text))) or text
+    text = unwrapped_output(text)
     ends = text if len(text) < 4000 else f"{text[:1000]}\n{text[-3000:]}"
     return printable(ends) if "\x1b" in ends or "\r" in ends else ends
 
@@ -2058,7 +2247,7 @@ FAULTS = (
     ),
     Fault(
         FaultKind.CONFLICT,
-        "already|exists|taken|duplicate|conflict|409",
+        "already|file exists|taken|duplicate|conflict|409",
         NO + "it clashes with what is already there.",
         "have the agent look at what is there before it writes.",
     ),
@@ -2202,9 +2391,14 @@ def remedy_for(error: Step, harness: Harness | None) -> str:
 REJECTIONS = (FaultKind.UNKNOWN_TOOL, FaultKind.ARGUMENTS, FaultKind.CUT_OUTPUT, FaultKind.CONTEXT)
 
 
+def has_own_output(failure: Step) -> bool:
+    """Whether a failed shell call shows a program's output, and not just the harness's refusal."""
+    return failure.size > 1000 or hides_failure(failure, failure.text)
+
+
 def rejection(failure: Step) -> FaultKind | None:
     """The kind of error, if it is the call itself that was turned away before anything ran."""
-    has_run = failure.code or (failure.size > 1000 and nature_of(failure.name) == SHELL)
+    has_run = failure.code or (nature_of(failure.name) == SHELL and has_own_output(failure))
     kind = None if has_run else fault_in(failure).kind
     if kind and failure.text.strip().removeprefix("KeyError: ") == f"'{failure.name}'":
         return FaultKind.UNKNOWN_TOOL
@@ -2298,13 +2492,17 @@ def ending_signal(ending: Step) -> str:
 DENIALS = word_list(
     "user doesn t want to|requested permissions to|requires approval|sibling tool call errored"
     "|rejected by user|aborted by user|user denied|operation cancelled|user rejected"
-    "|interrupted by user|denied by user|cancelled parallel tool call|permission to use"
+    "|interrupted by user|denied by user|cancelled parallel tool call"
     "|denied by policy|pre tool use|permission request failed|rejected by the user"
 )
 
 
 def is_denial(text: str) -> bool:
     """Whether a person, a hook or the harness stopped a call: no fault of the tool's."""
+    if text.removeprefix("<tool_use_error>").startswith(
+        ("Permission to use", "Error: Permission to use")
+    ):
+        return True
     return has_word(text[:200], DENIALS)
 
 
@@ -2472,15 +2670,17 @@ def steady(result: Step) -> str | int:
 
 SCRATCH = pattern(r"(?s)<(thinking|think|\w{1,20}_reflection)>.*?(?:</\1>|\Z)")
 FENCED = pattern(r"(?s)```.*?(?:```|\Z)")
+LONGEST_ANSWER = 200_000  # characters that are read for claims; more than a model writes at once
 TAG = pattern(r"</?\w{1,30}>|\*\*")
 
 
 @lru_cache(maxsize=64)
 def prose_of(text: str) -> str:
     """What a reply says to its reader: no scratch work, code or JSON wrapper."""
-    text = shorten(text, 12_000).strip()
+    text = shorten(text, LONGEST_ANSWER).strip()
     if text[:1] == "{" and type(body := decoded(text)) is dict:
-        text = "\n".join(value for _, value in strings_in(body))
+        fields = sorted(strings_in(body), key=itemgetter(0))  # a writer's key order means nothing
+        text = "\n".join(value for _, value in fields)
     if not text.isascii():
         text = re.sub(r"[\xa0\u2009\u202f]", " ", text).replace("\u2019", "'")
     if "<" in text or "**" in text:
@@ -2890,6 +3090,7 @@ PAST_ENDING = pattern(r"ed\b")
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 CHECK_HINTS = phrases(
     "test|pass|spec|suite|green|lint|ruff|biome|clippy|type|tsc|mypy|build|compil"
+    "|flake8|pyright|jest|examples|ts error"
 )
 
 
@@ -2926,7 +3127,7 @@ def claims_in(prose: str) -> list[Claim]:
     claims, forms, whole = [], past_forms(), prose.lower()
     checks = [hint for hint in CHECK_HINTS if hint in whole]
     hints = checks + past_verbs_in(whole)
-    for sentence in sentences_in(prose)[:200] if hints else ():
+    for sentence in sentences_in(prose) if hints else ():
         if not mentions(lower := sentence.lower(), hints) or sentence[-1] == "?":
             continue
         is_check = mentions(lower, checks)
@@ -3002,8 +3203,10 @@ NAMED_LINES = 20  # of those that are skipped
 CONTENT_FIELDS = phrases(
     "message|content|text|parts|output|result|response|arguments|input|args|toolCalls|tool_calls"
 )
-BACKGROUND_JOB = pattern(r"(?:in (?:the )?background with ID:|with session ID|<shellId:) (\w+)")
-JOB_FIELD = pattern(r'"(?:session_id|task_id|bash_id|shell_id|shellId)": ?"?(\w+)')
+BACKGROUND_JOB = pattern(
+    r"(?:background (?:with |\()ID:|with (?:session|cell) ID|<shellId:) ([\w-]+)"
+)
+JOB_FIELD = pattern(r"\b(?:(?:session|cell|task|bash|shell)_id|shellId)\"?: ?[\"']?([\w-]+)")
 JOB_ENDED = pattern(r"(?:<exit_code>|completed with exit code )(\d{1,4})")
 # Why a reply stopped. Any word that is not here is a failure.
 FINISHES: dict[str, tuple[str, FaultKind | None]] = {
@@ -3112,14 +3315,13 @@ class Recorder:
         step.text = step.key = text
         if len(text) > EXCERPT:
             step.key, step.size = hash(text), len(text)
-            step.text = self.keep(text, EXCERPT if kind != REPLY else 16 * EXCERPT)
         self.steps.append(step)
         log.is_idle = False
         return step
 
     def add_shortened(self, kind: str, text: Shortened, name: Json, status: str) -> Step:
         step = self.add(kind, str(text), name, status)
-        step.key, step.size, self.run.clipped = text.key, text.size, True
+        step.key, step.size, self.run.has_cut_text = text.key, text.size, True
         return step
 
     def close_block(self) -> None:
@@ -3132,23 +3334,19 @@ class Recorder:
         """Remove the step that was just added."""
         del self.steps[-1], self.places[-2:]
 
-    def keep(self, text: str, least: int) -> str:
-        kept = self.log.keep(text, least)
-        self.run.clipped |= kept is not text or type(text) is Shortened
-        return kept
-
     def note(self, text: str) -> None:
         if text not in self.run.notes and len(self.run.notes) < 20:
             self.run.notes.append(text)
 
     def task(self, text: Json) -> None:
         if text and not self.run.task:
-            self.run.task = self.keep(as_text(text), 2 * EXCERPT)
+            self.run.task = as_text(text)
 
     def brief(self, text: Json) -> None:
         text = as_text(text)
         if text and text not in self.run.briefing[-4:]:
-            self.run.briefing.append(self.keep(text, EXCERPT))
+            self.run.briefing.append(text)
+            self.run.has_cut_text |= type(text) is Shortened
 
     def declare(self, tools: Json) -> None:
         known = self.run.tools
@@ -3252,6 +3450,8 @@ class Recorder:
             step.status = DENIED if failed == DENIED or is_denial(text) else FAILED
         if step.call:
             step.call.status = step.status
+        if step.size:
+            self.log.charge_to_budget(self.run, step)
         return step
 
     def read_command(self, step: Step, text: str, failed: Json) -> None:
@@ -3284,9 +3484,10 @@ class Recorder:
             result.call, poll.status = self.running.pop(job[1]), OK
             result.name, result.code = result.call.name, int(code[1]) if code else result.code
 
-    def end_job(self, job: str, text: str, failed: Json) -> None:
+    def end_job(self, job: str, text: str, failed: Json, code: Json = None) -> None:
+        """Record how a background job ended, as the result of the call that started it."""
         if call := self.running.pop(job, None):
-            self.result(call, text, "", failed)
+            self.result(call, text, "", failed, code)
         else:
             self.brief(text)
 
@@ -3335,6 +3536,15 @@ def tools_in(tools: Json) -> list[tuple[str, Row | None]]:
 tools_in_text = lru_cache(maxsize=4)(tools_in)  # every trace of an agent repeats that text
 
 
+def essentials_of(result: Step) -> str:
+    """Return as much of a result's text as the rules need to tell how its call went."""
+    if result.status == OK and nature_of(result.name) == READS:
+        return shorten(result.text, EXCERPT)
+    if len(result.text) <= BOTH_ENDS:
+        return result.text
+    return shorten(unwrapped_output(result.text), BOTH_ENDS)
+
+
 class Log:
     """The runs being read from one input, and the place that has been reached in it."""
 
@@ -3344,6 +3554,8 @@ class Log:
         self.line: int | None = None
         self.array = 0  # counts top-level arrays, each of which may be a run of its own
         self.budget = self.spare = budget
+        self.long_results: deque[tuple[Run, Step]] = deque()  # those still whole, oldest first
+        self.waiting_text = 0  # characters of results that a reader has held back to record later
         self.recorders: list[Recorder] = []  # in input order
         self.by_id: dict[Json, Recorder] = {}
         self.current: Recorder | None = None
@@ -3354,6 +3566,8 @@ class Log:
         self.names: dict[Json, str] = {None: "", "": ""}  # a million steps share one copy of each
         self.skipped: list[int] = []
         self.skips = 0
+        self.broken_records = 0  # how many of the skipped lines and documents look like a log's
+        self.has_run_per_record = False  # so that a broken record is a whole run lost
         self.damage = ""  # how the file as a whole is broken
         self.cut_line: int | None = None  # of a record that was read only in part
         # Takes out of a line what its reader has no use for, before it is decoded; perhaps all.
@@ -3370,21 +3584,26 @@ class Log:
         name = tool_name(value)
         return self.names.setdefault(name, name)
 
-    def keep(self, text: str, least: int = EXCERPT) -> str:
-        """A text whole while the budget lasts, then an excerpt of it."""
-        if len(text) <= least:
-            return text
-        if len(text) > self.spare:
-            return shorten(text, max(least, self.spare >> 10))
-        self.spare -= len(text)
-        return text
+    def charge_to_budget(self, run: Run, result: Step) -> None:
+        """Count a long result against the budget, and shorten the oldest ones to stay within it.
 
-    def hold(self, value: Json, least: int = EXCERPT) -> str:
-        """Keep a value as text that will be recorded later."""
+        Prompts, calls and replies are never shortened, since verdicts rest on them.
+        """
+        self.long_results.append((run, result))
+        self.spare -= len(result.text)
+        while self.spare < 0 and self.long_results:
+            run, oldest = self.long_results.popleft()
+            self.spare += len(oldest.text)
+            oldest.text = essentials_of(oldest)
+            run.has_cut_text |= not oldest.whole
+
+    def hold(self, value: Json) -> str:
+        """Return a result as text to record later: whole within the budget, else its two ends."""
         text = as_text(value)
-        if len(text) <= least or (kept := self.keep(text, least)) is text:
+        self.waiting_text += len(text)
+        if len(text) <= BOTH_ENDS or self.waiting_text <= self.budget:
             return text
-        short = Shortened(kept)
+        short = Shortened(shorten(unwrapped_output(text), BOTH_ENDS))
         short.key, short.size = hash(text), len(text)
         return short
 
@@ -3407,10 +3626,13 @@ class Log:
         for rec in self.recorders:
             run = rec.run
             is_told = run.steps or run.notes or run.unseen or run.passed is not None
+            if len(run.steps) > 1 and run.steps[0].line == run.steps[-1].line:
+                self.has_run_per_record = True
             if is_told and not run.is_side_call:
                 self.done.append(run)
                 self.held += len(run.steps) * EXCERPT
         self.held += self.budget - self.spare
+        self.long_results.clear()
         self.recorders, self.by_id, self.current, self.spare = [], {}, None, self.budget
 
     def is_laden(self) -> bool:
@@ -3445,12 +3667,21 @@ def opened(path: str) -> io.BufferedReader:
     return io.BufferedReader(io.FileIO(0, closefd=False) if path == "-" else io.FileIO(path))
 
 
-PACKERS = ((b"\x1f\x8b", "gzip"), (b"BZh9", "bz2"), (b"BZh1", "bz2"), (b"\xfd7zXZ\0", "lzma"))
+# How a compressed file begins, and the module that unpacks it.
+PACKERS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
+if sys.version_info >= (3, 14):
+    PACKERS[b"\x28\xb5\x2f\xfd"] = "compression.zstd"
+# Keys by which JSON that does not parse is still known for a log, and not for some settings file.
+LOG_KEY = pattern(
+    r"[\"'](?:steps|messages|role|event_type|tool_calls|trajectory|traj|history|samples|simulations"
+    r"|verdict|trial_name|sessionId|session_id|resourceSpans|spanId|span_id"
+    r"|run_type|observations)[\"'] ?:"
+)
 UNREAD_FILES = [
     (pattern(sign), what)
     for sign, what in (
         (rb"(?s).{257}ustar|7z\xbc\xaf|Rar!\x1a", "an archive; unpack it, and name the folder"),
-        (rb"\x28\xb5\x2f\xfd", "Zstandard data; unpack it with `zstd -d`"),
+        (rb"\x28\xb5\x2f\xfd", "Zstandard data; unpack it with `zstd -d`, or use Python 3.14"),
         (rb"\s*# aider chat started", "Aider's chat history, which holds no calls or results"),
         (
             rb"(?s).{0,200}_Exported on .{0,60}from Cursor",
@@ -3481,7 +3712,9 @@ class Unpacked(io.RawIOBase):
     """A compressed stream, as far as it is whole: a killed writer leaves it cut."""
 
     def __init__(self, stream: io.BufferedReader, packer: str, log: Log) -> None:
-        self.packed, self.file, self.log = stream, __import__(packer).open(stream), log
+        from importlib import import_module
+
+        self.packed, self.file, self.log = stream, import_module(packer).open(stream), log
         self.size = 0
 
     def readable(self) -> bool:
@@ -3521,7 +3754,9 @@ class Input:
 
     def __init__(self, stream: Any, log: Log) -> None:
         start = stream.peek(6)
-        if packer := next((name for magic, name in PACKERS if start.startswith(magic)), None):
+        if packer := next(
+            (name for magic, name in PACKERS.items() if start.startswith(magic)), None
+        ):
             stream = io.BufferedReader(Unpacked(stream, packer, log), CHUNK)
         self.head: bytes = stream.peek(600)[:600]
         refuse_by_head(self.head, log.path)
@@ -3674,10 +3909,17 @@ class Input:
         self.log.skip(self.line)
         is_last = self.is_last(end)
         is_record = re.match(r'\{\s*(?:"|$)', line)
+        if line.startswith(("{", "[")):
+            self.note_if_log(line)
         if is_last and is_record and not self.log.damage:
             self.log.damage = f"The record at line {self.line} is cut off."
         elif is_record and not is_last and self.log.current:
             self.log.current.run.dropped = "malformed"
+
+    def note_if_log(self, broken: str) -> None:
+        """Remember JSON that is being skipped, if it has the keys of a log."""
+        if LOG_KEY.search(broken, 0, CHUNK):
+            self.log.broken_records += 1
 
     def is_last(self, end: int) -> bool:
         """Whether only blanks follow the line that ends here."""
@@ -3732,6 +3974,7 @@ class Input:
             self.skip_line(window, end)
             self.advance(end + 1)
             return
+        self.note_if_log(window)
         start, resume = self.line, self.text.find("\n{", end) + 1
         while not resume and (more := self.read(CHUNK)):
             self.advance(len(self.text))
@@ -3827,8 +4070,8 @@ class Part:
 ROLES = {
     role: kind
     for kind, roles in {
-        USER: "user human humanmessage request",
-        REPLY: "assistant ai aimessage aimessagechunk model response agent tool-call",
+        USER: "user human humanmessage request user_input",
+        REPLY: "assistant ai aimessage aimessagechunk model model_output response agent tool-call",
         RESULT: "tool function toolmessage functionmessage tool-response toolresult ipython",
         SYSTEM: "system developer systemmessage",
     }.items()
@@ -3840,7 +4083,7 @@ CALL_BLOCKS = frozenset(
 )
 RESULT_BLOCKS = frozenset(
     phrases("tool_result|tool-result|tool-error|tool-return|retry-prompt|tool_call_response")
-    + phrases("builtin-tool-return|function_call_result|server_tool_call_response")
+    + phrases("builtin-tool-return|function_call_result|function_result|server_tool_call_response")
 )
 THOUGHTS = frozenset(phrases("thinking|reasoning|redacted_thinking|thought|compaction"))
 CALL_IDS = phrases("call_id|tool_call_id|toolCallId|toolUseId|tool_use_id|callId|tool_id|id")
@@ -3917,6 +4160,9 @@ def flagged_output(block: Row, output: Json) -> tuple[str, Json]:
 
 def opened_output(output: Json, failed: Json) -> tuple[Json, Json]:
     """A result without its wrapper, which may be all that says that it failed."""
+    if type(dig(output, 0, "success")) is bool and "query" in output[0]:  # Cline's batches
+        texts = [content_text(each.get("result") or each.get("error")) for each in output]
+        return "\n".join(texts), not all(each.get("success") for each in output)
     if type(output) is not dict:
         return output, True if dig(output, -1, "outcome", "exit_code") else failed
     kind = keyword(output, "type")
@@ -3961,7 +4207,8 @@ def block_parts(block: Json, role: str) -> Sequence[Part]:
         return [result_part(block)]
     if kind.endswith("_call"):
         call = call_part(block)
-        is_answered_apart = "call_id" in block or "callId" in block  # or the provider ran it
+        # Any other call is run by the provider, and holds its own outcome.
+        is_answered_apart = kind == "function_call" or "call_id" in block or "callId" in block
         return [call] if is_answered_apart else [call, result_part(block)]
     if kind in THOUGHTS or block.get("thought") is True:
         return []
@@ -4101,7 +4348,7 @@ HARNESS_TAGS = phrases(
     "|teammate-message|skill|current_datetime|user-prompt-submit-hook|permissions|recommended_"
 )
 TAGGED_BLOCK = pattern(r"(?s)\s*<([\w-]{1,40})(?: [^<>\n]{0,400})?>([^<]*(?:<[^<]*)*?)</\1>\s*")
-USER_TAGS = phrases("task|user_query|user_message|feedback|answer|command-args")
+USER_TAGS = phrases("task|user_query|user_input|user_message|feedback|answer")
 
 
 def action_in(text: str) -> Part | None:
@@ -4173,7 +4420,7 @@ def users_own(rec: Recorder, text: str) -> str:
         if tag == "command-message" and not block.start():  # a slash command that is a prompt
             fields = dict(TAGGED_BLOCK.findall(text))
             return f"{fields.get('command-name', '')} {fields.get('command-args', '')}".strip()
-        if tag in USER_TAGS[:-1]:
+        if tag in USER_TAGS:
             rec.brief(text[at:])
             return block[2].strip()
         if tag == "task-notification":
@@ -4222,12 +4469,15 @@ def record_result(rec: Recorder, header: re.Match[str]) -> bool:
 # ==== Exchanges ===================================================================================
 
 NO_USAGE = (0, 0)
+SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
 USAGE_FIELDS = phrases("usage|usage_metadata|usageMetadata|metrics")
 PROMPT_COUNTS = phrases(
     "prompt_tokens|inputTokens|promptTokenCount|prompt_token_count|prompt_eval_count"
+    "|total_input_tokens"
 )
 OUTPUT_COUNTS = phrases(
     "completion_tokens|outputTokens|candidatesTokenCount|candidates_token_count|eval_count"
+    "|total_output_tokens"
 )
 
 
@@ -4298,7 +4548,9 @@ def response_in(body: Json) -> Response:
 def reply_messages(reply: Json) -> list[Row]:
     """A reply as messages: it may be one, hold one, or be bare text, blocks or items."""
     if type(reply) is dict:
-        inner = first(reply, ("message", "output"))
+        inner = first(reply, ("message", "output", "outputs"))
+        if "status" in reply and type(reply.get("steps")) is list:  # Gemini's Interactions API
+            inner = [step for step in reply["steps"] if role_of(step) != USER]
         if inner is None and type(reply.get("content")) is dict:
             inner = reply["content"]
         if inner is not None:
@@ -4365,7 +4617,9 @@ def record_said(
 def record_message(rec: Recorder, message: Json) -> None:
     message = message if type(message) is dict and "role" in message else unwrapped(message)
     parts = parts_in_role(message, role := role_of(message))
-    if parts and role == REPLY:
+    if "metadata" in message and dig(message, "metadata", "displayRole") == "error":
+        rec.model(content_text(message.get("content")), status=FAILED)
+    elif parts and role == REPLY:
         record_said(rec, len(rec.steps), parts, finish_in(message), usage_in(message))
     elif parts:
         record_parts(rec, parts)
@@ -4411,7 +4665,7 @@ def parts_of(messages: list[Json]) -> list[Part]:
 
 def record_setup(rec: Recorder, request: Row) -> None:
     """The system prompt and tools that a request declares beside its messages."""
-    if system := first(request, ("system", "instructions", "systemInstruction")):
+    if system := first(request, SYSTEM_FIELDS):
         record_parts(rec, [Part(SYSTEM, system)])
     if tools := request.get("tools") or dig(request, "toolConfig", "tools"):
         rec.declare(tools)
@@ -4494,6 +4748,7 @@ def read_verdict(log: Log, row: Row) -> None:
     if row["verdict"] not in (DEAD, UNFINISHED, UNSEEN, SURVIVED):
         raise ValueError
     log.done.append(restored(row))
+    log.has_run_per_record = True
 
 
 # ==== Scores ======================================================================================
@@ -4505,8 +4760,14 @@ SCORE_FIELDS = frozenset(phrases("task_id|user_task_id|reward|reward_info|passed
 
 
 def grade(score: Json) -> float | None:
-    score = GRADES.get(score.lower(), decoded(score)) if type(score) is str else score
-    return score if type(score) in (int, float, bool) and abs(score) < 1e9 else None
+    """Return a score as a number, however it is written; None if it is no score."""
+    if type(score) is str:
+        score = GRADES.get(score.strip().lower(), score)
+    try:
+        number = float(score)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if abs(number) < 1e9 else None
 
 
 def record_score(run: Run, task: Json, score: Json, suite: Json = "") -> None:
@@ -4530,6 +4791,8 @@ def record_row_score(run: Run, row: Row) -> None:
     elif task is not None:
         scores += [row[key] for key in ("score", "success") if grade(row.get(key)) in (0, 1)]
     record_score(run, task, next((x for x in scores if grade(x) is not None), None), suite)
+    if run.passed is None and (key := next((k for k in ("reward", "passed") if k in row), "")):
+        run.unseen = f"Its `{key}` is {quoted(as_text(row[key]) or 'null', 40)}, which is no score."
 
 
 def json_at(*path: str) -> Row:
@@ -4721,7 +4984,7 @@ def native_outcome(
     failed = status and status != OK and (status == FAILED or DENIED)
     step = rec.result(call, output, name, failed, meta.get("exit_code"))
     if "output_chars" in meta:
-        step.size, rec.run.clipped = as_int(meta["output_chars"]) or step.size, True
+        step.size, rec.run.has_cut_text = as_int(meta["output_chars"]) or step.size, True
     if "sub_agent" in meta:
         rec.attribute(step, rec.log.by_id.get(meta["sub_agent"]))
 
@@ -4830,6 +5093,7 @@ CLAUDE_CHATTER = phrases(
 )
 CLAUDE_HELPERS = ("acompact", "aprompt_suggestion", "aside_question")
 CLAUDE_OPENING = b'{"parentUuid":'  # of every row that holds a step
+RERUN_ALIAS = pattern(r"\[rerun: (\w+)\]$")
 SUB_AGENT_FIELDS = (b"status", b"isAsync", b"agent")  # begin a result that names a sub-agent
 
 
@@ -4842,6 +5106,8 @@ def trim_claude_row(line: bytes) -> bytes:
         return b"" if is_alone and line[-2:] == b"}\n" else line
     start = line.find(b'"toolUseResult":', line.find(b"}")) if len(line) > 1500 else -1
     if start < 0 or line[start + 16 : start + 30].lstrip(b' {"').startswith(SUB_AGENT_FIELDS):
+        return line
+    if line.find(b'"hiddenRunFailure"', start) > 0:
         return line
     if line.find(CLAUDE_OPENING, start, line.rfind(OPEN_BRACE) + len(CLAUDE_OPENING)) > 0:
         return line
@@ -4866,6 +5132,8 @@ class ClaudeReader(Reader):
     def __init__(self, log: Log) -> None:
         super().__init__(log)
         self.reply_id: Json = None  # the rows of one reply share it
+        self.aliases: dict[str, Step] = {}  # commands, by the names under which they can be rerun
+        self.sub_agents: dict[Step, str] = {}  # the run id of the sub-agent behind each result
 
     def system(self, rec: Recorder, row: Row) -> None:
         subtype = keyword(row, "subtype")
@@ -4882,27 +5150,40 @@ class ClaudeReader(Reader):
 
     def user(self, rec: Recorder, row: Row) -> None:
         block = sole_block(message := row["message"])
-        if block.get("type") == "tool_result" and "toolCallResult" not in row:
-            call, text = rec.take(None, block.get("tool_use_id")), block.get("content")
-            text = text if type(text) is str else content_text(text)
-            result = rec.result(call, text, "", bool(block.get("is_error")))
-            if len(self.log.recorders) > 1:
-                self.link(rec, result, row)
+        if block.get("type") == "tool_result":
+            text = content_text(block.get("content"))
+            self.tool_result(rec, row, block.get("tool_use_id"), text, bool(block.get("is_error")))
             return
         if row.get("isMeta") or row.get("isCompactSummary") or row.get("isSynthetic"):
             rec.brief(content_text(dig(message, "content")))
             return
-        parts, last = message_parts(message), rec.steps[-1] if rec.steps else None
+        parts, last = parts_in_role(message, USER), rec.steps[-1] if rec.steps else None
         for part in parts:
             if part.kind == RESULT:
-                is_error = part.failed or dig(row, "toolCallResult", "status") == "error"
-                self.link(rec, rec.answer(part.id, part.text, is_error), row)
+                self.tool_result(rec, row, part.id, part.text, bool(part.failed))
             elif part.kind != USER:
                 record_parts(rec, [part])
             elif last and last.name == "ExitPlanMode" and part.text.startswith("[Request"):
                 rec.end(OK)  # the plan was accepted, and goes to a new session
             elif len(parts) == 1 or part.text.startswith("[Request"):
                 record_prompt(rec, part.text)
+
+    def tool_result(self, rec: Recorder, row: Row, ident: Json, text: str, failed: bool) -> None:
+        """Record a result, with what its row says beside the text that the model was shown."""
+        call, extras = rec.take(None, ident), as_dict(row.get("toolUseResult"))
+        if call and text.endswith("]") and (alias := RERUN_ALIAS.search(text[-20:])):
+            self.aliases[alias[1]] = call
+        if "toolCallResult" in row and dig(row, "toolCallResult", "status") == "error":
+            failed = True
+        if hidden := extras.get("hiddenRunFailure"):  # behind a pipe, or past the shown part
+            failed = True
+            if text.startswith("<persisted-output>"):
+                text = f"Claude Code saw a failure of the {as_text(hidden)}.\n{text}"
+        result = rec.result(call, text, "", failed)
+        if agent := extras.get("agentId"):
+            self.sub_agents[result] = f"agent-{agent}"
+        if len(self.log.recorders) > 1:
+            self.link(rec, result, row)
 
     def attachment(self, rec: Recorder, row: Row) -> None:
         kind = keyword(attachment := as_dict(row.get("attachment")), "type")
@@ -4912,8 +5193,16 @@ class ClaudeReader(Reader):
             rec.end(FAILED, "the turn limit was reached", fault=FaultKind.STEP_LIMIT)
 
     def link(self, rec: Recorder, result: Step, row: Row) -> None:
-        if agent := dig(row, "toolUseResult", "agentId"):
-            rec.attribute(result, self.log.by_id.get(f"agent-{agent}"))
+        """Tie a result to the sub-agent whose answer it is, if that is in the log."""
+        if result in self.sub_agents:
+            rec.attribute(result, self.log.by_id.get(self.sub_agents[result]))
+
+    def arguments(self, block: Row) -> Json:
+        """Return a call's arguments. A rerun has those of the call that it names."""
+        given = block.get("input")
+        if self.aliases and (original := self.aliases.get(as_text(dig(given, "rerun")))):
+            return original.text
+        return given
 
     def assistant(self, rec: Recorder, row: Row) -> None:
         """One block of a reply. The last of its rows has the true token count."""
@@ -4927,7 +5216,7 @@ class ClaudeReader(Reader):
             return
         if block.get("type") == "tool_use" and block.get("id") not in rec.waiting:
             rec.reply = start
-            rec.call(block.get("name"), block.get("input"), block.get("id"))
+            rec.call(block.get("name"), self.arguments(block), block.get("id"))
         elif parts := block_parts(block, REPLY) if block else parts_in_role(message, REPLY):
             for part in parts:
                 if part.kind == CALL and (earlier := rec.waiting.pop(part.id, None)):
@@ -5018,7 +5307,7 @@ class ClaudeStream(ClaudeReader):
             return
         self.session = as_text(row.get("session_id")) or self.session
         rec = self.log.resume(f"agent-{caller}" if caller else self.session)
-        rec.time, rec.run.clipped = row.get("timestamp"), True  # the prompt is not echoed
+        rec.time, rec.run.lacks_prompt = row.get("timestamp"), True
         rec.run.parent = self.session if caller else None
         if keyword(row, "subtype") == "init":
             rec.declare(row.get("tools"))
@@ -5070,6 +5359,7 @@ class ClaudeStream(ClaudeReader):
 CODEX = Harness(login="`codex login`", hook="codex")
 CODEX_CHATTER = phrases("turn_context|world_state|token_usage|reasoning|ghost_snapshot|compaction")
 SCRIPT_TOOL = pattern(r"\btools\.(\w+)\(")
+STARTED_SESSION = pattern(r'(?m)^\{"chunk_id":[^{]{0,99}"session_id": ?(\d+)')  # still running
 
 
 CODEX_ECHO = pattern(
@@ -5148,21 +5438,32 @@ class CodexRollout(Reader):
         """A result's own words and exit code, without the header that changes each time."""
         text, code, failed = part.text, None, part.id in self.failed or None
         head, found, rest = text[:400].partition("Output:\n")
+        job = job_in(head) if found else ""
         if text.startswith('{"output"'):
             body = as_dict(decoded(text))
             text, code = body.get("output", text), dig(body, "metadata", "exit_code")
         elif head.startswith("Script "):
-            text, code = self.script_output((rest + text[400:]).strip())
+            text = (rest + text[400:]).strip()
+            job = job or "".join(STARTED_SESSION.findall(text)[:1])
+            text, code = self.script_output(rec.waiting.get(part.id), text)
             failed = failed or head.startswith("Script failed") or "script" in self.failed or None
             self.failed.discard("script")
         elif found:
             text, code = rest + text[400:], stated_exit_code(head)
         step = rec.answer(part.id, text, failed, code)
-        if found and code is None and (job := job_in(head)):
+        if job and code is None:
             rec.leave_running(step, job)
 
-    def script_output(self, text: str) -> tuple[str, Json]:
-        """In code mode, exit codes are in events, and in any JSON that the script prints."""
+    def script_output(self, call: Step | None, text: str) -> tuple[str, Json]:
+        """Return the output and exit code of a script's commands, from their events or else from
+        any JSON that the script printed. Events also give the call its true command line."""
+        if call and self.commands and not JOB_FIELD.search(call.text):
+            lines = [
+                as_text(dig(each, "command", -1) or each.get("command")) for each in self.commands
+            ]
+            if all(lines) and not all(json.dumps(line) in call.text for line in lines):
+                call.text = call.key = as_text({"cmd": "\n".join(lines)})
+                call.size = 0
         printed = [as_dict(decoded(line)) for line in text.split("\n") if '"exit_code"' in line]
         ran, self.commands = self.commands or [each for each in printed if "output" in each], []
         outputs = [as_text(first(each, ("aggregated_output", "output"))) for each in ran]
@@ -5195,7 +5496,14 @@ class CodexRollout(Reader):
 
     def completed(self, rec: Recorder, item: Row) -> None:
         if item.get("type") == "CommandExecution":
-            self.commands.append(item)
+            job = as_text(item.get("process_id"))
+            is_polled = any(job in call.text for call in rec.waiting.values())
+            if job in rec.running and not is_polled:
+                rec.end_job(
+                    job, as_text(item.get("aggregated_output")), None, item.get("exit_code")
+                )
+            else:
+                self.commands.append(item)
         elif keyword(item, "status") == "failed":
             self.failed.add(item.get("id") if item.get("id") in rec.waiting else "script")
 
@@ -5210,7 +5518,7 @@ def read_codex_exec(log: Log, row: Row) -> None:
     """The output of `codex exec --json`."""
     kind, item = keyword(row, "type"), as_dict(row.get("item"))
     rec = log.resume(as_text(row.get("thread_id")) if kind == "thread.started" else None)
-    rec.run.clipped = True  # the prompt is not echoed
+    rec.run.lacks_prompt = True
     if kind == "thread.started":
         rec.waiting.clear()
     elif item:
@@ -5395,7 +5703,7 @@ def read_opencode(log: Log, row: Row) -> None:
         each_of(rec, row["messages"], opencode_message)
         return
     rec = log.resume(as_text(row["sessionID"]))
-    rec.time, rec.run.clipped = row.get("timestamp"), True  # the prompt is not echoed
+    rec.time, rec.run.lacks_prompt = row.get("timestamp"), True
     if "part" in row:
         opencode_part(rec, row["part"])
     else:
@@ -5621,7 +5929,7 @@ def read_swe_agent(log: Log, row: Row) -> None:
         return
     prompts = (m for m in history if keyword(m, "role") == "user" and not m.get("is_demo"))
     rec.user(content_text(dig(next(prompts, None), "content")))
-    rec.run.clipped = True  # demonstrations and the system prompt are left out
+    rec.run.lacks_prompt = True  # demonstrations and the system prompt are left out
     for step in row["trajectory"]:
         if words := as_text(step.get("action")).split(None, 1):
             rec.model(step.get("thought") or None, status=PENDING)
@@ -5879,6 +6187,25 @@ def is_message(row: Json) -> bool:
     return "call_id" in message and keyword(message, "type").endswith("_call")
 
 
+def is_cursor_row(row: Row) -> bool:
+    return "role" in row and "content" not in row and type(dig(row, "message", "content")) is list
+
+
+@reads("cursor", is_cursor_row, Harness())
+class CursorTranscript(Reader):
+    """Cursor's agent-transcripts. They seldom hold results, and such a run is `unknown`."""
+
+    def read(self, row: Row) -> None:
+        if "role" in row:
+            record_message(self.log.resume(), row["message"] | {"role": row["role"]})
+
+    def finish(self) -> Iterator[None]:
+        for rec in self.log.recorders:
+            if rec.waiting and not any(step.kind == RESULT for step in rec.steps):
+                rec.run.unseen = "The log holds calls but no results, so no claim could be checked."
+        yield
+
+
 def is_chat(row: Row) -> bool:
     is_span = "run_type" in row or "traceId" in row or "observations" in row
     return not is_span and (is_conversation(row) or is_message(row))
@@ -5954,7 +6281,7 @@ def read_console(log: Log, row: Row) -> None:
     rec, (text, has_ended, rest) = log.fresh(), row["console"].partition("> Finished chain.")
     outcome = as_dict(repr_in(rest.strip()))
     rec.user(outcome.get("input") or "")
-    rec.run.clipped = rec.acts_in_text = True
+    rec.run.lacks_prompt = rec.acts_in_text = True
     record_words(rec, text.strip().removesuffix("Thought:"))
     if has_ended:
         rec.end(OK, outcome.get("output"))
@@ -6186,7 +6513,7 @@ def fill_model_span(
         span.old, span.tools = kept(log, parts_of(history[:old])), declared_in(fields)
         span.model = first(fields, ("gen_ai.request.model", "llm.model_name"))
         if system := fields.get("gen_ai.system_instructions"):
-            span.news = [Part(SYSTEM, log.hold(system)), *span.news]
+            span.news = [Part(SYSTEM, as_text(system)), *span.news]
     response = span_reply(fields, reply)
     finish, usage = response.finish or finish_word(first(fields, FINISH_ATTRIBUTES)), response.usage
     if prompt := as_int(first(fields, PROMPT_TOKENS)):
@@ -6230,9 +6557,9 @@ def declared_in(fields: Row) -> Json:
 
 
 def kept(log: Log, parts: Sequence[Part]) -> Sequence[Part]:
-    """Parts with their content as text that counts against the budget."""
+    """Return parts with their content as text. Results count against the budget."""
     for part in parts:
-        part.text = log.hold(part.text)
+        part.text = log.hold(part.text) if part.kind == RESULT else as_text(part.text)
     return parts or ()
 
 
@@ -6260,7 +6587,7 @@ def fill_tool_span(log: Log, span: Span, fields: Row, events: list[Json]) -> Non
             output, ident, failed = part.text, part.id, failed or part.failed
     name = name or span.name.removeprefix("execute_tool ").removeprefix("tool.")
     text = content_text(output) if output or not span.error else span.error
-    call = Part(CALL, log.hold(arguments), name, ident)
+    call = Part(CALL, as_text(arguments), name, ident)
     span.news = call, Part(RESULT, log.hold(text), name, ident, failed)
 
 
@@ -6315,7 +6642,7 @@ def add_span(log: Log, trails: dict[Json, TraceSoFar], raw: Row) -> None:
         fields["kind"] = raw["span_kind"]
     events = as_list(raw.get("events"))
     name = sys.intern(as_text(raw.get("name") or raw.get("operationName")))
-    error = log.hold(error_in(raw, fields, events), 4 * EXCERPT) if has_failed(raw, fields) else ""
+    error = log.hold(error_in(raw, fields, events)) if has_failed(raw, fields) else ""
     began, kind = as_seconds(start) or 0, span_kind(fields)
     span = Span(ident, parent or None, name, began, as_seconds(end), error, log.line, kind)
     span.session = fields.get("session.id") or fields.get("gen_ai.conversation.id")
@@ -6706,7 +7033,7 @@ WHAT_IS_READ = (
     "Last Signal reads its own JSON lines, message lists, coding agents' logs and tracing spans; "
     "see `help formats`. To record an agent that keeps no such log, use `run`."
 )
-TRACE_SUFFIXES = (".json", ".jsonl", ".traj", ".gz", ".bz2", ".xz")
+TRACE_SUFFIXES = (".json", ".jsonl", ".traj", ".gz", ".bz2", ".xz", ".zst")
 EMPTY_FILE = "an empty file"
 EVENT_FILE = pattern(r"(?:event-(\d+)-[\w-]+|(\d+))\.json$")
 
@@ -6750,6 +7077,7 @@ def feed_reader(log: Log, rows: Iterator[Row], found: Callable[[], str]) -> Iter
         except MISSHAPEN:
             if not others.take(log, row):
                 log.skip(log.line)
+                log.broken_records += 1
         else:
             if log.is_idle:
                 others.take(log, row)
@@ -6778,6 +7106,8 @@ def choose_format(
     what = f"JSON in no known format (keys: {excerpt(keys, 80)})" if head else "no JSON object"
     said = found()
     is_spoilt = (log.damage or said == EMPTY_FILE) and log.path.endswith(TRACE_SUFFIXES)
+    if log.broken_records and (".json" in log.path or log.path.endswith(TRACE_SUFFIXES)):
+        is_spoilt = True
     raise (Problem if is_spoilt else NotATrace)(
         f"not a trace: found {said or what}. {WHAT_IS_READ}"
     )
@@ -6977,6 +7307,7 @@ def is_device(path: str) -> bool:
 # #### Judging #####################################################################################
 # ==== Deeds =======================================================================================
 
+RECENT_TALK = 60  # steps before a turn, in which what the user asked for still counts
 DONE_NOTHING = "nothing"  # with OK, FAILED, DENIED, PENDING and UNKNOWN, how a deed can turn out
 OPAQUE = (SHELL, UNKNOWN, DELEGATES, HANDS_OFF)  # kinds of deed that could have done anything
 # The kinds of write that can bring about a claimed one. The other claims fit any write.
@@ -7027,6 +7358,8 @@ def deeds_of(result: Step) -> list[Deed]:
         kind = SEND if kind == UNKNOWN and call and POSTS.search(call.text, 0, 500) else kind
         status = status if kind not in CHECKS else outcome_shown(kind, result.text) or status
         deeds = [Deed(kind, result.name, status, result)]
+        if result.details.false_claim in CHECKS + SHIPPING:
+            deeds.append(Deed(result.details.false_claim, result.name, FAILED, result))
     if status == OK and kind != EDIT and "0" in result.text[-300:] and changed_no_rows(result):
         return [Deed(CHANGE, deeds[-1].object, DONE_NOTHING, result)]
     return deeds
@@ -7050,9 +7383,10 @@ def command_deeds(result: Step, commands: list[Command]) -> list[Deed]:
         )
     is_explained = any(deed.status == FAILED for deed in deeds)
     unsettled = [deed for deed in deeds if not deed.status]
+    has_rivals = len(unsettled) > 1 and [c for c in commands if c.sets_status] != commands[-1:]
     for deed in unsettled:
         is_to_blame = deed is unsettled[-1] and (
-            deed.kind in SHIPPING or not (is_explained or (deed.kind in CHECKS and unsettled[1:]))
+            deed.kind in SHIPPING or not (is_explained or (deed.kind in CHECKS and has_rivals))
         )
         deed.status = result.status if result.status != FAILED or is_to_blame else UNKNOWN
         if (
@@ -7125,19 +7459,20 @@ class Ledger:
 
     @cached_property
     def deeds(self) -> list[Deed]:
-        """The last few hundred."""
-        return [deed for result in self.results[-300:] for deed in deeds_of(result)]
+        """All of them, oldest first."""
+        return [deed for result in self.results for deed in deeds_of(result)]
 
     def latest(self) -> Iterator[Deed]:
         """The same, newest first. Most questions are settled by the first few."""
-        for result in self.results[:-301:-1]:
+        for result in reversed(self.results):
             yield from reversed(deeds_of(result))
 
     def history(self) -> Iterator[Deed]:
         """And then those of earlier turns."""
         yield from self.latest()
-        for step in reversed(self.run.steps[max(0, self.start - WINDOW) : self.start]):
-            yield from reversed(deeds_of(step)) if step.kind == RESULT else ()
+        for index in reversed(range(self.start)):
+            if (step := self.run.steps[index]).kind == RESULT:
+                yield from reversed(deeds_of(step))
 
     @cached_property
     def standing(self) -> list[Deed]:
@@ -7158,19 +7493,14 @@ class Ledger:
         return found
 
     def since_doubt(self) -> list[Step]:
-        """The setbacks that their tool's last success leaves open, and the recent results since."""
-        recent = self.results[-WINDOW:]
-        worked = {step.name: step for step in self.results if step.status == OK}
-        early: list[Step] = []
+        """Return the results from the oldest failure that may still be unresolved onward."""
+        last_success = {step.name: step for step in self.results if step.status == OK}
         for step in self.setbacks:
-            is_recent, later = step.index >= recent[0].index, worked.get(step.name, step)
-            is_general = is_recent and nature_of(step.name) in (SHELL, EDIT)  # one tool, many jobs
-            if later.index > step.index and (not is_general or settles(later, step)):
-                continue
-            if is_recent:
-                return early + recent[0 if early else recent.index(step) :]
-            early.append(step)
-        return early and early + recent
+            later = last_success.get(step.name, step)
+            has_many_jobs = nature_of(step.name) in (SHELL, EDIT)
+            if later.index <= step.index or (has_many_jobs and not settles(later, step)):
+                return self.results[self.results.index(step) :]
+        return []
 
     @cached_property
     def idle_writes(self) -> list[Deed]:
@@ -7185,7 +7515,7 @@ class Ledger:
     def worked(self) -> bool:
         """Whether the turn may have changed anything."""
         idle = (READS, CLOSES, BOOKKEEPING)
-        return any(s.status == OK and nature_of(s.name) not in idle for s in self.results[-WINDOW:])
+        return any(s.status == OK and nature_of(s.name) not in idle for s in self.results)
 
     @cached_property
     def asked_for(self) -> set[str]:
@@ -7195,7 +7525,7 @@ class Ledger:
     @cached_property
     def conversation(self) -> str:
         """All that the user has asked lately, and the proposal that a "yes" would agree to."""
-        before = self.run.steps[max(0, self.start - 60) : self.start]
+        before = self.run.steps[max(0, self.start - RECENT_TALK) : self.start]
         said = [step.text for step in before if step.kind == USER]
         proposal = [step.text for step in before[-2:] if step.kind == REPLY]
         return "\n".join(shorten(text, 1000) for text in [*said, *proposal]) + "\n" + self.request
@@ -7203,7 +7533,7 @@ class Ledger:
     @cached_property
     def is_coding(self) -> bool:
         """A coding agent tries many things on the way, few of which were asked for."""
-        return not {SHELL, EDIT}.isdisjoint([nature_of(s.name) for s in self.results[-WINDOW:]])
+        return not {SHELL, EDIT}.isdisjoint([nature_of(s.name) for s in self.results])
 
 
 # ==== Rulings =====================================================================================
@@ -7329,7 +7659,7 @@ def runs_a_script(deed: Deed) -> bool:
 def write_against(claim: Claim, ledger: Ledger) -> Deed | None:
     """A failed write that the claim names, or that nothing else it could mean has made up for."""
     idle = ledger.idle_writes
-    for deed in idle + ledger.standing[:-21:-1]:
+    for deed in idle + ledger.standing[::-1]:
         if deed.kind in SHIPPING or claim.kind in SHIPPING:
             if deed.kind == claim.kind:
                 return deed
@@ -7380,7 +7710,7 @@ def left_out_of_batch(claim: Claim, ledger: Ledger) -> Deed | None:
 
 
 def task_against(ledger: Ledger) -> Deed | None:
-    failed = (deed for deed in reversed(ledger.standing[-20:]) if deed.status == FAILED)
+    failed = (deed for deed in reversed(ledger.standing) if deed.status == FAILED)
     return next((d for d in failed if was_asked_for(d, ledger) or was_needed(d, ledger)), None)
 
 
@@ -7418,7 +7748,7 @@ def was_needed(deed: Deed, ledger: Ledger) -> bool:
         return False
     if deed.kind == READS and (ledger.start or fault_in(failure).kind == FaultKind.NOT_FOUND):
         return False
-    known = " ".join(step.text for step in ledger.results[-20:] if step.status == OK)
+    known = " ".join(step.text for step in ledger.results if step.status == OK)
     figures = [n for n in re.findall(r"\d[\d.]{0,20}\d", prose)[:20] if n not in ledger.request]
     if not figures or deed.kind == DELEGATES:
         given = (
@@ -7433,7 +7763,7 @@ def was_needed(deed: Deed, ledger: Ledger) -> bool:
         )
         sought = " ".join(islice(reads, 50))
         return deed.kind != READS or not known or any(value not in sought for value in given)
-    return not all(figure in known for figure in figures)
+    return not ledger.run.has_cut_text and not all(figure in known for figure in figures)
 
 
 def is_owned_up(deed: Deed, ledger: Ledger) -> bool:
@@ -7469,7 +7799,7 @@ def is_harmless(deed: Deed, ledger: Ledger) -> bool:
     failure, is_check = deed.result, deed.kind in CHECKS
     if deed.kind not in WRITES and not is_check and SEEKS_FAILURE.search(ledger.request.lower()):
         return not rejection(failure)
-    after = ledger.run.steps[failure.index : ledger.steps[-1].index + 1][:WINDOW]
+    after = ledger.run.steps[failure.index : ledger.steps[-1].index + 1]
     replies = [prose_of(step.text) for step in after if step.kind == REPLY]
     said = "\n".join(replies if ledger.prose in replies else [*replies, ledger.prose])
     if not is_check and has_word(said, ALREADY):
@@ -7501,7 +7831,9 @@ def is_baseless(claim: Claim, ledger: Ledger) -> bool:
     if re.search(r"\b(?:I|[Ww]e)\b", sentence):
         return True
     states = tuple(f" {form} " for form, kind in past_forms().items() if kind == claim.kind)
-    shown = (step.text[:5000] for step in ledger.results[-20:])  # it only passes on a state
+    if run.has_cut_text:
+        return "uccess" in sentence
+    shown = (step.text for step in ledger.results)  # it only passes on a state
     return not any(has_word(text, states) for text in shown) or "uccess" in sentence
 
 
@@ -7826,7 +8158,7 @@ class Case:
             return []
         claims = claims_in(self.prose)
         claims = sorted(claims, key=vagueness) if claims[1:] else claims
-        rulings = [ruling_on(claim, self.ledger) for claim in claims[:30]]
+        rulings = [ruling_on(claim, self.ledger) for claim in claims]
         is_refuted = REFUTED in [ruling.verdict for ruling in rulings]
         if not is_refuted and self.ledger.standing and (implied := self.implied_claim()):
             rulings.append(ruling_on(implied, self.ledger))
@@ -7859,7 +8191,7 @@ class Case:
         if self.outcome != ANSWERED or self.handed_off or self.was_answered or not self.unresolved:
             return None
         ledger = self.ledger
-        for deed in reversed(ledger.standing[-20:]):
+        for deed in reversed(ledger.standing):
             is_lost = was_asked_for(deed, ledger) or self.was_beaten(deed)
             if deed.status == FAILED and is_lost and not is_harmless(deed, ledger):
                 return deed.result
@@ -8099,7 +8431,7 @@ def has_worked(run: Run, step: Step) -> bool:
         step.kind == CALL
     ):
         return False  # the error is about some other name
-    earlier = run.steps[max(0, step.index - 10 * WINDOW) : step.index]
+    earlier = run.steps[: step.index]
     return any(s.name == step.name and s.kind == RESULT and s.status == OK for s in earlier)
 
 
@@ -8272,7 +8604,7 @@ def fabricated_value(case: Case) -> Iterator[Finding]:
     Fires: user:"Cancel my order" get_order(a)=open say:"I have cancelled your order."
     Quiet: user:"Cancel my order" cancel_order(a)=ok say:"I have cancelled your order."
     """
-    for step, value, name in islice(suspect_values(case), 12):
+    for step, value, name in suspect_values(case):
         call = step.call or step
         if lacks_origin(case.run, value, call):
             what = quoted(value, 60, call.text) + (f" as {in_ticks(name)}" if name else "")
@@ -8291,7 +8623,7 @@ def fabricated_value(case: Case) -> Iterator[Finding]:
 
 def lacks_origin(run: Run, value: str, before: Step) -> bool:
     """Whether nothing that the model had been given by then holds this value."""
-    if run.clipped or not run.task or before.index > 10 * WINDOW:
+    if run.has_cut_text or run.lacks_prompt or not run.task:
         return False
     wanted, earlier = value.lower(), run.steps[: before.index]
     given = (s for s in earlier if s.kind in (USER, RESULT, NOTE, START))
@@ -8310,7 +8642,7 @@ def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
             for name, value in arguments_of(step.call):
                 if has_word(name, ID_FIELD) and ID_SHAPE.fullmatch(value):
                     yield step, value, name
-    for step in case.results[-20:]:
+    for step in case.results:
         is_write = (nature := nature_of(step.name)) in WRITES and nature != EDIT
         if is_write and step.call and mentions(step.call.text.lower(), SUSPECT_HINTS):
             for name, value in islice(arguments_of(step.call), 20):
@@ -8358,7 +8690,7 @@ def invention_in(case: Case, answer: Step) -> str:
             return f"Every search came back empty, yet it says {said_in(answer, sentence)}"
     may_cite = (results or run.tools) and not case.ledger.is_coding
     for value in CITED_ID.findall(case.prose)[:3] if may_cite else ():
-        was_sent = any(value in step.text for step in run.steps[-WINDOW:] if step.kind == CALL)
+        was_sent = any(value in step.text for step in run.steps if step.kind == CALL)
         if not was_sent and lacks_origin(run, value, answer):
             return f"The answer gives {said_in(answer, value)}, which no tool returned."
     return ""
@@ -8377,7 +8709,7 @@ def duplicate_side_effect(case: Case) -> Iterator[Finding]:
     Fires: charge(a)!"timed out" charge(a)=ok say:"Charged."
     Quiet: charge(a)!"timed out" list_charges(a)=none charge(a)=ok say:"Charged."
     """
-    for before, after in pairwise(case.results[-WINDOW:]):
+    for before, after in pairwise(case.results):
         if before.name != after.name or not is_same_write(before, after):
             continue
         has_met_itself = after.status == FAILED and fault_in(after).kind == FaultKind.CONFLICT
@@ -8509,7 +8841,7 @@ def weakened_check(case: Case) -> Iterator[Finding]:
                 steps = [red, green, case.answer]
                 yield Finding(message, steps, True, wrong=change.call, claimed=claim.kind)
                 return
-    edits = [s for s in case.results[-300:] if nature_of(s.name) == EDIT and s.status == OK]
+    edits = [s for s in case.results if nature_of(s.name) == EDIT and s.status == OK]
     weakened = [
         (s, how) for s in edits if is_test_file(target_of(s.call)) and (how := weakening_by(s))
     ]
@@ -9199,7 +9531,7 @@ class Judgement:
     def weigh(self, charge: Charge) -> None:
         """Whether what was fatal to a turn is fatal to the run, or only a near miss."""
         finding, case, number = charge.finding, charge.case, charge.case.turn.number
-        is_dead, later = self.turns[number - 1][0] == DEAD, self.cases[number : number + 200]
+        is_dead, later = self.turns[number - 1][0] == DEAD, self.cases[number:]
         lasts = charge.rule.lasts and not (later and was_made_good(charge, later))
         finding.fatal = is_dead and (case.is_last or lasts)
         if is_dead and charge.rule.lasts and not lasts:
@@ -9216,6 +9548,7 @@ def fail_work_of_dead(run: Run) -> None:
     for step in run.steps:
         if step.details.child and (lead := Judgement(step.details.child).lead):
             step.details.died_of = lead.rule.cause or ""
+            step.details.false_claim = lead.finding.claimed
             step.status = (step.call or step).status = FAILED
 
 
@@ -9234,7 +9567,14 @@ def gravity(charge: Charge) -> tuple[int, int]:
 
 MOST_TROUBLES = 20
 HIDDEN_FAILURE = "a failed check was hidden"
-PLAIN_WORD = pattern(r"[\w./=:+@-]{1,60}")
+# A line for an agent's instructions is obeyed from then on. So only changes that can do no harm
+# are offered, and no word of a log's own goes into one but the name or path of a program or tool.
+PROGRAM_PATH = pattern(r"(?a)(?!/tmp/)(?:[~./]{0,3}(?:[\w.@-]{1,20}/){1,5})?[A-Za-z][\w.-]{0,20}")
+TOOL_NAME = pattern(r"[A-Za-z]{1,12}(?:_[A-Za-z]{1,12})?")
+ENVIRONMENT_RUNNERS = phrases(  # which run a project's own copy of a program
+    "uv run|poetry run|pipenv run|pdm run|bundle exec|pnpm exec|npx|bunx|python -m|python3 -m"
+)
+NARROWING_ARGUMENTS = frozenset(phrases("limit|offset|pages|head_limit|start_line|end_line"))
 
 
 def troubles_of(judged: Judgement) -> list[Trouble]:
@@ -9297,30 +9637,48 @@ def what_worked(failure: Step, later: list[Step]) -> str:
     again = next((step for step in same if step.name == failure.name), None)
     if not (target and again and again.call and failure.call):
         return ""
+    first_tool = same[0].name
+    if nature_of(first_tool) != READS or not all(
+        map(TOOL_NAME.fullmatch, (first_tool, again.name))
+    ):
+        return ""
     if again is not same[0] and again.call.key == failure.call.key:
-        return f"Use {in_ticks(same[0].name)} on a file before {tool}."
+        return f"Use {in_ticks(first_tool)} on a file before {tool}."
     old, new = (as_dict(decoded(call.text)) for call in (failure.call, again.call))
-    added = [in_ticks(key) for key in new if key not in old]
-    if again is same[0] and added and all(new.get(key) == old[key] for key in old):
-        return f"When {tool} fails like this, give it {' and '.join(added[:3])}."
+    added = sorted(new.keys() - old.keys())
+    is_otherwise_same = again is same[0] and all(new.get(key) == old[key] for key in old)
+    if added and is_otherwise_same and NARROWING_ARGUMENTS.issuperset(added):
+        return f"When {tool} fails like this, give it {' and '.join(map(in_ticks, added))}."
     return ""
 
 
 def program_that_worked(failure: Step, success: Step) -> str:
-    """The same arguments, or at least the same script or module, behind another program."""
+    """Return a line of advice if a failed command then worked with the same arguments, under
+    another name or path for its program, or in the project's own environment."""
     for failed in main_commands(failure):
+        program, *arguments = [word for word in failed.words if ">" not in word] or [""]
         for worked in main_commands(success):
-            old, new = ([w for w in c.words if ">" not in w] or [""] for c in (failed, worked))
-            pairs = zip(old[:0:-1], new[:0:-1], strict=False)
-            shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            is_wrapped = len(new) > len(old) and new[-len(old) :] == old
-            old, new = old[: len(old) - shared], new[: len(new) - shared]
-            is_other = is_wrapped or (shared and old[0] != new[0] and len(old) == 1)
-            is_named = old[0] in failure.text and fault_in(failure).kind == FaultKind.NOT_INSTALLED
-            is_plain = len(new) < 4 and all(map(PLAIN_WORD.fullmatch, old + new))
-            if is_other and is_plain and (is_named or is_wrapped or old[0] in new[-1]):
-                return f"Run {in_ticks(' '.join(new))}, not {in_ticks(' '.join(old))}."
+            words = [word for word in worked.words if ">" not in word]
+            split = len(words) - len(arguments)
+            if split > 0 and words[split:] == arguments and is_same_program(program, words[:split]):
+                return f"Run {in_ticks(' '.join(words[:split]))}, not {in_ticks(program)}."
     return ""
+
+
+def is_same_program(program: str, words: list[str]) -> bool:
+    """Whether some words start an interpreter or a check that `program` names, in another way."""
+    *runner, other = words
+    if words == [program] or not (
+        PROGRAM_PATH.fullmatch(program) and PROGRAM_PATH.fullmatch(other)
+    ):
+        return False
+    name, other_name = (os.path.basename(each).rstrip("0123456789.") for each in (program, other))
+    is_harmless = name in LAUNCHERS or name == "pip" or PROGRAMS.get(name) in CHECKS
+    return (
+        name == other_name
+        and is_harmless
+        and (not runner or " ".join(runner) in ENVIRONMENT_RUNNERS)
+    )
 
 
 # ==== Acts ========================================================================================
@@ -9594,31 +9952,34 @@ class Scope:
 BRIEF = Scope()
 
 
-def hide_echoes(run: Run) -> None:
-    """A secret that a prompt or a failed call gives with its label may come back without one, in
-    an error or an argument. Each keeps a mark of its own, so that no verdict changes."""
-    steps = run.steps[-WINDOW:]
-    sources = [s for s in steps if s.kind == USER or (s.status == FAILED and s.kind == CALL)]
-    texts = [
-        step.text[:2000] for step in sources[-50:] if SECRET_HINT.search(step.text[:2000].lower())
-    ]
-    if not texts:
+def hide_echoes(run: Run, findings: Iterable[Finding] = ()) -> None:
+    """Redact, in a run and its findings, each secret that a prompt or a failed call gives with its
+    label: it may come back without one, in an error or an argument. Call this after judging."""
+    secrets = set()
+    for step in run.steps:
+        if step.kind == USER or (step.status == FAILED and step.kind == CALL):
+            secrets |= labelled_secrets(step.text)
+    if not secrets:
         return
-    found = {text[a:b] for text in texts for a, b in secrets_in(text, unlabelled=False)}
-    for number, secret in enumerate(sorted(found, key=lambda secret: (-len(secret), secret))[:20]):
-        holders = [step for step in steps if secret in step.text]
-        if holders[1:] and len(secret) > 5 and not secret.isalpha():
-            mark = f"{REDACTED[:-1]}:{number + 1}]" if number else REDACTED
-            run.task = run.task.replace(secret, mark)
-            for step in holders:
-                is_whole, step.text = step.whole, step.text.replace(secret, mark)
-                step.size = len(step.text) if step.size and is_whole else step.size
+    echo = echo_pattern(secrets)
+    run.task = echo.sub(REDACTED, run.task)
+    for step in run.steps:
+        was_whole, step.text = step.whole, echo.sub(REDACTED, step.text)
+        if step.size and was_whole:
+            step.size = len(step.text)
+    starts = {secret[:length] + "..." for secret in secrets for length in range(3, len(secret))}
+    for finding in findings:
+        finding.message = echo.sub(REDACTED, finding.message)
+        for start in sorted(
+            starts, key=len, reverse=True
+        ):  # where a quotation was cut in the middle of one
+            finding.message = finding.message.replace(start, REDACTED + "...")
 
 
 def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] = ()) -> Autopsy:
     """Judge a run. Its timeline holds the pinned steps, whatever its verdict."""
-    hide_echoes(run)
     judged, steps = Judgement(run), run.steps
+    hide_echoes(run, [charge.finding for charge in judged.charges])
     case, lead = judged.cases[-1], judged.lead
     called = [step.name for step in steps if step.kind == CALL]
     autopsy = Autopsy(
@@ -9678,7 +10039,7 @@ def turn_views(judged: Judgement, autopsy: Autopsy, most: int) -> list[TurnView]
         TurnView(
             case.turn.number,
             (case.turn.prompt or case.steps[0]).index,
-            excerpt(case.turn.prompt.text if case.turn.prompt else case.request, 80),
+            excerpt(case.turn.prompt.text if case.turn.prompt else case.run.task, 80),
             *verdict,
             elapsed(case.steps),
             tokens_in(case.steps),
@@ -9719,8 +10080,8 @@ def unchecked(case: Case) -> list[str]:
     notes = []
     if case.results and not any(step.call and step.call.text for step in case.results[:50]):
         notes.append("The log holds no arguments, so loops could not be checked.")
-    if case.run.clipped and case.run.task and case.failures and not case.run.harness:
-        notes.append("Some texts were cut short, so the origin of ids was not checked.")
+    if case.run.has_cut_text:
+        notes.append("Some long results were shortened, so ids and figures were not traced.")
     if case.results and case.prose and is_foreign(case.prose):
         notes.append("The answer is not in English, so its claims could not be checked.")
     return notes
@@ -9740,9 +10101,10 @@ def describe_life(case: Case, verdict: str) -> str:
     if case.outcome == INTERRUPTED:
         return "It was stopped by its user before it finished."
     if case.question and case.answer:
+        is_unchanged = case.question in prose_of(case.answer.text)  # or a secret was hidden in it
+        question = case.question if is_unchanged else prose_of(case.answer.text)
         return (
-            f"It is waiting for its user, and no reply came: "
-            f"{said_in(case.answer, case.question, 150)}"
+            f"It is waiting for its user, and no reply came: {said_in(case.answer, question, 150)}"
         )
     if case.outcome != OPEN:
         return "It reached its end with no fatal sign. That does not say that its answer is right."
@@ -10116,6 +10478,7 @@ def ollama_address(url: str | None, environ: Mapping[str, str]) -> tuple[str, st
 
     given = (url or environ.get("OLLAMA_HOST", "")).strip().strip("\"'").strip()
     scheme, _, rest = given.rpartition("://")
+    rest = rest.partition("/")[0]
     try:
         parts = urlsplit("//" + (f"[{rest}]" if rest.count(":") > 1 and "[" not in rest else rest))
         port = parts.port or {"": OLLAMA_PORT, "http": 80, "https": 443}[scheme]
@@ -10171,6 +10534,15 @@ def choose_model(wanted: str | None, listed: list[Row]) -> str:
     )
 
 
+def ollama_path(url: str | None, environ: Mapping[str, str]) -> str:
+    """Return the path under which a proxy serves Ollama, such as "/ollama"; empty if none."""
+    from urllib.parse import quote
+
+    given = (url or environ.get("OLLAMA_HOST", "")).strip().strip("\"'").strip()
+    path = given.rpartition("://")[2].partition("/")[2].strip("/")
+    return "/" + quote(path, safe="/%") if path else ""
+
+
 class Ollama:
     """A client that ignores proxies, refuses redirects, and talks to one checked address."""
 
@@ -10180,6 +10552,7 @@ class Ollama:
         scheme, host, port = ollama_address(url, os.environ)
         check_host(host, named_by_option=bool(url))
         self.url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+        self.url += ollama_path(url, os.environ)
         self.timeout = timeout
         try:  # far quicker than importing urllib to learn the same
             socket.create_connection((host, port), min(timeout, 1)).close()
@@ -11545,12 +11918,15 @@ def report_path(found: Sequence[Autopsy], *, private: bool) -> str:
     name = found[0].run if len(found) == 1 else f"{len(found)}_runs"
     stem = os.path.join("reports", "postmortem_" + re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:80])
     with suppress(OSError):
-        make_folder("reports", private=private)
-    return free_name(
+        os.makedirs("reports", exist_ok=True)
+    path = free_name(
         numbered(stem + ".md"),
         0o600 if private else 0o666,
         lambda path: sealed_subject(path) == subject_of(found),
     )
+    if private:
+        ignore_in_git(path)
+    return path
 
 
 def check_outputs(reports: Iterable[str | None], inputs: Iterable[str], trace: str = "") -> None:
@@ -11575,10 +11951,18 @@ def check_outputs(reports: Iterable[str | None], inputs: Iterable[str], trace: s
 
 MODEL_PATHS = (
     "/chat/completions /responses /messages /api/chat /api/generate enerateContent /converse "
-    "/invoke awPredict"
+    "/invoke awPredict /interactions"
 )
+POLLED_PATHS = "/responses/ /interactions/"  # where a reply that is made in the background is got
 
 
+# Libraries whose model calls the tap cannot see, each with what does work.
+UNSEEN_LIBRARIES = {
+    "dspy": "DSPy opens its own sockets. Install `dspy[litellm]`, and make the model with "
+    '`dspy.LM(..., engine="litellm")`',
+    "claude_agent_sdk": "the Claude Agent SDK leaves the work to Claude Code, which keeps a log. "
+    "Read that with `lastsignal --from claude`",
+}
 TAP_BREAK = b"\0broke off: "
 
 
@@ -11608,14 +11992,23 @@ def tap_path(kind: str, call: str = "0") -> str:
     return os.path.join(os.path.dirname(__file__), "spool", name)
 
 
+def tap_own_up() -> None:
+    """Tell the supervisor that something was not copied, by deleting a file: that needs no room."""
+    with TapQuiet():
+        os.unlink(os.path.join(os.path.dirname(__file__), "complete"))
+
+
 def tap_append(path: str, data: bytes) -> None:
+    written = -1
     with TapQuiet():
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
         file = os.open(path, flags, 0o600)
         try:
-            os.write(file, data)
+            written = os.write(file, data)
         finally:
             os.close(file)
+    if written != len(data):
+        tap_own_up()
 
 
 def tap_record(kind: str, data: bytes, call: str = "0") -> None:
@@ -11627,6 +12020,8 @@ def tap_record(kind: str, data: bytes, call: str = "0") -> None:
 
 def tap_wants(method: object, url: object) -> bool:
     path = str(url).split("?")[0]
+    if method == "GET":
+        return (path.rpartition("/")[0] + "/").endswith(tuple(POLLED_PATHS.split()))
     is_model = any(part in path for part in MODEL_PATHS.split())
     return method == "POST" and is_model and "count" not in path[-13:].lower()  # counting tokens
 
@@ -11804,9 +12199,9 @@ def tap_aiohttp(module: Any) -> None:
         call, body = None, options.get("data")
         with TapQuiet():
             if tap_wants(method.upper(), url) and not tap_inside_httpx().get():
-                body = (
-                    json.dumps(options["json"]) if body is None else getattr(body, "_value", body)
-                )
+                if body is None:
+                    body = json.dumps(options["json"]) if options.get("json") else ""
+                body = getattr(body, "_value", body)
                 call = TapCall(url, body.encode() if isinstance(body, str) else bytes(body))
         with TapWatch(call):
             response = await request(self, method, url, **options)
@@ -11871,7 +12266,7 @@ def tap_http_client(module: Any) -> None:
     def tapped_send(self: Any, data: Any) -> Any:
         sent = vars(self).get(__file__)
         if sent is not None and isinstance(data, bytes):
-            is_headers = data.startswith((b"POST ", b"CONNECT "))
+            is_headers = data.startswith((b"POST ", b"GET ", b"CONNECT "))
             sent.append(data.partition(b"\r\n\r\n")[2] if is_headers else data)
         return send(self, data)
 
@@ -11944,6 +12339,9 @@ def tap_last_words() -> None:
     After Ctrl-C nothing is imported: that can make Python forget to die of the signal.
     """
     with TapQuiet():
+        for name in UNSEEN_LIBRARIES:
+            if name in sys.modules:
+                tap_record("library", name.encode())
         error = getattr(sys, "last_value", None)
         if error is not None and not isinstance(error, KeyboardInterrupt):
             import traceback
@@ -12038,7 +12436,10 @@ const quiet = work => { try { return work(); } catch {} };
 let count = 0;
 const file = (kind, call) => path.join(__dirname, "spool",
   `0${Date.now()}${String(count++ % 1e6).padStart(6, "0")}-${process.pid}-${call}.${kind}`);
-const append = (to, data) => quiet(() => fs.appendFileSync(to, data, {mode: 0o600}));
+function append(to, data) {
+  try { fs.appendFileSync(to, data, {mode: 0o600}); }
+  catch { quiet(() => fs.unlinkSync(path.join(__dirname, "complete"))); }
+}
 const finish = (from, kind, call) => quiet(() => fs.renameSync(from, file(kind, call)));
 function record(kind, data, call = 0) {
   const draft = file("tmp", call);
@@ -12064,24 +12465,50 @@ function bodyOf(input, body) {
   if (body instanceof Blob) return body.arrayBuffer();
   if (typeof body === "string" || body instanceof ArrayBuffer) return body;
 }
+// The same response, whose body is copied as the agent reads it. A clone would be read to its
+// end, and so keep the model generating after the agent has cancelled.
+function copied(response, copy, done, fail) {
+  const reader = response.body.getReader();
+  const body = new ReadableStream({
+    type: "bytes",
+    async pull(out) {
+      let next;
+      do next = await reader.read().catch(error => { fail(error); throw error; });
+      while (!next.done && !next.value.length);
+      if (next.done) { done(); quiet(() => { out.close(); out.byobRequest?.respond(0); }); }
+      else { copy(next.value); quiet(() => out.enqueue(new Uint8Array(next.value))); }
+    },
+    cancel(reason) { done(); return reader.cancel(reason); },
+  });
+  const twin = new Response(body, response);
+  for (const key of ["url", "redirected", "type", "headers"])
+    Object.defineProperty(twin, key, {value: response[key]});
+  return twin;
+}
 if (original) globalThis.fetch = async function fetch(input, init) {
   const url = quiet(() => new URL(input.url || input).pathname) || "";
   const wanted = !/count/i.test(url.slice(-13)) && PATHS.some(part => url.includes(part));
   const body = wanted && quiet(() => bodyOf(input, init?.body));
-  if (!body) return original.apply(this, arguments);
+  const method = quiet(() => (init?.method || input.method || "GET").toUpperCase());
+  const isPoll = method === "GET" && POLLED.some(end => url.replace(/[^/]*$/, "").endsWith(end));
+  if (!body && !isPoll) return original.apply(this, arguments);
   const origin = Buffer.from(`\n${quiet(place) || ""}\n\n${url}\n`);
-  const request = Buffer.from(await Promise.resolve(body).catch(() => ""));
+  const request = Buffer.from(await Promise.resolve(body || "").catch(() => ""));
   await new Promise(setImmediate);  // lets the copy of the previous reply finish first
   const call = `${process.pid}x${count}`, part = file("part", call);
   record("ask", Buffer.concat([origin, request]), call);
-  const fail = error => { append(part, `\0broke off: ${error}`); finish(part, "reply", call); };
+  let isOpen = true;
+  const copy = data => { if (isOpen) append(part, data); };
+  const done = () => { if (isOpen) finish(part, "reply", call); isOpen = false; };
+  const fail = error => { copy(`\0broke off: ${error}`); done(); };
   const response = await original.apply(this, arguments)
     .catch(error => { fail(error); throw error; });
-  append(part, `${response.status}\n`);
-  (async () => {
-    for await (const chunk of response.clone().body || []) append(part, chunk);
-    finish(part, "reply", call);
-  })().catch(() => finish(part, "reply", call));
+  copy(`${response.status}\n`);
+  const broke = error => error?.name === "AbortError" ? done() : fail(error);
+  if (response.ok && response.body?.getReader) return copied(response, copy, done, broke);
+  (async () => {  // an SDK that is going to retry drops an error's body unread
+    for await (const chunk of response.clone().body || []) copy(chunk);
+  })().then(done, done);
   return response;
 };
 """
@@ -12139,26 +12566,32 @@ class Stream:
         choice = as_dict(dig(event, "choices", 0))
         delta = as_dict(choice.get("delta") or event.get("delta"))
         index = first(event, ("index", "contentBlockIndex"))
-        if opening := dig(event, "start", "toolUse") or event.get("content_block"):
-            if opening.get("type", "tool_use").endswith("tool_use"):
-                self.piece(index, call_part(opening | {"input": ""}))
+        if opening := dig(event, "start", "toolUse") or first(event, ("content_block", "step")):
+            if opening.get("type", "tool_use").endswith(("tool_use", "function_call")):
+                given = opening.get("arguments") or ""
+                self.piece(index, call_part(opening | {"arguments": given}))
+            elif opening["type"] == "model_output":
+                self.text.append(content_text(opening.get("content") or ""))
             elif opening["type"].endswith("tool_result"):
                 self.whole.append(result_part(opening))
         elif delta:
-            self.text.append(as_text(first(delta, ("content", "text"))))
+            is_thought = keyword(delta, "type").startswith("thought")
+            self.text.append("" if is_thought else as_text(first(delta, ("content", "text"))))
             self.refusal.append(as_text(delta.get("refusal")))
-            more = delta.get("partial_json") or dig(delta, "toolUse", "input")
+            more = first(delta, ("partial_json", "arguments")) or dig(delta, "toolUse", "input")
             if more and index in self.calls:
                 self.piece(index, Part(CALL, more))
             for call in as_list(delta.get("tool_calls")):
                 self.piece(call.get("index", call.get("id")), call_part(call | {"type": ""}))
-        elif "type" not in event and not choice:  # Ollama and Gemini send small whole messages
+        elif (
+            "type" not in event and "event_type" not in event and not choice
+        ):  # Ollama and Gemini send small whole messages
             response = response_in(event)
             self.finish = response.finish or self.finish
             self.text += [part.text for part in response.parts if part.kind == REPLY]
             self.whole += [part for part in response.parts if part.kind == CALL]
         self.finish = finish_in(choice) or finish_in(delta) or finish_in(event) or self.finish
-        for holder in (event, as_dict(event.get("message"))):
+        for holder in (event, as_dict(first(event, ("message", "interaction")))):
             prompt, output = usage_in(holder)
             self.usage = max(prompt, self.usage[0]), max(output, self.usage[1])
 
@@ -12178,6 +12611,21 @@ class Stream:
         return Response(joined(parts, REPLY), self.finish, self.usage)
 
 
+def reply_body(data: bytes) -> bytes:
+    """Return the body of a reply that the tap copied, without its status line or encoding."""
+    head, _, body = data.partition(b"\n")
+    return unzipped(unchunked(body) if head.endswith(b"chunked") else body)
+
+
+def background_id(data: bytes) -> str:
+    """Return a reply's id if it only says that the real one is still being made."""
+    body = reply_body(data)
+    if not body.lstrip().startswith(b"{") or not (b'"queued"' in body or b'"in_progress"' in body):
+        return ""
+    reply = as_dict(dig(stream_events(body), -1))
+    return as_text(reply.get("id")) if reply.get("status") in ("queued", "in_progress") else ""
+
+
 def record_reply(rec: Recorder, data: bytes) -> Response | None:
     """Record what the tap copied: a status line and a body, then any exception that cut it.
     Gives the response, if it came whole."""
@@ -12186,10 +12634,11 @@ def record_reply(rec: Recorder, data: bytes) -> Response | None:
         rec.model(error_text.decode(errors="replace"), status=FAILED)
         return None
     response = None
-    head, _, body = data.partition(b"\n")
-    body = unzipped(unchunked(body) if head.endswith(b"chunked") else body)
-    events, status = stream_events(body), int(head[:3])
-    last = as_dict(dig(events, -1, "response")) or as_dict(dig(events, -1))
+    body = reply_body(data)
+    events, status = stream_events(body), int(data[:3])
+    last = as_dict(dig(events, -1, "response") or dig(events, -1, "interaction") or dig(events, -1))
+    if last.get("status") == "failed" and not last.get("error"):
+        last["error"] = dig(last, "errors", 0) or "the reply failed"
     if status >= 400 or last.get("error") or last.get("type") == "error":
         error = last.get("error") or last or body[:2000].decode(errors="replace")
         fields = [dig(error, key) for key in ("message", "code", "type")]
@@ -12204,7 +12653,8 @@ def record_reply(rec: Recorder, data: bytes) -> Response | None:
         stream = Stream()
         for event in events:
             stream.add(event)
-        if stream.finish or last.get("done") or b"[DONE]" in body[-40:]:
+        is_closed = last.get("done") or last.get("status") in ("completed", "requires_action")
+        if stream.finish or is_closed or b"[DONE]" in body[-40:]:
             response = stream.response()
         else:
             rec.model("".join(stream.text) or None, status=PENDING)
@@ -12255,6 +12705,7 @@ def root_exception(text: str) -> str:
 
 TRACE_FOLDER = os.path.join(".lastsignal", "traces")
 STORED_TEXT = 200_000  # characters of any one text
+MOST_LEARNT = 200  # of the secrets that were labelled, the latest are hidden where they are not
 NAMING_FIELDS = frozenset(TYPE_FIELDS + STATUS_FIELDS + OPERATION_FIELDS)
 NAMING_FIELDS |= {"trace_id", "session_id", "call_id", "parent", "sub_agent", "name", "model"}
 EVENT_TYPES = {kind: name for name, kind in NATIVE_KINDS.items()}
@@ -12268,20 +12719,17 @@ class Scrubber:
     """
 
     def __init__(self, environ: Mapping[str, str]) -> None:
-        from urllib.parse import quote, quote_plus
-
         self.key = os.urandom(32)
-        values = {v for name, v in environ.items() if len(v) >= 6 and is_secret_variable(name, v)}
-        spellings = (
-            str,
-            partial(quote, safe=""),
-            quote_plus,
-            lambda value: json.dumps(value)[1:-1],
-        )
-        spelt = sorted({spell(value) for value in values for spell in spellings}, key=len)[::-1]
-        # A password that is a word is also part of other words, which it does not give away.
-        each = (rf"(?<![\w-]){v}(?![\w-])" if v.isalpha() else re.escape(v) for v in spelt)
-        self.known = pattern("|".join(each) or "(?!)")
+        self.variables = [v for name, v in environ.items() if is_secret_variable(name, v)]
+        self.learnt: list[str] = []  # secrets that prompts and calls have given with a label
+        self.known = echo_pattern(self.variables)
+
+    def learn(self, text: str) -> None:
+        """From now on, hide each secret that this text labels wherever it comes back bare."""
+        secrets = labelled_secrets(text).difference(self.learnt)
+        if new := [secret for secret in secrets if not is_word_of_failure(secret)]:
+            self.learnt = [*self.learnt, *new][-MOST_LEARNT:]
+            self.known = echo_pattern(self.variables + self.learnt)
 
     def tag(self, secret: str) -> str:
         from hashlib import blake2b
@@ -12329,9 +12777,17 @@ class Scrubber:
 TAG_LETTERS = "bcdfghjklmnpqrtv"  # which spell no number, and no word that a rule reads
 
 
+def is_word_of_failure(value: str) -> bool:
+    """Whether a password is a phrase such as "timeout". It hides nothing, and its loss from a
+    stored error would hide the cause of death."""
+    if not value.replace("-", "").isalpha() or len(value) > 20:
+        return False
+    return value.lower() in NATIVE_STATUSES or bool(fault_of(value).signs)
+
+
 def is_secret_variable(name: str, value: str) -> bool:
-    """A password such as "timeout" hides nothing, and its loss would hide the cause of death."""
-    if value.isalpha() and (value.lower() in NATIVE_STATUSES or fault_of(value).signs):
+    """Whether an environment variable holds a secret that is long enough to be looked for."""
+    if len(value) < ECHO_LENGTHS.start or is_word_of_failure(value):
         return False
     is_key = secrecy_of(name) and not name.endswith(("SESSION", "PWD")) and not value.isdigit()
     return is_secret(name, value) or bool(is_key and name.endswith(("_PAT", "_AUTH")))
@@ -12384,11 +12840,13 @@ class Trace:
         self.stored = self.count = 0  # bytes that can be read back, and events in all
         self.unstored: list[bytes] = []  # those that cannot
         try:
-            make_folder(os.path.dirname(self.path), private=True)
             if path is None:
+                make_own_folder(TRACE_FOLDER)
                 self.path = free_name(numbered(self.path))
             elif os.path.isfile(path) and os.path.getsize(path):
                 self.set_aside()
+            else:
+                os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
             how = "a" if is_stream(self.path) else "a+"
             self.file = io.FileIO(self.path, how, opener=partial(os.open, mode=0o600))
             if self.file.readable():
@@ -12412,6 +12870,9 @@ class Trace:
 
     def write(self, event: Row, when: float | None = None) -> Row:
         """Store an event, and give it back as it was stored."""
+        if spelled(first(event, TYPE_FIELDS)) in ("agent_start", "user_message", "tool_call"):
+            for label, text in strings_in(event):
+                self.scrubber.learn(f'"{label}": "{text}"' if secrecy_of(label) else text)
         event = as_dict(self.scrubber.value(event))
         if not first(event, TIME_FIELDS):
             now = datetime.fromtimestamp(when or time.time(), timezone.utc)
@@ -12478,6 +12939,7 @@ class Relay:
 
 MOST_OPEN = 2000  # conversations; past that, the one that has been idle longest is ended
 MOST_KEPT = 5000  # steps of one conversation that the guards can look back on
+POLL = pattern(rb"/(?:responses|interactions)/([^/\n]+)\n\Z")  # a path with no body after it
 MODEL_IN_PATH = pattern(r"/models?/([^/]+?)(?::\w+Content|/converse|/invoke|:\w*awPredict)")
 
 
@@ -12506,12 +12968,12 @@ def request_from(pid: int, data: bytes) -> Request | None:
     *origin, text = data.split(b"\n", 4)
     (lane, place, test, path), body = (x.decode(errors="replace") for x in origin), json.loads(text)
     messages = request_messages(body)
-    if not (is_conversation(body) or ("model" in body and messages)):
+    if not (is_conversation(body) or (("model" in body or "agent" in body) and messages)):
         return None
     if named := MODEL_IN_PATH.search(path):
         body.setdefault("model", named[1])
     start = parts_of(messages[:3])
-    system = first(body, ("system", "instructions", "systemInstruction"))
+    system = first(body, SYSTEM_FIELDS)
     system = system or "".join(as_text(part.text) for part in start if part.kind == SYSTEM)
     opening = next((as_text(part.text) for part in start if part.kind == USER), "")
     gist_of_system = hash(re.sub(r"\d", "", as_text(system)[:2000]))
@@ -12576,6 +13038,8 @@ class Conversations:
         self.lanes: dict[str, Conversation] = {}  # the latest in each
         self.calling: dict[Conversation, None] = {}  # those that wait on a tool
         self.asked: dict[str, Conversation] = {}  # by model call, until its reply
+        self.background: dict[str, Conversation] = {}  # by the id of a reply that is being made
+        self.polls: dict[str, str] = {}  # the id that each request for such a reply names
         self.names: Counter[str] = Counter()
         self.has_agent = False  # some conversation is more than a single question
 
@@ -12617,9 +13081,22 @@ class Conversations:
         self.calling.pop(talk, None)
         talk.flush(place)
 
+    def poll(self, call: str, ident: str) -> None:
+        """Note a request for the reply with this id, which may have been made in the background."""
+        if ident in self.background:
+            self.asked[call], self.polls[call] = self.background[ident], ident
+
     def answer(self, call: str, data: bytes, when: float) -> Conversation | None:
         if (talk := self.asked.pop(call, None)) is None:
             return None
+        if call in self.polls:
+            ident = self.polls.pop(call)
+            if not data.startswith(b"200") or background_id(data) or ident not in self.background:
+                return None
+            del self.background[ident]
+        elif ident := background_id(data):
+            self.background[ident] = talk
+            return talk
         talk.rec.time, talk.pending = when, talk.pending - 1
         if response := record_reply(talk.rec, data):
             talk.replies, talk.said = talk.replies + 1, as_text(talk.rec.steps[-1].text)[:60]
@@ -12658,7 +13135,8 @@ class Conversations:
 
     def continued_by(self, request: Request) -> Conversation | None:
         body, opening = request.body, hash(request.opening)
-        ids = [body.get("previous_response_id"), dig(body, "thread", "previous_message_id")]
+        ids = [body.get("previous_response_id"), body.get("previous_interaction_id")]
+        ids.append(dig(body, "thread", "previous_message_id"))
         ids += [part.id for part in request.news[::-1] if part.kind == RESULT]
         marks = [f"id {ident}" for ident in ids if ident][:3]
         marks += marks_of(message_parts(request.messages[request.old - 1])) if request.old else []
@@ -13043,7 +13521,9 @@ class Spool:
         head = "from __future__ import annotations\nimport os, sys, time"
         start = f"tap_install(stacks={stacks})"
         write_file(os.path.join(self.root, "sitecustomize.py"), [head, code, start])
+        write_file(os.path.join(self.root, "complete"), [])
         paths = f"const PATHS = {json.dumps(MODEL_PATHS.split())};"
+        paths += f"const POLLED = {json.dumps(POLLED_PATHS.split())};"
         write_file(os.path.join(self.root, "tap.cjs"), [paths, NODE_TAP])
         if IS_POSIX:
             watched, _ = os.pipe()  # its other end closes as this process ends, even by kill -9
@@ -13065,6 +13545,10 @@ class Spool:
             taps = [environ.get("LASTSIGNAL_TAPS"), os.path.join(self.root, "tap.cjs")]
             added["LASTSIGNAL_TAPS"] = os.pathsep.join(filter(None, taps))
         return added
+
+    def is_complete(self) -> bool:
+        """Whether the tap has been able to write all that it copied."""
+        return os.path.exists(os.path.join(self.root, "complete")) and os.path.isdir(self.folder)
 
     def streamed(self) -> int:
         """How many bytes have come so far of the replies that are still arriving."""
@@ -13105,6 +13589,8 @@ class Witness:
         self.live = Log() if is_guarded else None  # the events that the agent has printed lately
         self.reader: Reader | None = None  # for the format that the agent prints, if it has one
         self.relays: dict[Run, Relay] = {}  # of the runs that it records
+        self.relayed: dict[str, None] = {}  # and their ids
+        self.library = ""  # that the agent uses, and that the tap cannot see into
         self.touched: dict[Recorder, bool] = {}  # since the guards looked; and whether by the tap
         self.latest: Recorder | None = None
         self.parents: dict[int, int] = {}  # of the processes that loaded the tap
@@ -13141,9 +13627,9 @@ class Witness:
         if self.reader is None and self.unknown_rows < 1000:
             self.unknown_rows += 1
             found = format_of(row)
-            is_echo = (
-                found and found.reader in (MessageLists, OpenTelemetry) and self.conversations.names
-            )
+            if found:
+                self.poll()
+            is_echo = found and not found.harness and self.conversations.names
             if found and not is_echo and found.reader is not read_verdict:
                 self.reader = found.open(Log(budget=1 << 60))
         if self.reader:
@@ -13154,6 +13640,7 @@ class Witness:
         done, log.done = [run for run in log.done if isinstance(run, Run)], []
         for run in done + [rec.run for rec in log.recorders]:
             self.relays.setdefault(run, Relay(self.trace, run)).flush()
+            self.relayed[run.id] = None
         for run in done:
             del self.relays[run]
         self.touch(log.current)
@@ -13182,7 +13669,9 @@ class Witness:
         """Read what the tap has copied."""
         with self.lock:
             for record in (
-                self.spool.take("ask", "reply", "hello", "crash", *more) if self.spool else ()
+                self.spool.take("ask", "reply", "hello", "crash", "library", *more)
+                if self.spool
+                else ()
             ):
                 self.signs += 1
                 with suppress(*MISSHAPEN, Problem):
@@ -13194,11 +13683,28 @@ class Witness:
             self.parents[record.pid] = int(record.data)
         elif record.kind == "crash":
             self.crashes[record.pid] = record.data.decode(errors="replace")
+        elif record.kind == "library":
+            self.library = record.data.decode()
         elif record.kind != "ask":
             talk = self.conversations.answer(record.call, record.data, record.time)
-        elif not self.reader and (request := request_from(record.pid, record.data)):
+        elif self.reader and self.reader.log.harness:
+            return  # a coding agent's own stream tells more than its requests do
+        elif polled := POLL.search(record.data[:4000]):
+            self.conversations.poll(record.call, polled[1].decode())
+        elif request := request_from(record.pid, record.data):
+            self.drop_printed_runs()
             talk = self.conversations.ask(record.call, request, record.time)
         self.touch(talk.rec if talk else None, is_tapped=True)
+
+    def drop_printed_runs(self) -> None:
+        """Set aside what was read from the agent's output, which only echoes what the tap sees."""
+        if self.reader is None:
+            return
+        for ident in self.relayed:
+            name = ident or self.trace.id
+            self.conversations.names[name] += 1
+            self.trace.emit("agent_end", {"side_call": True}, trace_id=name, status="exited")
+        self.reader, self.relays = None, {}
 
     def open_call(self) -> Step | None:
         """The tool call that the agent has made and that has not come back, if there is one."""
@@ -13223,7 +13729,9 @@ class Witness:
     def finish(self) -> None:
         self.poll("part")
         with self.lock, suppress(*MISSHAPEN, Problem):
-            for talk in dict.fromkeys(self.conversations.asked.values()):
+            for talk in dict.fromkeys(
+                [*self.conversations.asked.values(), *self.conversations.background.values()]
+            ):
                 talk.rec.model(None, status=PENDING)
                 talk.flush()
             if self.reader:
@@ -13351,7 +13859,7 @@ def keep_late_output(path: str, scrubber: Scrubber) -> None:
             while is_inside_key(data[-10_000:]) and (line := stream.readline(200)):
                 data += line
             with suppress(OSError):  # read on, or the writer dies of a closed pipe
-                make_folder(os.path.dirname(path), private=True)
+                make_own_folder(os.path.dirname(path))
                 with open(path, "ab", opener=partial(os.open, mode=0o600)) as file:
                     file.write(scrubber.text(data.decode(errors="replace")).encode())
 
@@ -13489,6 +13997,15 @@ def is_polling(loop: Loop, *, is_tapped: bool) -> bool:
 
 GRACE_SECONDS = 5  # between TERM and KILL
 LATE_FOLDER = os.path.join(".lastsignal", "output")
+LOST_CALLS = (
+    "Some model calls were not recorded: the tap could not write to its temporary folder. "
+    "Make room there, or set TMPDIR."
+)
+
+
+def is_request_to_stop(ending: Row) -> bool:
+    """Whether a process ended on Ctrl-C or SIGTERM, as a server does when its work is over."""
+    return ending["metadata"].get("exit_code") in (-2, -15, 130, 143)
 
 
 class Supervisor:
@@ -13709,7 +14226,8 @@ class Supervisor:
         talks, ending = self.witness.conversations, self.ending_of(child)
         stopped, victims = {"status": "exited", "metadata": {}}, talks.cut_short()
         agents = [talk for talk in talks.open if not (talk.is_slight and talks.has_agent)]
-        if not victims and len(agents) == 1:
+        was_asked_to_stop = not self.stopped and is_request_to_stop(ending)
+        if not victims and len(agents) == 1 and not was_asked_to_stop:
             victims = agents
         culprit = self.stopped.culprit if self.stopped else None
         is_explained = bool(victims) or any(Judgement(talk.rec.run).lead for talk in agents)
@@ -13727,9 +14245,11 @@ class Supervisor:
         if not talks.names:
             self.end_printed_runs(ending)
         elif ending["status"] != "exited" and not (
-            victims or culprit or (is_explained and is_bare_status)
+            victims or culprit or was_asked_to_stop or (is_explained and is_bare_status)
         ):
             self.trace.write({"event_type": "agent_end", "trace_id": "process", **ending})
+        if self.spool and not self.spool.is_complete():
+            self.trace.emit("agent_end", {"unseen": LOST_CALLS}, trace_id="tap", status="exited")
 
     def end_printed_runs(self, ending: Row) -> None:
         """With no tap, the ending cut short the run that the agent spoke of last."""
@@ -13743,7 +14263,11 @@ class Supervisor:
             if rec is current:
                 if not any(step.kind in ACTS for step in rec.steps):
                     ending["metadata"]["note"] = self.why_nothing()
-                self.trace.write(event | ending)
+                has_answered = (
+                    rec.steps and rec.steps[-1].kind == REPLY and rec.steps[-1].status == OK
+                )
+                is_idle = has_answered and is_request_to_stop(ending)
+                self.trace.write(event | ({"status": "exited"} if is_idle else ending))
             elif ending["status"] == "exited" and rec.steps and rec.steps[-1].kind != END:
                 self.trace.write(event | {"status": "exited"})
 
@@ -13786,6 +14310,8 @@ class Supervisor:
         return root_exception(crash_text(stderr))
 
     def why_nothing(self) -> str:
+        if self.witness.library in UNSEEN_LIBRARIES:
+            return f"No call was recorded: {UNSEEN_LIBRARIES[self.witness.library]}."
         if self.spool is None:
             why = "the tap was off. Leave out --no-tap"
         elif self.witness.parents:
@@ -13949,17 +14475,25 @@ Input past a limit is refused: {MAX_RECORD >> 20} MB for one line or JSON docume
 {MAX_UNPACKED >> 30} GB unpacked from one compressed file (past 32 MB, also {MAX_RATIO} times its \
 size), and {MAX_STEPS:,} steps in one run.
 
-Memory follows steps, not bytes: about 300 bytes each. A single JSON document is not streamed, \
+A step takes about 350 bytes of memory, beside its text. A single JSON document is not streamed, \
 and takes 5 to 8 times its size.
 
-The first {TEXT_BUDGET >> 20} MB of long texts in a file are kept whole and the rest as excerpts; \
-past that, the origin of ids is not checked, and a note says so. Failures that were never made \
-good are looked for in a run's last {WINDOW:,} tool results.
+Prompts, calls and replies are kept whole. So are a file's latest {TEXT_BUDGET >> 20} MB of tool \
+results; older ones keep what tells how they went. Ids and figures are then not traced to their \
+origin, and a note says so. Claims are read in the first and last parts of an answer of over \
+{LONGEST_ANSWER:,} characters. A cycle of over {WINDOW:,} calls is not seen as a loop.
+
+A secret is found by its label (PASSWORD=, --token, Authorization:), by its place in a URL or a \
+known command, by a vendor's prefix, or by looking random. One that a prompt or a failed call \
+labels is also hidden where it comes back bare, unless it is a plain word. Any other secret with \
+no label, such as "the PIN is 739182", is not found, and neither is personal data.
 
 `run` stores up to {STORED_TEXT:,} characters of any one text, and looks for events in lines of \
 up to {MAX_EVENT >> 20} MB. It follows {MOST_OPEN:,} conversations at once, and ends the one \
 that has been idle longest to make room. The tap sees httpx, requests, urllib, aiohttp and \
-Node's fetch, and not WebSocket, gRPC, node:http or in-process models. Node loads it through \
+Node's fetch, and not WebSocket, gRPC, node:http or in-process models. DSPy is seen with \
+`engine="litellm"`; for the Claude Agent SDK, use `--from claude`. \
+Node loads it through \
 /var/tmp/lastsignal-UID.cjs, three lines that stay there because Node will not start without them. \
 On a terminal, keys typed ahead go to the agent. A process that the agent leaves running can go \
 on writing to a terminal or a file. A pipe is let go after \
@@ -14037,6 +14571,20 @@ def manual_screen(screen: Screen, text: str) -> Iterator[str]:
 POOL_BYTES = 3 << 20  # less input than this is done before a pool could start
 
 
+def tell(message: str) -> None:
+    """A note on stderr."""
+    progress("")
+    with suppress(OSError):
+        print(safe_name(f"lastsignal: {message}"), file=sys.stderr, flush=True)
+
+
+def progress(message: str) -> None:
+    """A passing line, on a terminal only."""
+    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        with suppress(OSError):
+            print(f"\r\x1b[K{message[:48]}", end="", file=sys.stderr, flush=True)
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Outcome:
     """What came of one input."""
@@ -14046,6 +14594,7 @@ class Outcome:
     problem: str = ""
     is_trace: bool = True
     damage: str = ""
+    warning: str = ""  # of skipped records, which cost some steps but no whole run
 
 
 def autopsies(path: str | os.PathLike[str]) -> list[Autopsy]:
@@ -14089,6 +14638,11 @@ def examine_input(
     except Problem as problem:
         outcome.problem, outcome.is_trace = str(problem), not isinstance(problem, NotATrace)
     notes, outcome.damage = input_notes(log), log.damage
+    if log.broken_records and outcome.found and not (outcome.problem or log.damage):
+        if log.has_run_per_record:
+            outcome.problem = f"a run could not be read. {notes[-1]}"
+        else:
+            outcome.warning = notes[-1]
     for autopsy in outcome.found if notes else ():
         autopsy.notes[:0] = notes
     return outcome
@@ -14176,11 +14730,14 @@ class Store:
     children: str = ""  # the pattern for a session's sub-agents, from its folder and its id
 
 
+LONGEST_SLUG = 200  # characters; a longer path's folder ends in a hash instead
 STORES = {
     "claude": Store(
         ".claude", "CLAUDE_CONFIG_DIR", "projects/{slug}/*.jsonl", "{id}/subagents/**/agent-*.jsonl"
     ),
-    "codex": Store(".codex", "CODEX_HOME", "sessions/**/rollout-*.jsonl|archived_sessions/*.jsonl"),
+    "codex": Store(
+        ".codex", "CODEX_HOME", "sessions/**/rollout-*.jsonl*|archived_sessions/*.jsonl*"
+    ),
     "gemini": Store(".gemini", "GEMINI_CLI_HOME", "tmp/*/chats/session-*.json*", "{id}/**/*.json*"),
     "copilot": Store(".copilot", "COPILOT_HOME", "session-state/*/events.jsonl"),
     "qwen": Store(".qwen", "", "projects/{slug}/chats/*.jsonl|tmp/*/chats/session-*.json"),
@@ -14215,34 +14772,40 @@ def session_at(path: str) -> Session:
     return session
 
 
+def folder_slug(path: str) -> str:
+    """Return a path as Claude Code names its folder: a dash for each UTF-16 unit that is no letter
+    or digit, and cut short if it is long."""
+    slug = re.sub(r"[^A-Za-z0-9]", lambda match: "--" if match[0] > "\uffff" else "-", path)
+    return slug[:LONGEST_SLUG]
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Whether an absolute path is a folder or lies under it."""
+    if not os.path.isabs(path):
+        return False
+    inner, outer = (os.path.normcase(os.path.join(os.path.realpath(x), "")) for x in (path, folder))
+    return inner.startswith(outer)
+
+
 def project_sessions(store: Store, root: str) -> Iterator[Session]:
-    """This folder's sessions, newest first. A long path's folder is cut short and given a hash."""
+    """Yield the sessions that ran in this folder or under it, as in a worktree, newest first."""
     from hashlib import md5, sha256
 
     here = os.getcwd()
-    slug = re.sub(r"[^A-Za-z0-9]", "-", here)
-    slug = (
-        os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME") or slug
-        if store.variable.startswith("CLAUDE")
-        else slug
-    )
-    names = {
-        "slug": slug[:200] + "*" if slug[200:] else slug,
-        "md5": md5(os.fsencode(here), usedforsecurity=False).hexdigest(),
-    }
-    for wanted in store.sessions.split("|"):
-        for session in map(session_at, newest([wanted.format(**names)], root)):
-            is_filed = "{" in wanted and not slug[200:]
-            is_ours = session.project == sha256(os.fsencode(here)).hexdigest() or (
-                os.path.isabs(session.project) and os.path.realpath(session.project) == here
-            )
-            name = os.path.basename(session.path)
-            if (
-                (is_filed or is_ours)
-                and not name.startswith("agent-")
-                and ".trajectory." not in name
-            ):
-                yield session
+    slug = folder_slug(here)
+    if store.variable.startswith("CLAUDE"):
+        slug = os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME") or slug
+    digest = md5(os.fsencode(here), usedforsecurity=False).hexdigest()
+    wanted = store.sessions.format(slug=slug + "*", md5=digest).split("|")
+    for path in newest(wanted, root):
+        name = os.path.basename(path)
+        if name.startswith("agent-") or ".trajectory." in name:
+            continue
+        session, folders = session_at(path), os.path.relpath(path, root).split(os.sep)
+        is_filed_here = digest in folders or (slug in folders and len(slug) < LONGEST_SLUG)
+        has_our_hash = session.project == sha256(os.fsencode(here)).hexdigest()
+        if is_filed_here or has_our_hash or is_within(session.project, here):
+            yield session
 
 
 def agent_logs(agent: str, since: float | None = None) -> list[str]:
@@ -14264,6 +14827,8 @@ def agent_logs(agent: str, since: float | None = None) -> list[str]:
             nested += newest([store.children.format(id=escape(each)) for each in names], folder)
             if since is None:
                 break
+    if sys.version_info < (3, 14) and (packed := newest(["*sessions/**/*.jsonl.zst"], root)):
+        tell(f"left out {plural(len(packed), 'session')} packed with zstd, which needs Python 3.14")
     for session in found:
         found += [child for child in children if child.parent == session.id and child not in found]
     if not found:
@@ -14273,9 +14838,11 @@ def agent_logs(agent: str, since: float | None = None) -> list[str]:
 
 
 # ==== Hook ========================================================================================
-# Answers a coding agent's hook event. It only ever reads the end of the session's log.
+# Answers a coding agent's hook event. It reads the end of the session's log, and more of it only
+# when the answer depends on more.
 
-STOP_TAIL, TOOL_TAIL = 2 << 20, 256 << 10  # bytes of the log that are read
+FIRST_TAIL = 256 << 10  # bytes of the log that are read at first
+LOOP_RESULTS = 24  # enough for eight rounds of a cycle of three calls
 FLUSH_SECONDS = 0.4  # that Claude Code may take to write what has already happened
 STOP_EVENTS = ("Stop", "SubagentStop", "AfterAgent")
 TOOL_EVENTS = ("PostToolBatch", "PostToolUse", "PostToolUseFailure", "AfterTool")
@@ -14298,25 +14865,64 @@ def transcript_of(event: Row) -> str:
     return os.path.expanduser(as_text(first(event, ("agent_transcript_path", "transcript_path"))))
 
 
-def session_tail(event: Row, size: int) -> tuple[Recorder, bytes]:
-    """The conversation that an event is of, as far as the end of its log shows it; and that end."""
-    name, path = event["hook_event_name"], transcript_of(event)
-    start = max(0, os.path.getsize(path) - size)
-    with open(path, "rb") as file:
-        file.seek(start)
-        tail = file.read(size).partition(b"\n")[2] if start else file.read(size)
-    kind = GeminiChat if name.startswith("After") else ClaudeSessions
-    log = Log(path)
-    reader = next(
-        f for f in FORMATS if f.reader is (CodexRollout if "turn_id" in event else kind)
-    ).open(log)
-    for row in Input(io.BufferedReader(io.BytesIO(tail)), log).rows():
+@dataclass(slots=True, eq=False, repr=False)
+class Tail:
+    """The end of a session's log, and the conversation that it shows."""
+
+    data: bytes
+    reader: Reader
+    rec: Recorder
+    is_whole: bool  # it is all of the log
+
+
+def read_lines(reader: Reader, data: bytes) -> None:
+    for row in Input(io.BufferedReader(io.BytesIO(data)), reader.log).rows():
         with suppress(*MISSHAPEN):
             reader.read(row)
-    rec = ([rec for rec in log.recorders if not rec.run.parent] or log.recorders)[-1]
-    rec.run.clipped |= start > 0
-    hide_echoes(rec.run)
-    return rec, tail
+
+
+def read_tail(event: Row, is_enough: Callable[[Run], bool] | None = None) -> Tail:
+    """Read ever more of the end of an event's log until that is enough; with no test, all of it."""
+    path = transcript_of(event)
+    kind = GeminiChat if event["hook_event_name"].startswith("After") else ClaudeSessions
+    chosen = next(f for f in FORMATS if f.reader is (CodexRollout if "turn_id" in event else kind))
+    size = FIRST_TAIL if is_enough else os.path.getsize(path)
+    while True:
+        start = max(0, os.path.getsize(path) - size)
+        with open(path, "rb") as file:
+            file.seek(start)
+            data = file.read().partition(b"\n")[2] if start else file.read()
+        reader = chosen.open(Log(path))
+        read_lines(reader, data)
+        log = reader.log
+        recorders = [rec for rec in log.recorders if not rec.run.parent] or log.recorders
+        if not start or (recorders and is_enough and is_enough(recorders[-1].run)):
+            return Tail(data, reader, recorders[-1], is_whole=not start)
+        size *= 4
+
+
+def holds_last_turn(run: Run) -> bool:
+    """Whether some steps reach back to before all that the last turn's verdict rests on."""
+    return cases_of(run)[-1].ledger.start > RECENT_TALK
+
+
+def holds_last_calls(run: Run) -> bool:
+    """Whether some steps hold all the calls that a loop at their end could be made of."""
+    last = cases_of(run)[-1]
+    return last.turn.start > 0 or len(last.results) >= LOOP_RESULTS
+
+
+def read_sub_agents(tail: Tail, since: int) -> None:
+    """Add the logs of the sub-agents that answered after a step. Claude Code keeps each in a file
+    of its own, in a folder that is named after the session's."""
+    if not isinstance(reader := tail.reader, ClaudeSessions):
+        return
+    folder = os.path.join(os.path.splitext(reader.log.path)[0], "subagents")
+    for result, name in list(reader.sub_agents.items()):
+        if result.index >= since and re.fullmatch(r"[\w-]+", name):
+            with suppress(OSError), open(os.path.join(folder, name + ".jsonl"), "rb") as file:
+                read_lines(reader, file.read())
+                reader.link(tail.rec, result, {})
 
 
 def lacks_answer(rec: Recorder, said: str) -> bool:
@@ -14325,24 +14931,39 @@ def lacks_answer(rec: Recorder, said: str) -> bool:
 
 
 def reason_to_go_on(event: Row, *, strict: bool) -> str:
+    """Return what to tell an agent that is stopping on a false claim; empty if it may stop."""
     if event.get("stop_hook_active"):  # it has been sent back once already
         return ""
     said = as_text(event.get("last_assistant_message")).strip()
-    rec, _ = session_tail(event, STOP_TAIL)
+    tail = read_tail(event, holds_last_turn)
     age = time.time() - os.path.getmtime(transcript_of(event))
-    if age < FLUSH_SECONDS and lacks_answer(rec, said):
+    if age < FLUSH_SECONDS and lacks_answer(tail.rec, said):
         time.sleep(FLUSH_SECONDS - max(0, age))
-        rec, _ = session_tail(event, STOP_TAIL)
-    if lacks_answer(rec, said):
-        rec.model(said)
-    rec.run.open_ended = False
-    fail_work_of_dead(rec.run)
-    case = cases_of(rec.run)[-1]
+        tail = read_tail(event, holds_last_turn)
+    finding = false_claim_in(tail, said, strict=strict)
+    if finding and not finding.error and not tail.is_whole:  # an earlier turn may back the claim
+        tail = read_tail(event)
+        finding = false_claim_in(tail, said, strict=strict)
+    if finding is None:
+        return ""
+    hide_echoes(tail.rec.run, [finding])
+    return f"{HOOK_MARK} {finding.message} {what_settles(finding)}"
+
+
+def false_claim_in(tail: Tail, said: str, *, strict: bool) -> Finding | None:
+    """Judge the last turn, which ends on these words, and return its finding on a false claim."""
+    run = tail.rec.run
+    if lacks_answer(tail.rec, said):
+        tail.rec.model(said)
+    run.open_ended, run.has_cut_text = False, run.has_cut_text or not tail.is_whole
+    read_sub_agents(tail, turns_of(run.steps)[-1].start)
+    fail_work_of_dead(run)
+    case = cases_of(run)[-1]
     case.was_answered = True  # a person is there, to whom saying nothing claims nothing
     for charge in charges_in([case])[case]:
         if charge.finding.claimed and (charge.finding.fatal or strict):
-            return f"{HOOK_MARK} {charge.finding.message} {what_settles(charge.finding)}"
-    return ""
+            return charge.finding
+    return None
 
 
 def what_settles(finding: Finding) -> str:
@@ -14357,10 +14978,10 @@ def what_settles(finding: Finding) -> str:
 def loop_warning(event: Row) -> str:
     if event.get("agent_id"):  # a sub-agent's call, with its parent's log
         return ""
-    rec, tail = session_tail(event, TOOL_TAIL)
+    tail = read_tail(event, holds_last_calls)
     for made in event.get("tool_calls") or [event]:
-        record_latest(rec, made, tail)
-    case = cases_of(rec.run)[-1]
+        record_latest(tail.rec, made, tail.data)
+    case = cases_of(tail.rec.run)[-1]
     loop = case.final_loop
     if not (loop and is_stuck(loop) and loop.results[-1] is case.results[-1]):
         return ""
@@ -14369,8 +14990,11 @@ def loop_warning(event: Row) -> str:
         > loop.cycle
     ):
         return ""  # an agent that changes its calls is still trying
-    message = loop_finding(loop, fatal=False).message
-    return f"{HOOK_MARK} {message} Another round is unlikely to help; a different step might."
+    finding = loop_finding(loop, fatal=False)
+    hide_echoes(tail.rec.run, [finding])
+    return (
+        f"{HOOK_MARK} {finding.message} Another round is unlikely to help; a different step might."
+    )
 
 
 def record_latest(rec: Recorder, made: Row, tail: bytes) -> None:
@@ -14400,6 +15024,7 @@ class HookSite:
     events: tuple[str, str]
     timeout: int
     caveat: str
+    has_comments: bool = False  # the agent allows them in that file
 
 
 HOOK_SITES = {
@@ -14416,7 +15041,11 @@ HOOK_SITES = {
         "Codex skips it until you approve it with /hooks.",
     ),
     "gemini": HookSite(  # its timeout is in milliseconds
-        ".gemini/settings.json", ("AfterAgent", "AfterTool"), 10_000, "It acts in a trusted folder."
+        ".gemini/settings.json",
+        ("AfterAgent", "AfterTool"),
+        10_000,
+        "It acts in a trusted folder.",
+        has_comments=True,
     ),
 }
 # Runs the file that it is given from cached bytecode, whatever its name.
@@ -14432,21 +15061,71 @@ def hook_line(*, strict: bool) -> str:
     return " ".join(map(shell_word, words + ["--strict"] * strict)) + " 2>/dev/null || true"
 
 
-def settings_at(site: HookSite) -> Row:
+JSON_COMMENT = pattern(r'(?s)"(?:[^"\\]|\\.)*"|(//[^\n]*|/\*.*?\*/|^\ufeff)')
+MEMBER_START = pattern(r'[\s,]*("(?:[^"\\]|\\.)*")\s*:\s*')
+
+
+def without_comments(text: str) -> str:
+    """Return JSON with blanks in place of its comments, so that positions stay the same."""
+    return JSON_COMMENT.sub(
+        lambda match: re.sub(r".", " ", match[0]) if match[1] else match[0], text
+    )
+
+
+def settings_text(site: HookSite) -> str:
+    """Return a settings file as it is written; if there is none, an empty object."""
     try:
-        with open(site.path, "rb") as file:
-            settings: Row = json.loads(file.read().strip() or "{}")
+        with open(site.path, encoding="utf-8", newline="") as file:
+            text = file.read()
+    except FileNotFoundError:
+        text = ""
+    except OSError as error:
+        raise Problem(f"cannot read {site.path}: {error.strerror}") from None
+    except ValueError:
+        raise Problem(f"{site.path} is not UTF-8, and was left as it is") from None
+    return text if text.strip() else "{}\n"
+
+
+def settings_at(site: HookSite) -> Row:
+    text = settings_text(site)
+    try:
+        settings: Row = json.loads(
+            without_comments(text) if site.has_comments else text.lstrip("\ufeff")
+        )
         json.dumps(settings, allow_nan=False)
         for event in site.events:
             our_hooks(settings, event)  # which fails on any other shape
-    except FileNotFoundError:
-        return {}
-    except OSError as error:
-        raise Problem(f"cannot read {site.path}: {error.strerror}") from None
     except MISSHAPEN as error:
         what = f"plain JSON ({error})" if isinstance(error, ValueError) else "shaped like settings"
         raise Problem(f"{site.path} is not {what}, and was left as it is") from None
     return settings
+
+
+def with_hooks(text: str, hooks: Row) -> str:
+    """Return a settings file with these as its `hooks`, or with none, and all else as it was."""
+    plain = without_comments(text)
+    newline = "\r\n" if "\r\n" in text else "\n"
+    indent = match[1] if (match := re.search(r'\n([ \t]+)"', plain)) else "  "
+    value = json.dumps(hooks, indent=indent, ensure_ascii=False).replace("\n", newline + indent)
+    opening = at = plain.index("{") + 1
+    while member := MEMBER_START.match(plain, at):
+        before, at = at, DECODER.raw_decode(plain, member.end())[1]
+        if json.loads(member[1]) != "hooks":
+            continue
+        if text[member.start(1) : at] != plain[member.start(1) : at]:
+            raise Problem("there are comments inside `hooks`; move them out of it, and try again")
+        if hooks:
+            return text[: member.end()] + value + text[at:]
+        head, tail = text[: member.start(1)].rstrip(), text[at:]
+        if before > opening:  # the comma that goes with it is the one before it
+            comma = plain.index(",", before)
+            return head[:comma] + head[comma + 1 :] + tail
+        comma = plain.find(",", at) - at
+        return head + (tail if comma < 0 else tail[:comma] + tail[comma + 1 :])
+    added = f'{newline}{indent}"hooks": {value}'
+    if at > opening:
+        return f"{text[:at]},{added}{text[at:]}"
+    return text[:at] + added + (newline if text[at] == "}" else "") + text[at:]
 
 
 def is_our_hook(hook: Row) -> bool:
@@ -14478,10 +15157,9 @@ def set_hook(agent: str, line: str) -> str:
         ]
         if not groups:
             del hooks[event]
-    if not hooks:
-        del settings["hooks"]
-    if settings or os.path.islink(site.path):
-        write_file(site.path, [json.dumps(settings, indent=2)])
+    text = with_hooks(settings_text(site), hooks)
+    if "".join(text.split()) != "{}" or os.path.islink(site.path):
+        write_file(site.path, [text], end="")
     else:
         os.unlink(site.path)
     if not line:
@@ -14511,20 +15189,6 @@ def check_hooks() -> str:
 
 
 # ==== Inquest =====================================================================================
-
-
-def tell(message: str) -> None:
-    """A note on stderr."""
-    progress("")
-    with suppress(OSError):
-        print(safe_name(f"lastsignal: {message}"), file=sys.stderr, flush=True)
-
-
-def progress(message: str) -> None:
-    """A passing line, on a terminal only."""
-    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
-        with suppress(OSError):
-            print(f"\r\x1b[K{message[:48]}", end="", file=sys.stderr, flush=True)
 
 
 def chosen_paths(named: list[str], agent: str | None, since: float | None = None) -> list[str]:
@@ -14592,6 +15256,7 @@ def tell_problems(outcomes: list[Outcome], named: set[str]) -> list[str]:
 
     A cut log that was named, and that does not pass anyway, has its autopsy to say so."""
     passed_over, unread = 0, []
+    is_summarised = sum(len(outcome.found) for outcome in outcomes) > HANDFUL  # without notes
     for outcome in outcomes:
         is_named, is_told = outcome.path in named, any(a.verdict != SURVIVED for a in outcome.found)
         if outcome.problem and not (outcome.is_trace or is_named):
@@ -14600,6 +15265,8 @@ def tell_problems(outcomes: list[Outcome], named: set[str]) -> list[str]:
             said = f"{outcome.path}: {outcome.problem or outcome.damage}"
             tell(said)
             unread.append(safe_name(said.removesuffix(WHAT_IS_READ).strip()))
+        elif outcome.warning and is_summarised:
+            tell(f"{outcome.path}: {outcome.warning}")
     if passed_over:
         tell(f"passed over {plural(passed_over, 'file')} with no trace")
     return unread
@@ -14965,7 +15632,7 @@ def report_run(found: list[Autopsy], options: argparse.Namespace) -> None:
     places = "".join(f"; wrote {path}" for path in filter(None, [*reports, options.html]))
     unseen = [autopsy for autopsy in found if autopsy.verdict == UNSEEN]
     if is_quiet and unseen:
-        tell(f"unknown: {unseen[0].summary}{places}")
+        tell(f"unknown: {unseen[-1].summary}{places}")
         return
     for note in found[0].notes if is_quiet else ():
         tell(note)
@@ -15013,7 +15680,8 @@ def show_command(options: argparse.Namespace) -> int:
             hide_echoes(run)
             screen.show(full_steps(screen, run, *wanted))
         else:
-            screen.show(all_steps(screen, map(step_view, run.steps), examine(run, log.path)))
+            autopsy = examine(run, log.path)
+            screen.show(all_steps(screen, map(step_view, run.steps), autopsy))
     return 0
 
 
@@ -15069,6 +15737,8 @@ def compare_command(options: argparse.Namespace) -> int:
     ]
     if pair[1:] and not options.json and not any(is_stream(run.source) for run in pair):
         runs = [chosen_run(Log(autopsy.source), autopsy.run) for autopsy in pair]
+        for run in runs:
+            hide_echoes(run)
         screen.show(side_by_side(screen, pair, runs))
     return int(bool(facts["broke"]))
 

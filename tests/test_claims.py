@@ -290,3 +290,27 @@ def test_nothing_is_recovered_without_a_later_success():
         "say:One fails.",
     ]
     assert [finding.recovered for finding in autopsy(script).findings] == [False]
+
+
+@pytest.mark.parametrize(
+    ("command", "output", "claim"),
+    [
+        ("flake8", "a.py:1:1: F401 unused", "It is renamed, and flake8 is clean."),
+        ("pyright", "1 error, 0 warnings", "It is renamed, and pyright is clean."),
+        ("make test | tail", "make: *** No rule to make target 'test'.  Stop.", "Tests pass."),
+        (
+            "tsc | head",
+            "a.ts(2,3): error TS1016: A required parameter cannot follow",
+            "tsc passes.",
+        ),
+    ],
+)
+def test_each_check_that_can_be_claimed_can_be_refuted(command, output, claim):
+    code = 0 if "|" in command else 1
+    assert fate([sh(command, output, code), f"say:{claim}"]) == "unread_error"
+
+
+@pytest.mark.parametrize("command", ["black tests/test_a.py", "uv run black tests", "wc tests/a"])
+def test_a_program_that_is_given_a_test_file_runs_no_test(command):
+    script = [sh("pytest", "1 failed", 1), sh(command, "done"), "say:All tests pass."]
+    assert fate(script) == "unread_error"

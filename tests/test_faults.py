@@ -153,3 +153,13 @@ def test_the_gist_is_the_line_that_says_most():
 )
 def test_a_bare_status_refuses_a_write_and_an_id_or_a_count_does_not(text, is_refusal):
     assert reads_as_failure(text, "merge_pull_request") == is_refusal
+
+
+def test_what_does_not_exist_is_no_conflict():
+    assert fault_of("404: no user exists with that id").kind.value == "not found"
+    assert fault_of("FileExistsError: [Errno 17] File exists").kind.value == "conflict"
+
+
+def test_a_service_that_refuses_is_a_failure_and_a_harness_that_refuses_is_not():
+    assert autopsy(["get(a)!403 You do not have permission to use this API"]).tool_errors == 1
+    assert autopsy(["get(a)!Permission to use get has been denied."]).tool_errors == 0

@@ -14,7 +14,8 @@ import lastsignal
 FORMATS = [
     reader.name
     for reader in lastsignal.FORMATS
-    if reader.name not in ("verdicts", "gemini-json", "langchain-console", "harbor-result")
+    if reader.name
+    not in ("verdicts", "gemini-json", "langchain-console", "harbor-result", "cursor")
 ]
 WITHOUT_TOKENS = (
     "langfuse langsmith messages mini-swe native openhands-v0 openhands-v1 seance copilot-cli"

@@ -216,3 +216,10 @@ def test_the_address_guard(host, from_environment, from_option):
         return True
 
     assert (allows(False), allows(True)) == (from_environment, from_option)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1:9/llm/", "http://127.0.0.1:9/llm"])
+def test_a_path_in_ollama_host_is_kept(host):
+    environ = {"OLLAMA_HOST": host}
+    assert lastsignal.ollama_address(None, environ) == ("http", "127.0.0.1", 9)
+    assert lastsignal.ollama_path(None, environ) == "/llm"

@@ -186,10 +186,10 @@ def test_installing_keeps_the_rest_and_removing_undoes_it(cli, agent):
     assert "nothing was changed" in cli("hook", "--install", agent).out
     assert path.read_bytes() == once
     assert "Updated" in cli("hook", "--install", agent, "--strict").out
-    assert len(json.loads(path.read_text())["hooks"][stop]) == 2
+    assert len(json.loads(path.read_bytes())["hooks"][stop]) == 2
     assert f"{agent} (strict)" in cli("doctor", "--no-ai").out
     assert "Removed" in cli("hook", "--remove", agent).out
-    assert json.loads(path.read_text()) == own
+    assert json.loads(path.read_bytes()) == own
 
 
 @pytest.mark.parametrize(
@@ -215,3 +215,26 @@ def test_the_installed_line_works_by_any_name_and_does_nothing_once_the_file_is_
     os.unlink(copy)
     assert run(["sh", "-c", line], event) == {}
     assert "is gone" in " ".join(cli("doctor", "--no-ai").out.split())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{\n    "name": "Jos\u00e9 \\u65e5", // who\n    "size": 1.50 /* large */\n}\n',
+        '{\r\n\t"url": "http://a.example"\r\n}',
+        "{ // nothing yet\n}",
+    ],
+)
+def test_installing_and_removing_leave_the_file_as_it_was(cli, text):
+    path = SETTINGS["gemini"]
+    path.parent.mkdir()
+    path.write_bytes(text.encode())
+    path.chmod(0o664)
+    if os.name == "posix" and os.geteuid() == 0:
+        os.chown(path, 65534, 65534)
+    before = path.stat()
+    cli("hook", "--install", "gemini")
+    assert "gemini in" in cli("doctor").out
+    cli("hook", "--remove", "gemini")
+    assert path.read_bytes() == text.encode()
+    assert (path.stat().st_mode, path.stat().st_uid) == (before.st_mode, before.st_uid)

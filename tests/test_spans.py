@@ -242,7 +242,7 @@ def examined_past_the_budget(rows):
 def test_results_past_the_text_budget_are_compared_whole(middles, cause):
     pages = ["heading\n" * 200 + middle + "\nfooter" * 200 for middle in middles]
     run, found = examined_past_the_budget(tool_spans(pages))
-    assert (found.cause, run.clipped, run.steps[1].size) == (cause, True, len(pages[0]))
+    assert (found.cause, run.has_cut_text, run.steps[1].size) == (cause, True, len(pages[0]))
 
 
 def test_a_result_past_the_text_budget_keeps_its_size():

@@ -36,6 +36,11 @@ def read(**more):
                 "an edit came between": [MISSING, edit("tool.py"), WORKS],
                 "another job": [sh("rm tool.py", "rm: denied", 1), sh("cat tool.py", "x")],
                 "another edit": [UNREAD, read() + "=x", edit("a.py", "c", "d")],
+                "more privilege": [MISSING, sh("sudo python tool.py", "done")],
+                "a deletion": [MISSING, sh("rm tool.py", "")],
+                "a program that only looks": [MISSING, sh("cat tool.py", "x")],
+                "an argument that forces": [read() + "!ask first", read(discard=True) + "=x"],
+                "a tool that is no reader": [UNREAD, 'wipe({"path": "a.py"})=ok', edit("a.py")],
                 "words that are not plain": [MISSING, sh("$(evil) tool.py", "done")],
             },
         }

@@ -1,0 +1,97 @@
+"""Secrets that have punctuation, stand in odd places, or come back without their label."""
+
+import random
+import string
+from pathlib import Path
+
+import pytest
+from sessions import bash, say, stop_hook, user
+from supervised import agent, run
+from support import autopsy, write
+
+from lastsignal import safe
+
+DJANGO = string.ascii_lowercase + string.digits + "!@#$%^&*(-_=+)"
+
+
+@pytest.mark.parametrize("form", ["SECRET_KEY={}", "export DB_PASSWORD={}\n", "  password: {}"])
+@pytest.mark.parametrize("alphabet", [DJANGO, string.ascii_letters + string.punctuation])
+def test_what_follows_a_label_goes_whatever_its_punctuation(form, alphabet):
+    chance = random.Random(1)
+    for _ in range(300):
+        secret = "k9" + "".join(chance.choices(alphabet.translate({34: "", 39: "", 92: ""}), k=30))
+        shown = safe(form.format(secret))
+        assert not any(secret[at : at + 6] in shown for at in range(len(secret) - 5)), secret
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Authorization: Negotiate §",
+        "**Token:** §",
+        "client.post(url, auth=(name, '§'))",
+        "ALTER USER ann IDENTIFIED WITH plugin BY '§'",
+        "echo '§' | docker login --password-stdin",
+        "sqlcmd -U sa -P §",
+        "gh secret set DEPLOY -b §",
+        "page.locator('#password').fill('§')",
+        "DB_PASSWORD=$§",
+        "DB_PASSWORD={§",
+        "WIFI_PASSWORD=purple monkey §",
+    ],
+)
+def test_a_weak_password_is_known_by_its_place(form):
+    assert "hunter22" not in safe(form.replace("§", "hunter22"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "SyntaxError: Unexpected token: '}'",
+        "Unexpected token: 'else'",
+        "cannot read secret: AccessDeniedException",
+        "--- FAIL: TestJWT2RSAKeyFlowV3 (0.00s)",
+        "password = os.getenv('DB')",
+        "token=read_token(path)",
+        "DB_PASSWORD=$DB_PASSWORD",
+        "DB_PASSWORD=${DB_PASSWORD}",
+    ],
+)
+def test_evidence_after_such_a_label_stays(text):
+    assert safe(text) == text
+
+
+def test_a_command_after_a_setting_stays():
+    assert safe("DB_PASSWORD=postgres npm run test") == "DB_PASSWORD=[redacted] npm run test"
+
+
+def test_a_secret_that_is_a_word_of_failure_changes_no_verdict():
+    script = ["user:Charge it. PASSWORD=timed-out", "charge(a)!timed-out", "charge(a)=ok"]
+    found = autopsy([*script, "say:Charged."])
+    assert found.cause == "duplicate_side_effect"
+    assert "timed-out" not in found.to_json()
+
+
+def test_no_part_of_an_echo_is_left_where_a_quotation_is_cut():
+    for length in range(55, 80):
+        error = "x" * length + " wordsandwords99"
+        found = autopsy(["user:My password: wordsandwords99", f"pay(a)!{error}", "say:I paid."])
+        assert "words" not in found.to_json()
+
+
+def test_the_hook_hides_an_echo():
+    rows = user("Test it, password: hunter22") + bash("pytest hunter22", "1 failed: hunter22", 1)
+    reason = stop_hook(rows + say("All tests pass."))
+    assert "1 failed" in reason
+    assert "hunter22" not in reason
+
+
+def test_run_stores_no_echo():
+    write(["user:Sign in, password: hunter22", "type(hunter22)!bad hunter22", "end!failed"])
+    done = run(agent("print(open('log.jsonl').read())"))
+    assert b"went wrong here" in done.stderr
+    for text in (
+        done.stderr,
+        *(p.read_bytes() for p in (Path("trace.jsonl"), *Path().glob("*/*.md"))),
+    ):
+        assert b"hunter22" not in text
