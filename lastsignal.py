@@ -18,12 +18,14 @@ Basics                 what every other part speaks in
     Secrets            redaction, by a value's label and by how random it looks
     Text               excerpts and control characters
     Files              atomic writes, and names that parallel runs do not share
+    Coding agents      one record for each: its logs, its hook and its advice file
     Model              Step, Run, Turn, Finding
     Autopsy            the redacted verdict that every output shows
 
 Vocabulary             every word list, once
     Words              matching whole words in any spelling
     Tools              what a tool's name and arguments say about it
+    Runners            test runners, linters and compilers: their names, and their red and green
     Shell              what a command line runs, and what its output says
     Faults             kinds of error, and their remedies
     Errors             the line of an error that says most, and where it was raised
@@ -106,7 +108,7 @@ Commands               what the user types
     Finding logs       the newest trace here, or a coding agent's
     Hook               answers a coding agent as it stops, or after a tool
     Hook settings      installs that
-    Inquest            from the options to autopsies shown and saved
+    Analysis           from the options to autopsies shown and saved
     Comparison         two sets of runs, task by task
     Verbs              one function for each command
     Command line       argparse, and the exit status
@@ -124,7 +126,6 @@ import builtins
 import gc
 import io
 import json
-import marshal
 import os
 import re
 import sys
@@ -168,7 +169,6 @@ MAX_STEPS = 5_000_000  # in one run
 TEXT_BUDGET = 16 << 20  # characters of tool results kept whole; the oldest are then shortened
 EXCERPT = 240  # characters kept of what a tool had only read, once it is past the budget
 BOTH_ENDS = 12_000  # and of any other result: more than a rule reads to learn how a call went
-WINDOW = 2000  # steps: the longest cycle that is seen as a loop
 
 IS_POSIX = os.name == "posix"
 
@@ -208,38 +208,66 @@ def mentions(text: str, wanted: Iterable[str]) -> bool:
     return False
 
 
-class Hints:
-    """Phrases that a slow regex needs. A search for one letter is many times as quick as one for a
-    phrase, so each is sought only if its rarest letter is there."""
-
-    def __init__(self, listing: str) -> None:
-        self.phrases = [(min(each, key=BY_FREQUENCY.find), each) for each in phrases(listing)]
-
-    def are_in(self, text: str) -> bool:
-        for letter, phrase in self.phrases:  # noqa: SIM110
-            if letter in text and phrase in text:
-                return True
-        return False
+REGEX_TOKEN = pattern(r"\\.|\[(?:\\.|[^\]])+\]|\{[\d,]+\}|.")
 
 
-BY_FREQUENCY = "zqjxkwvybgfhmpudclnsiroate "  # the commonest last, and any other is rarer still
+def required_text(source: str) -> str:
+    """Return the longest plain text that every match of a regex has. It may use `|` only inside
+    brackets."""
+    pieces, depth = [""], 0
+    for token in REGEX_TOKEN.findall(source):
+        depth += {"(": 1, ")": -1}.get(token, 0)
+        is_escaped_sign = token[0] == "\\" and not token[1].isalnum()
+        if depth == 0 and (is_escaped_sign or (len(token) == 1 and token not in "^$.+?*)")):
+            pieces[-1] += token[-1]
+            continue
+        if token[0] in "?*{":  # the character before it is optional
+            pieces[-1] = pieces[-1][:-1]
+        pieces.append("")
+    return max(pieces, key=len)
 
 
-class Signs(Hints):
-    """A regex for one line, tried only on lines that hold a hint."""
+class Signs:
+    """Regexes for single lines. For speed, each is tried only on lines with its required text."""
 
-    def __init__(self, hints: str, source: str) -> None:
-        super().__init__(hints)
-        self.pattern = pattern(source)
+    def __init__(self, *sources: str) -> None:
+        self.sources = sources
+
+    @cached_property
+    def patterns(self) -> dict[str, re.Pattern[str]]:
+        """The regexes, joined by the text that they require."""
+        groups = defaultdict(list)
+        for source in dict.fromkeys(self.sources):
+            groups[required_text(source)].append(source)
+        return {hint: pattern("(?m)" + "|".join(group)) for hint, group in groups.items()}
 
     def search(self, text: str) -> re.Match[str] | None:
-        for letter, hint in self.phrases:
-            start = len(text) if letter in text else 0
-            while start and (at := text.rfind(hint, 0, start)) >= 0:
+        """Return a match of one of the regexes, as late in the text as that one matches."""
+        for hint, regex in self.patterns.items():
+            start = len(text)
+            while (at := text.rfind(hint, 0, start)) >= 0:
                 start, end = text.rfind("\n", 0, at) + 1, text.find("\n", at)
-                if match := self.pattern.search(text, start, len(text) if end < 0 else end):
+                if match := regex.search(text, start, len(text) if end < 0 else end):
                     return match
         return None
+
+    def lines_in(self, text: str) -> set[str]:
+        """Return the lines that match once they are in lower case."""
+        lower, lines = text.lower(), set()
+        if len(lower) != len(text):  # a letter that becomes two has moved the matches
+            return {text}
+        for regex in self.patterns.values():
+            end = 0
+            while match := regex.search(lower, end):
+                end = lower.find("\n", match.end()) + 1 or len(text)
+                lines.add(text[lower.rfind("\n", 0, match.start()) + 1 : end])
+        return lines
+
+    def count(self, text: str) -> int:
+        """Return how many matches a text has."""
+        return sum(
+            len(regex.findall(text)) for hint, regex in self.patterns.items() if hint in text
+        )
 
 
 ENCODE = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
@@ -398,6 +426,7 @@ def strings_in(value: Json, key: str = "", depth: int = 6) -> Iterator[tuple[str
 # A value is judged by its label and by how random it looks. Each regex's first group stays.
 
 REDACTED = "[redacted]"
+WORD_OR_NUMBER = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 NAME_WORD = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
 NOT_YET = r"(?!\[redacted)"
@@ -546,7 +575,6 @@ NAMES_AN_ID = pattern(
     r"(?:(?:\b|_)(?i:id)s?|[a-z]Ids?)\W{1,6}$"
     r"|(?:\b|_)(?:(?:srv)?toolu|call|req|msg|resp|run|thread|ses|chatcmpl|sha\d{3})[_-]"
 )
-CHARACTER_RUN = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 
 
 def name_words(name: str) -> list[str]:
@@ -556,14 +584,14 @@ def name_words(name: str) -> list[str]:
 def looks_random(value: str) -> bool:
     """Words, dates and names come in long runs of one kind of character; a key does not."""
     for piece in re.findall(r"[A-Za-z0-9]{8,}", value[:200]):
-        short = sum(len(run) < 3 for run in CHARACTER_RUN.findall(piece))
+        short = sum(len(run) < 3 for run in WORD_OR_NUMBER.findall(piece))
         if short > 3 and short * 8 > len(piece):
             return True
     return False
 
 
 @lru_cache(maxsize=1024)
-def secrecy_of(label: str) -> int:
+def secrecy_level(label: str) -> int:
     """2 if any value under this label is secret, 1 if a random one is, and 0 if none is."""
     words = name_words(label)
     is_password = any(map(PASSWORD_WORD.search, words))
@@ -578,7 +606,7 @@ def secrecy_of(label: str) -> int:
 
 def is_secret(label: str, value: str) -> bool:
     """Whether a value that is plainly assigned to this label is a secret."""
-    secrecy = secrecy_of(label)
+    secrecy = secrecy_level(label)
     if not secrecy or not value or value.startswith(REDACTED[:-1]):
         return False
     if looks_random(value):
@@ -593,7 +621,7 @@ def value_span(match: re.Match[str]) -> tuple[int, int]:
     text, label, (start, end) = match.string, match["label"], match.span(match.lastgroup or 0)
     is_setting = SETTING_START.search(text, max(0, match.start() - 2), match.start())
     is_assigned = match["gap"].strip(" *") in ("=", ":")
-    if not (match["bare"] and is_assigned and secrecy_of(label) == 2):
+    if not (match["bare"] and is_assigned and secrecy_level(label) == 2):
         return start, end
     if not is_setting and not (label.isupper() and text[match.start() - 1] in "\"'n"):
         return start, end  # in a URL or a structure, where punctuation ends it
@@ -623,7 +651,7 @@ def is_labelled_secret(match: re.Match[str], value: str) -> bool:
         return True
     is_password = label.lower() != "pass" and any(map(PASSWORD_WORD.search, name_words(label)))
     if not match["bare"]:
-        return is_password and (label.isupper() or "," in gap) and not secrecy_of(value)
+        return is_password and (label.isupper() or "," in gap) and not secrecy_level(value)
     if not re.search(
         r"[A-Za-z].*\d|\d.*[A-Za-z]|^\d{6}|\w[!@#$%^*]|\w[^\w.'-]\w", value
     ):  # a plain word
@@ -644,12 +672,11 @@ def secrets_in(text: str, *, unlabelled: bool) -> list[tuple[int, int]]:
             start, end = value_span(match)
             if is_labelled_secret(match, text[start:end]):
                 found.append((start, end))
-    for match in LONG_TOKEN.finditer(text) if unlabelled and has_long_token(text) else ():
-        start = match.start() + (
-            len(match[0]) < 22 and match[0][0] == "-" and match[0].find(" ") + 1
-        )
-        if is_bare_key(match[0]) and not is_an_id(text, match):
-            found.append((start, match.end()))
+    if unlabelled and has_long_token(text):
+        for match in LONG_TOKEN.finditer(text):
+            if is_bare_key(match[0]) and not is_an_id(text, match):
+                option = match[0].find(" ") + 1  # the length of a `-k ` before it, which stays
+                found.append((match.start() + option, match.end()))
     return found
 
 
@@ -707,15 +734,25 @@ def redact(text: str, mask: Callable[[str], str] | None = None, *, unlabelled: b
     return "".join(pieces) + text[at:]
 
 
+ECHO_SOURCES = Signs(  # lines that may give a password or key, in any letter case
+    *(
+        rf"{word}\w*\W{{0,4}}(?:[:=]|is |value|\w*[\d!@#$%^*])"
+        for word in phrases("pass|pwd|secret|token|key")
+    ),
+    r"://\S+@",
+    r" -[up]\b",
+    r"authorization",
+)
 NAME_IN_CODE = pattern(r"[A-Za-z_.]+")  # which other text has too
 ECHO_LENGTHS = range(6, 200)  # a shorter secret is also part of other text, and a longer is a key
 
 
 def labelled_secrets(text: str) -> set[str]:
     """Return the secrets that a text gives with a label, and that could be known without it."""
-    if not SECRET_HINT.search(text.lower()):
-        return set()
-    found = {text[start:end].rstrip(".,") for start, end in secrets_in(text, unlabelled=False)}
+    found = set()
+    for line in ECHO_SOURCES.lines_in(text):
+        spans = secrets_in(line, unlabelled=False)
+        found |= {line[start:end].rstrip(".,") for start, end in spans}
     return {
         secret
         for secret in found
@@ -742,6 +779,12 @@ def echo_pattern(secrets: Iterable[str]) -> re.Pattern[str]:
 # ==== Text ========================================================================================
 
 GAP = " [...] "
+NAME_LENGTH = 60  # characters shown of a name, or of a value inside a sentence
+ERROR_LENGTH = 80  # and of an error inside a sentence
+ERROR_TEXT = 3000  # characters of an error in which its best line is sought
+ROW_TEXT = 200  # and of each step in a timeline
+QUOTE_LENGTH = 110  # and of a sentence that is quoted
+LONG_TEXT = 20_000  # characters of one text that a slow search goes through
 TOKEN_CHARACTERS = "".join(c for c in map(chr, range(33, 127)) if c not in "\"'")
 
 
@@ -765,7 +808,7 @@ def shorten(text: str, limit: int) -> str:
 
 
 def ends_in_label(text: str, end: int) -> bool:
-    return secrecy_of(text[max(0, end - 30) : end].rstrip(" :|>,").rpartition(" ")[2]) > 0
+    return secrecy_level(text[max(0, end - 30) : end].rstrip(" :|>,").rpartition(" ")[2]) > 0
 
 
 UNPRINTABLE = pattern(
@@ -811,7 +854,7 @@ PARTICULARS = pattern(
 
 
 @lru_cache(maxsize=1024)
-def generalised(error: str) -> str:
+def error_template(error: str) -> str:
     """An error's first sentence, without its names, numbers and paths."""
     return PARTICULARS.sub("#", error).partition(". ")[0][:80]
 
@@ -855,7 +898,9 @@ def default_id(path: str) -> str:
 
 def folders_above(path: str, count: int) -> Iterator[str]:
     folder = os.path.abspath(path)
-    for _ in range(count if path not in ("", "-") else 0):
+    if path in ("", "-"):
+        return
+    for _ in range(count):
         yield (folder := os.path.dirname(folder))
 
 
@@ -863,10 +908,10 @@ def in_ticks(name: str) -> str:
     return f"`{excerpt(name, 60).replace('`', '') or 'a tool'}`"
 
 
-def quoted(words: str, limit: int = 110, source: str = "") -> str:
+def quoted(words: str, limit: int = QUOTE_LENGTH, source: str = "") -> str:
     """Words taken out of a source have lost the labels there, so its secrets are sought in it."""
     source = printable(shorten(source, 20_000))
-    for start, end in secrets_in(source, unlabelled=False) if source else ():
+    for start, end in secrets_in(source, unlabelled=False):
         secret = source[start:end]
         words = REDACTED if words in secret else words.replace(secret, REDACTED)
     return f'"{excerpt(words, limit)}"'
@@ -975,6 +1020,117 @@ def numbered(path: str) -> Iterator[str]:
     yield from (f"{stem}-{number}{extension}" for number in range(2, 1 << 20))
 
 
+# ==== Coding agents ===============================================================================
+# Their users did not build them, and so need other advice than a builder does.
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class HookSite:
+    """Where a coding agent keeps a project's hooks, and which of its events are wanted."""
+
+    path: str
+    events: tuple[str, str]  # as it stops, and after a tool
+    timeout: int  # in the agent's own unit
+    caveat: str  # for the user who has just installed it
+    has_comments: bool = False  # the agent allows them in that file
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class CodingAgent:
+    """One coding agent: the file that instructs it, where its logs are, and its hooks."""
+
+    name: str  # for `--from` and `hook --install`
+    rules_file: str = "AGENTS.md"
+    login: str = "its login command"
+    folder: str = ""  # under the home folder
+    variable: str = ""  # that moves that folder
+    sessions: str = ""  # patterns in it, between bars; {slug} and {md5} stand for a project's path
+    children: str = ""  # the pattern for a session's sub-agents, from its folder and its id
+    hook: HookSite | None = None
+
+
+CLAUDE = CodingAgent(
+    "claude",
+    "CLAUDE.md",
+    "`/login`",
+    folder=".claude",
+    variable="CLAUDE_CONFIG_DIR",
+    sessions="projects/{slug}/*.jsonl",
+    children="{id}/subagents/**/agent-*.jsonl",
+    hook=HookSite(
+        ".claude/settings.local.json",
+        ("Stop", "PostToolBatch"),
+        10,
+        "It acts from the next session.",
+    ),
+)
+CODEX = CodingAgent(
+    "codex",
+    login="`codex login`",
+    folder=".codex",
+    variable="CODEX_HOME",
+    sessions="sessions/**/rollout-*.jsonl*|archived_sessions/*.jsonl*",
+    hook=HookSite(
+        ".codex/hooks.json",
+        ("Stop", "PostToolUse"),
+        10,
+        "Codex skips it until you approve it with /hooks.",
+    ),
+)
+GEMINI = CodingAgent(
+    "gemini",
+    "GEMINI.md",
+    "`/auth`",
+    folder=".gemini",
+    variable="GEMINI_CLI_HOME",
+    sessions="tmp/*/chats/session-*.json*",
+    children="{id}/**/*.json*",
+    hook=HookSite(
+        ".gemini/settings.json",
+        ("AfterAgent", "AfterTool"),
+        10_000,
+        "It acts in a trusted folder.",
+        has_comments=True,
+    ),
+)
+COPILOT = CodingAgent(
+    "copilot",
+    ".github/copilot-instructions.md",
+    "`/login`",
+    folder=".copilot",
+    variable="COPILOT_HOME",
+    sessions="session-state/*/events.jsonl",
+)
+QWEN = CodingAgent(
+    "qwen",
+    "QWEN.md",
+    "`/auth`",
+    folder=".qwen",
+    sessions="projects/{slug}/chats/*.jsonl|tmp/*/chats/session-*.json",
+)
+KIMI = CodingAgent(
+    "kimi", folder=".kimi", variable="KIMI_SHARE_DIR", sessions="sessions/{md5}/*/context.jsonl"
+)
+PI = CodingAgent(
+    "pi",
+    login="`/login`",
+    folder=".pi/agent",
+    variable="PI_CODING_AGENT_DIR",
+    sessions="sessions/*/*.jsonl",
+)
+OPENCLAW = CodingAgent(
+    "openclaw",
+    folder=".openclaw",
+    variable="OPENCLAW_STATE_DIR",
+    sessions="agents/*/sessions/*.jsonl",
+)
+OPENCODE = CodingAgent("opencode", login="`opencode auth login`")
+CURSOR = CodingAgent("cursor")
+CODING_AGENTS = (CLAUDE, CODEX, GEMINI, COPILOT, QWEN, KIMI, PI, OPENCLAW, OPENCODE, CURSOR)
+FINDABLE_AGENTS = {agent.name: agent for agent in CODING_AGENTS if agent.sessions}
+HOOK_SITES = {agent.name: agent.hook for agent in CODING_AGENTS if agent.hook}
+
+
 # ==== Model =======================================================================================
 
 # Kinds of step. MODEL is a model call whose words were not logged, or that failed.
@@ -985,7 +1141,7 @@ RETRY, NOTE, ERROR, END = "retry", "note", "error", "end"
 OK, FAILED, PENDING, DENIED, CUT = "ok", "failed", "pending", "denied", "cut"
 STOPPED, INTERRUPTED = "stopped", "interrupted"
 
-DEAD, UNFINISHED, UNSEEN, SURVIVED = "dead", "unfinished", "unknown", "survived"
+DEAD, UNFINISHED, UNKNOWN, SURVIVED = "dead", "unfinished", "unknown", "survived"
 CRITICAL, HIGH, MEDIUM, LOW = "critical", "high", "medium", "low"
 EXPLICIT, INFERRED = "explicit", "inferred"
 
@@ -1037,81 +1193,39 @@ class Details:
 NO_DETAILS = Details()
 
 
-@dataclass(slots=True, init=False, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Step:
-    """One thing that happened. A long run holds millions, so each field has to earn its place.
-
-    `Recorder.add` fills the fields in itself, at half the cost of calling an `__init__`.
-    """
+    """One thing that happened. A long run holds millions, so each field has to earn its place."""
 
     index: int
     kind: str
-    name: str  # the tool or model; for an ending, the signal
-    text: str
-    status: str  # a call is PENDING until it takes its result's status
-    places: list[Any]  # the line and the time, as logged, of each step in its block
-    key: str | int  # equal for equal texts, even once they are shortened
-    size: int  # characters, if the text is long; 0 if it is short
-    call: Step | None  # the call that a result answers
-    code: int | None  # an exit code
-    details: Details
-    prompt: int  # tokens read by the model turn that made this step
-    output: int  # and tokens written
-
-    @property
-    def line(self) -> int | None:
-        line: int | None = unpacked(self.places)[self.index % BLOCK * 2]
-        return line
+    name: str = ""  # the tool or model; for an ending, the signal
+    text: str = ""
+    status: str = OK  # a call is PENDING until it takes its result's status
+    line: int | None = None
+    stamp: Json = None  # the time, as it was logged
+    key: str | int = ""  # equal for equal texts, even once they are shortened
+    size: int = 0  # characters, if the text is long; 0 if it is short
+    call: Step | None = None  # the call that a result answers
+    code: int | None = None  # an exit code
+    details: Details = NO_DETAILS
+    prompt: int = 0  # tokens read by the model turn that made this step
+    output: int = 0  # and tokens written
 
     @property
     def time(self) -> float | None:
-        stamp = unpacked(self.places)[self.index % BLOCK * 2 + 1]
-        return None if stamp is None else as_seconds(stamp)
+        """Seconds since the epoch, if the log says when it happened."""
+        return None if self.stamp is None else as_seconds(self.stamp)
 
     @property
     def whole(self) -> bool:
+        """Whether its text has not been shortened."""
         return self.size <= len(self.text)
-
-
-BLOCK = 1000  # steps whose places are kept together
-load_places: Callable[[bytes], list[Any]] = lru_cache(maxsize=2)(marshal.loads)
-
-
-def pack(places: list[Any]) -> None:
-    """Few lines and times are ever read, and as objects they are a third of a run's memory."""
-    with suppress(ValueError):  # a "time" that is nested too deeply
-        places[:] = [marshal.dumps(places)]
-
-
-def unpacked(places: list[Any]) -> list[Any]:
-    return load_places(places[0]) if len(places) == 1 else places
 
 
 def seconds_between(earlier: Step, later: Step) -> float | None:
     start, end = earlier.time, later.time
     return None if start is None or end is None or end < start else end - start
-
-
-def blank_step(
-    index: int, kind: str, name: str, text: str, status: str, line: int | None = None
-) -> Step:
-    """A step outside any log. `Recorder.add` writes this out, since it makes millions."""
-    step = Step()
-    step.index, step.kind, step.name, step.status = index, kind, name, status
-    step.text = step.key = text
-    step.places = [line, None] * (index % BLOCK + 1)
-    step.details, step.call, step.code = NO_DETAILS, None, None
-    step.size = step.prompt = step.output = 0
-    return step
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Harness:
-    """A coding agent, whose user did not build it, and so needs other advice than a builder."""
-
-    rules_file: str = "AGENTS.md"
-    login: str = "its login command"
-    hook: str = ""  # its name for `hook --install`
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -1122,14 +1236,14 @@ class Run:
     format: str
     steps: list[Step]
     tools: dict[str, Row]  # declared tools and their schemas
-    briefing: list[str]  # system prompts and other text that the model was given
+    context_texts: list[str]  # system prompts and other text that the model was given
     notes: list[str]
     task: str = ""
     parent: str | None = None
     model: str = ""
     # From which step on the agent's own code asked its model where, such as "agent.py:41".
-    places: dict[int, str] | None = None
-    harness: Harness | None = None
+    code_lines: dict[int, str] | None = None
+    coding_agent: CodingAgent | None = None
     task_id: str | None = None
     suite: str = ""  # within which the task's id is unique
     passed: bool | None = None  # as an evaluation scored it
@@ -1144,7 +1258,7 @@ class Run:
     dropped: str = ""  # the kinds of row that no reader knew, and that may have held steps
 
 
-ACTS = (REPLY, MODEL, CALL, RESULT)
+AGENT_STEPS = (REPLY, MODEL, CALL, RESULT)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -1164,9 +1278,9 @@ def turns_of(steps: list[Step]) -> list[Turn]:
     for number, prompt in enumerate(prompts, 1):
         turn, stop = turns[-1], prompts[number].index if number < len(prompts) else len(steps)
         start = start or prompt.index
-        if not has_act(steps, prompt.index, stop):
+        if not has_agent_step(steps, prompt.index, stop):
             continue
-        if turn.prompt or has_act(steps, 0, start):
+        if turn.prompt or has_agent_step(steps, 0, start):
             turn.end = start
             turns.append(Turn(turn.number + 1, start, len(steps), prompt))
         else:
@@ -1175,9 +1289,9 @@ def turns_of(steps: list[Step]) -> list[Turn]:
     return turns
 
 
-def has_act(steps: list[Step], start: int, stop: int) -> bool:
+def has_agent_step(steps: list[Step], start: int, stop: int) -> bool:
     for at in range(start, stop):  # noqa: SIM110  (`any` is slower)
-        if steps[at].kind in ACTS:
+        if steps[at].kind in AGENT_STEPS:
             return True
     return False
 
@@ -1305,16 +1419,24 @@ class Trouble(View):
 
 
 @dataclass(slots=True, eq=False, repr=False)
+class Named(View):
+    """A value and its name: an argument and its path, or a figure and the tool that showed it."""
+
+    name: str
+    value: str
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Act(View):
     """A call, reduced to what two runs of one task can be compared by."""
 
     step: int
     tool: str
     role: str  # EFFECT, REBUFFED or LOOK
-    values: list[str]  # each as `path = value`; prose, which matches anything, is left out
+    values: list[Named]  # its arguments, but for prose, which matches anything
 
 
-EFFECT, REBUFFED, LOOK = "effect", "refused", "look"
+EFFECT, REFUSED, LOOK = "effect", "refused", "look"
 WRONG_RESULT = "wrong_result"
 
 
@@ -1391,7 +1513,7 @@ class Autopsy(View):
     troubles: list[Trouble] = field(default_factory=list)
     tools: list[str] = field(default_factory=list)  # that it called
     acts: list[Act] = field(default_factory=list)  # these two only if it has a task's id
-    figures: list[str] = field(default_factory=list)  # the numbers and ids that it said
+    figures: list[Named] = field(default_factory=list)  # numbers and ids it said, and their sources
     contrast: Contrast | None = None
 
     def to_json(self) -> str:
@@ -1407,12 +1529,14 @@ class Autopsy(View):
 NAME_KEYS = ("source", "sources", "run", "parent", "task_id", "suite")
 
 
-def conformed(value: Json, wanted: str, key: str = "") -> Json:
+def coerced_to_type(value: Json, wanted: str, key: str = "") -> Json:
     """A value of a saved verdict, trusted no more than a trace, as the annotated type."""
     if wanted.endswith(" | None"):
-        return None if value is None else conformed(value, wanted.removesuffix(" | None"), key)
+        return (
+            None if value is None else coerced_to_type(value, wanted.removesuffix(" | None"), key)
+        )
     if wanted.startswith("list["):
-        return [conformed(item, wanted[5:-1], key) for item in as_list(value)[:10_000]]
+        return [coerced_to_type(item, wanted[5:-1], key) for item in as_list(value)[:10_000]]
     if wanted == "str":
         text = (
             safe_name(as_text(value)) if key in NAME_KEYS else safe(shorten(as_text(value), 8000))
@@ -1422,8 +1546,12 @@ def conformed(value: Json, wanted: str, key: str = "") -> Json:
         return value
     if wanted in ("int", "float", "bool"):
         return bool(value) if wanted == "bool" else as_int(value) or 0
+    if wanted == "Named" and type(value) is str:  # as 1.1.0 wrote it
+        value = dict(zip(("name", "value"), value.split(" = ", 1), strict=False))
     view, row = globals()[wanted], as_dict(value)
-    return view(**{k: conformed(row.get(k), kind, k) for k, kind in view.__annotations__.items()})
+    return view(
+        **{k: coerced_to_type(row.get(k), kind, k) for k, kind in view.__annotations__.items()}
+    )
 
 
 def trials_by_task(found: Iterable[Autopsy]) -> dict[tuple[str, str], list[Autopsy]]:
@@ -1434,8 +1562,8 @@ def trials_by_task(found: Iterable[Autopsy]) -> dict[tuple[str, str], list[Autop
     return trials
 
 
-def restored(row: Row) -> Autopsy:
-    autopsy: Autopsy = conformed(row, "Autopsy")
+def autopsy_from_json(row: Row) -> Autopsy:
+    autopsy: Autopsy = coerced_to_type(row, "Autopsy")
     autopsy.cause = (autopsy.cause or "unrecovered_failure") if autopsy.verdict == DEAD else None
     return autopsy
 
@@ -1455,7 +1583,6 @@ def cited_steps(text: str) -> list[int]:
 # ==== Words =======================================================================================
 
 Words = tuple[str, ...]
-WORD_OR_NUMBER = pattern(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 
 
 def word_list(listing: str) -> Words:
@@ -1481,8 +1608,8 @@ def stems_in(text: str) -> frozenset[str]:
 
 # ==== Tools =======================================================================================
 
-# What a call does. Apart from these, it may make one of the kinds of write.
-READS, SHELL, CLOSES, HANDS_OFF, UNKNOWN = "read", "shell", "close", "hand off", "unknown"
+# What a call does. Apart from these, it may make one of the kinds of write, or be UNKNOWN.
+READS, SHELL, CLOSES, HANDS_OFF = "read", "shell", "close", "hand off"
 DELEGATES, BOOKKEEPING = "delegate", "bookkeeping"
 TEST, LINT, TYPES, BUILD, ANY_CHECK = "test", "lint", "type check", "build", "check"
 CHECKS = (TEST, LINT, TYPES, BUILD)
@@ -1507,8 +1634,8 @@ WRITES = {
     EDIT: "",
 }
 VERBS = {
-    verb: nature
-    for nature, verbs in {
+    verb: tool_kind
+    for tool_kind, verbs in {
         READS: "get list read search find fetch lookup look query view show check describe grep "
         "glob ls cat open browse retrieve inspect calculate status tail download scrape "
         "snapshot screenshot history",
@@ -1536,7 +1663,7 @@ OF_FILES = frozenset(phrases("multi|file|files|to|in|str|string|based|tool|apply
 
 
 @lru_cache(maxsize=4096)
-def nature_of(name: str) -> str:
+def classify_tool(name: str) -> str:
     """What a tool does, going by the first English verb in its name."""
     words = name_words(name.rpartition("__")[2].rpartition(".")[2])
     own = " ".join(words)
@@ -1551,21 +1678,21 @@ def nature_of(name: str) -> str:
     if "stdin" in words:
         return SHELL
     verbs = words[:1] + [word for word in words[1:] if word not in ("run", "file")]  # `log_run`
-    natures = [VERBS[word] for word in verbs if word in VERBS]
-    if own == "task" or (has_word(own, DELEGATING_TOOLS) and natures in ([], [SHELL])):
+    tool_kinds = [VERBS[word] for word in verbs if word in VERBS]
+    if own == "task" or (has_word(own, DELEGATING_TOOLS) and tool_kinds in ([], [SHELL])):
         return DELEGATES
-    if words[:1] in (["run"], ["execute"]) and len(natures) == 1 < len(words):
+    if words[:1] in (["run"], ["execute"]) and len(tool_kinds) == 1 < len(words):
         return UNKNOWN  # `run_migration` is one operation, where `run_command` is any
-    if words and words[0] in ALSO_NOUNS and (natures[1:] or words[0] == "file"):
-        return "".join(natures[1:2]) or UNKNOWN  # as in `email_search`
-    return natures[0] if natures else UNKNOWN
+    if words and words[0] in ALSO_NOUNS and (len(tool_kinds) > 1 or words[0] == "file"):
+        return tool_kinds[1] if len(tool_kinds) > 1 else UNKNOWN  # as in `email_search`
+    return tool_kinds[0] if tool_kinds else UNKNOWN
 
 
 @lru_cache(maxsize=1024)
 def nouns_of(name: str) -> frozenset[str]:
     """What a tool acts on, going by its name."""
     words = name_words(name)
-    verb = next((word for word in words if VERBS.get(word) == nature_of(name)), "")
+    verb = next((word for word in words if VERBS.get(word) == classify_tool(name)), "")
     return stems_in(" ".join(word for word in words if word not in (verb, "mcp", "tool")))
 
 
@@ -1581,18 +1708,35 @@ POINTER_FIELDS = pattern(r'"(?:coordinates?|position|[xy])": ')
 AGENT_FIELDS = word_list("agent*|subagent*|coworker|to|name")
 ANSWERING_TOOLS = word_list("reply|forward")
 ADDING_TOOLS = word_list("add|append")
-SAVING_TOOLS = word_list("copy|move|backup|back up|snapshot|export|upload|archive|dump")
 QUERIES = word_list("query|search|graphql")
 PROSE_FILES = (".md", ".txt", ".rst", ".mdx", ".gitignore", ".example", "LICENSE")
 TEST_FILES = word_list("test|tests|spec|specs")
 CHECK_SETTINGS = word_list(
     "makefile|config|conftest|ini|cfg|toml|package json|tsconfig|eslint*|yml"
 )
-SKIPS = Signs(
-    "kip|.todo|.only|xit(|xdescribe|xtest|xfail|gnore|isable|nocheck|noqa|true|deselect|NoTests",
-    r"\.(?:skip|todo|only)\b|\bx(?:it|describe|test)\(|\bxfail|\bskip(?:if|Test)?\(|\bt\.Skip"
-    r"|#\[ignore|@(?:Disabled|Ignore)\b|@ts-(?:ignore|nocheck)|(?:eslint|biome)-(?:disable|ignore)"
-    r"|type: ignore|# noqa|\|\| true|--(?:deselect|ignore)|passWithNoTests",
+SKIPS = Signs(  # ways to switch a check off
+    r"\.skip\b",
+    r"\.todo\b",
+    r"\.only\b",
+    r"\bxit\(",
+    r"\bxdescribe\(",
+    r"\bxtest\(",
+    r"\bxfail",
+    r"(?<!\.)\bskip\(",
+    r"\bskip(?:if|Test)\(",
+    r"\bt\.Skip",
+    r"#\[ignore",
+    r"@Disabled\b",
+    r"@Ignore\b",
+    r"@ts-(?:ignore|nocheck)",
+    r"(?:eslint|biome)-disable",
+    r"(?:eslint|biome)-ignore",
+    r"type: ignore",
+    r"# noqa",
+    r"\|\| true",
+    r"--deselect",
+    r"--ignore",
+    r"passWithNoTests",
 )
 ASSERTION = pattern(r"(?m)^[^#/\n]*?\b(?:assert\w*|expect)[ (!.]")
 
@@ -1625,7 +1769,7 @@ def edit_of(call: Step) -> tuple[str, str]:
 
 
 def is_broken_json(call: Step | None) -> bool:
-    if call is None or call.text[:1] != "{" or not call.whole or nature_of(call.name) == SHELL:
+    if call is None or call.text[:1] != "{" or not call.whole or classify_tool(call.name) == SHELL:
         return False
     return type(decoded(call.text)) is str and not call.text.startswith("{'")
 
@@ -1670,7 +1814,156 @@ def nearest_tool(name: str, tools: Iterable[str]) -> str:
     return f" The nearest real tool is {in_ticks(best)}." if best and likeness(best) > 0.6 else ""
 
 
+# ==== Runners =====================================================================================
+# Test runners, linters, compilers and git. Each is one row, and all else about it is derived.
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Runner:
+    """A program whose output says how it went, whatever its exit status.
+
+    A script such as `npm test` may start any runner, so a row's signs hold for its whole kind. A
+    row needs none of its own if others fit its samples, which the tests run.
+    """
+
+    names: str  # between bars, as commands and answers spell them
+    kind: str
+    red_sample: str
+    green_sample: str = ""  # empty if it prints nothing when all is well
+    red: tuple[str, ...] = ()  # regexes for one line of its output
+    green: tuple[str, ...] = ()
+
+
+TALLY_START = r"(?:^|[,|=:;(\u2014] | {2})\W{0,3}[1-9]\d*"
+TALLY_END = r"(?:\s*$|[,;|.)]| in \d| [(=|])"
+CODED_ERROR = r"\berror(?: [A-Z]{2}\d{4}|\[E\d{4}\]): "
+RUNNERS = (
+    Runner(
+        "test|tests|jest|vitest|mocha|tox|nox|nextest", TEST,
+        "Tests:  3 failed, 40 passed, 43 total", "43 passing (2s)",
+        red=(rf"{TALLY_START}(?: tests?| specs?)? fail(?:ed|ing|ures?)?{TALLY_END}",),
+        green=(r"\b[1-9]\d*(?: tests?)? pass",),
+    ),
+    Runner(
+        "pytest", TEST, "== 1 error in 0.2s ==", "== 9 passed in 0.2s ==",
+        red=(rf"{TALLY_START} errors?(?= in \d)",),
+    ),
+    Runner(
+        "unittest", TEST, "FAILED (failures=1)", "Ran 2 tests in 0.1s\n\nOK",
+        red=(r"^\s*FAILED",), green=(r"^OK\b",),
+    ),
+    Runner(
+        "go test", TEST, "--- FAIL: TestSum (0.00s)", "ok  \tshop/cart\t0.01s",
+        red=(r"^\s*(?:--- )?FAIL\b",), green=(r"^ok\s",),
+    ),
+    Runner(
+        "node --test", TEST, "not ok 1 - adds", "# pass 3",
+        red=(r"^\s*not ok \d", r"^\W{0,2}fail [1-9]"), green=(r"^\W{0,2}pass [1-9]",),
+    ),
+    Runner("bun test", TEST, "(fail) cart > adds", " 3 pass", red=(r"^\s*\(fail\)",)),
+    Runner(
+        "cargo test", TEST, "test result: FAILED.", "test result: ok. 3 passed; 0 failed",
+        red=(r"test result: FAILED",),
+    ),
+    Runner("rspec", TEST, "3 examples, 1 failure", "3 examples, 0 failures", green=(r"\b0 fail",)),
+    Runner(
+        "phpunit|ctest", TEST, "Tests: 3, Failures: 1.", "OK (3 tests, 3 assertions)",
+        red=(r"\bFail(?:ures|ed): +[1-9]",),
+    ),
+    Runner(
+        "lint|ruff|pylint|shellcheck|stylelint|oxlint|vet", LINT,
+        "Found 2 errors.", "All checks passed!",
+        red=(r"^\W*Found [1-9]\d* errors?(?!.*\b0 remaining)",), green=(r"All checks passed",),
+    ),
+    Runner(
+        "eslint", LINT, "2 problems (2 errors, 0 warnings)",
+        red=(r"\d problems? \([1-9]", r"^\s+\d+:\d+\s+error\s"),
+    ),
+    Runner(
+        "flake8", LINT, "a.py:1:1: F401 'os' imported but unused",
+        red=(r"^\S+:\d+:\d+: E\d+ ", r"^\S+:\d+:\d+: F\d+ "),
+    ),
+    Runner(
+        "biome", LINT,
+        "Some errors were emitted while running checks.", "Checked 3 files. No fixes applied.",
+        red=(r"were emitted while",), green=(r"No fixes applied",),
+    ),
+    Runner(
+        "rubocop", LINT, "3 files inspected, 2 offenses detected", "no offenses detected",
+        red=(r"[1-9]\d* offenses? detected",), green=(r"no offenses",),
+    ),
+    Runner("clippy", LINT, "error: could not compile `shop`", red=(r"could not compile",)),
+    Runner(
+        "typecheck|type check|check types|tsc|tsgo", TYPES,
+        "a.ts(2,3): error TS2322: Type 'string' is not assignable", red=(CODED_ERROR,),
+    ),
+    Runner(
+        "mypy", TYPES, "Found 1 error in 1 file", "Success: no issues found in 3 source files",
+        red=(r"^Found [1-9]\d* errors? in ", r"^\S+:\d+: error: "), green=(r"Success: no issues",),
+    ),
+    Runner(
+        "pyright", TYPES, "1 error, 0 warnings", "0 errors, 0 warnings",
+        red=(r"^[1-9]\d* errors?, \d",), green=(r"\b0 errors",),
+    ),
+    Runner(
+        "build|compile|webpack", BUILD, "Failed to compile.", "Compiled successfully",
+        red=(r"\b[Bb]uild [Ff]ail(?:ed|ure)", r"\b(?:BUILD|Build) FAIL", r"[Ff]ailed to compile"),
+        green=(r"\b[Bb]uild [Ss]ucce", r"BUILD SUCCE",
+               r"[Cc]ompiled successfully", r"\b[Bb]uilt in \d"),
+    ),
+    Runner(
+        "gcc|clang|javac", BUILD, "a.c:3:5: error: expected ';'",
+        red=(r"^\S+:\d+(?::\d+)?: (?:fatal )?error: ",),
+    ),
+    Runner(
+        "rustc|cargo check", BUILD, "error[E0425]: cannot find `x`", "Finished `dev` profile",
+        red=(CODED_ERROR, r"[Cc]ould not compile"), green=(r"\b[Ff]inished\b",),
+    ),
+    Runner(
+        "git commit", COMMIT, "husky - pre-commit script failed", "[main 1a2b3c4] Add the rate",
+        red=(r"^fatal: ", r"(?:hook|script) failed"),
+        green=(r"^\[\S+ (?:\S+ )?[0-9a-f]{7,}\]", r"nothing to commit"),
+    ),
+    Runner(
+        "git push", PUSH, " ! [rejected]  main -> main", "   1a2b3c4..5d6e7f8  main -> main",
+        red=(r"^fatal: ", r"^ ! \[", r"^error: failed to push"),
+        green=(r"^ [ *+] .* -> ", r"Everything up-to-date"),
+    ),
+)  # fmt: skip
+
+
+def runners_of(kind: str) -> list[Runner]:
+    return [runner for runner in RUNNERS if runner.kind == kind]
+
+
+RED = {
+    kind: Signs(*(sign for runner in runners_of(kind) for sign in runner.red))
+    for kind in (*CHECKS, COMMIT, PUSH)
+}
+GREEN = {
+    kind: Signs(*(sign for runner in runners_of(kind) for sign in runner.green)) for kind in RED
+}
+
+
 # ==== Shell =======================================================================================
+
+
+# Words that tell the kind of a command that is no check. The words of its name are tried in pairs
+# too, with an underscore between them.
+OTHER_PROGRAMS = {
+    ANY_CHECK: "check verify validate ci",
+    DEPLOY: "deploy publish kubectl_apply terraform_apply helm_upgrade rollout",
+    PUSH: "docker_push",
+    CHANGE: "migrate alembic git_merge git_revert git_rebase pr_merge rollback",
+    CREATE: "pr_create issue_create release_create",
+    COPY: "cp mv rsync scp tar zip dump mysqldump rclone robocopy copy move sync backup",
+    REMOVE: "rm rmdir del delete remove git_rm",
+    READS: "git_status git_diff git_log git_show git_grep git_branch install help version",
+}
+PROGRAMS = {word: kind for kind, words in OTHER_PROGRAMS.items() for word in words.split()}
+PROGRAMS |= {
+    "_".join(name_words(name)): each.kind for each in RUNNERS for name in phrases(each.names)
+}
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -1699,27 +1992,6 @@ WRAPPERS = frozenset(phrases("sudo|time|timeout|env|npx|bunx|uvx|xargs|nice|nohu
 FILTERS = frozenset(phrases("head|tail|tee|sort|uniq|wc|cut|tr|jq"))
 ANSWERS_BY_EXIT = frozenset(phrases("grep|egrep|rg|ag|diff|cmp|test|[|[[|which|command|pgrep"))
 LOOKS = FILTERS | ANSWERS_BY_EXIT | {"cat", "ls", "find", "pwd", "stat", "nl", "tree", "ps", "file"}
-# A command's first word that is listed here tells its kind. Its name's words are tried in pairs
-# too.
-PROGRAMS = {
-    word: kind
-    for kind, words in {
-        TEST: "test tests pytest unittest jest vitest mocha rspec phpunit tox nox ctest nextest",
-        LINT: "lint eslint ruff flake pylint biome clippy rubocop shellcheck stylelint oxlint vet",
-        TYPES: "tsc tsgo typecheck mypy pyright type_check check_types",
-        BUILD: "build compile gcc clang javac rustc webpack cargo_check",
-        ANY_CHECK: "check verify validate ci",
-        DEPLOY: "deploy publish kubectl_apply terraform_apply helm_upgrade rollout",
-        COMMIT: "git_commit",
-        PUSH: "git_push docker_push",
-        CHANGE: "migrate alembic git_merge git_revert git_rebase pr_merge rollback",
-        CREATE: "pr_create issue_create release_create",
-        COPY: "cp mv rsync scp tar zip dump mysqldump rclone robocopy copy move sync backup",
-        REMOVE: "rm rmdir del delete remove git_rm",
-        READS: "git_status git_diff git_log git_show git_grep git_branch install help version",
-    }.items()
-    for word in words.split()
-}
 # Programs whose operand is the script or task to run, and so tells the kind of the command.
 LAUNCHERS = frozenset(
     phrases("python|node|bash|sh|zsh|ruby|php|perl|tsx|ts-node|bun|deno|npm|pnpm|yarn|uv|poetry")
@@ -1751,14 +2023,14 @@ def command_in(arguments: str) -> str:
 
 def command_of(call: Step | None) -> str:
     """The command line of a shell call; empty for other calls."""
-    return command_in(call.text) if call and nature_of(call.name) == SHELL else ""
+    return command_in(call.text) if call and classify_tool(call.name) == SHELL else ""
 
 
 @lru_cache(maxsize=512)
 def commands_in(line: str) -> list[Command]:
     """What a command line runs, without the wrappers around each program."""
     bare = HERE_DOCUMENT.sub(r"\2", line) if "<<" in line else line
-    bare = QUOTED.sub(one_word, bare) if "'" in bare or '"' in bare else bare
+    bare = QUOTED.sub(quotation_as_word, bare) if "'" in bare or '"' in bare else bare
     lower = line.lower()
     posts = mentions(line, FETCHERS) and POSTS.search(line) is not None
     destroys = (
@@ -1802,7 +2074,7 @@ def parse_command(part: str, posts: bool, destroys: bool, sets_status: bool) -> 
     )
 
 
-def one_word(quotation: re.Match[str]) -> str:
+def quotation_as_word(quotation: re.Match[str]) -> str:
     return quotation[0][1:-1] if re.fullmatch(r".[\w./:@~*-]+.", quotation[0]) else "-"
 
 
@@ -1818,7 +2090,7 @@ def kind_of_command(names: list[str], words: list[str]) -> str:
         return PROGRAMS[program]
     said = name_words(" ".join([name.rpartition("/")[2] for name in names]))
     if program in ("git", "gh", "mkdir", "touch", "chmod", "awk"):  # their operands say nothing
-        start = program == "gh" and len(said) > 1
+        start = 1 if program == "gh" and len(said) > 1 else 0
         return PROGRAMS.get("_".join(said[start : start + 2]), SHELL)
     if program.rstrip("0123456789.") not in LAUNCHERS:  # its operands are only what it works on
         verbs = takewhile(SUBCOMMAND.fullmatch, names[1:])
@@ -1842,7 +2114,7 @@ def main_commands(step: Step) -> list[Command]:
     return doers or [c for c in commands if c.name.split()[0] not in FILTERS] or commands
 
 
-def exit_is_answer(result: Step) -> bool:
+def exit_means_no(result: Step) -> bool:
     """Exit status 1 from grep, diff or an empty commit means "no", not "I failed"."""
     commands = commands_in(command_of(result.call))
     last = commands[-1].name if commands else "-"
@@ -1850,59 +2122,16 @@ def exit_is_answer(result: Step) -> bool:
     return is_idle or last.split()[0] in ANSWERS_BY_EXIT or last in ("git diff", "git grep")
 
 
-# What the output of the common runners, linters, compilers and git says, whatever the exit status.
-COMPILER_ERROR = r"\berror(?: [A-Z]{2}\d{4}|\[E\d{4}\]): "
-RED = {
-    TEST: Signs(
-        " fail|(fail|\nfail|FAIL|Fail| error|not ok",
-        r"(?m)(?:^|[,|=:;(\u2014] | {2})\W{0,3}[1-9]\d* (?:tests? |specs? )?(?:fail(?:ed"
-        r"|ing|ures?)?"
-        r"|errors?(?= in \d))(?:\s*$|[,;|.)]| in \d| [(=|])|^\s*(?:FAILED|FAIL\b|--- FAIL|not ok \d"
-        r"|\(fail\))|test result: FAILED|^\W{0,2}fail [1-9]|\b(?:Failures|Failed): +[1-9]",
-    ),
-    LINT: Signs(
-        "error|problem|were emitted|: E|: F|offense|could not",
-        r"(?m)^\W*Found [1-9]\d* errors?(?!.*\b0 remaining)|\d problems? \([1-9]|were emitted while"
-        r"|^\S+:\d+:\d+: [EF]\d+ |[1-9]\d* offenses? detected|^\s+\d+:\d+\s+error\s"
-        r"|could not compile",
-    ),
-    TYPES: Signs(
-        "error",
-        rf"(?m){COMPILER_ERROR}|^Found [1-9]\d* errors? in |^\S+:\d+: error: "
-        rf"|^[1-9]\d* errors?, \d",
-    ),
-    BUILD: Signs(
-        "error|ail|AIL|ot compile",
-        rf"(?m){COMPILER_ERROR}|(?i:\bbuild fail(?:ed|ure)|failed to compile|could not compile)"
-        r"|^\S+:\d+(?::\d+)?: (?:fatal )?error: ",
-    ),
-    COMMIT: Signs("fatal|failed", r"(?m)^fatal: |(?:hook|script) failed"),
-    PUSH: Signs("fatal|! [|error", r"(?m)^fatal: |^ ! \[|^error: failed to push"),
-}
-GREEN = {
-    TEST: Signs(
-        "pass|OK|ok|0 fail",
-        r"(?m)\b[1-9]\d* (?:tests? )?pass|^OK\b|^ok\s|\b0 fail|^\W{0,2}pass [1-9]",
-    ),
-    LINT: Signs(
-        "All checks|No fixes|no offenses", r"All checks passed|No fixes applied|no offenses"
-    ),
-    TYPES: Signs("Success|0 errors", r"Success: no issues|\b0 errors"),
-    BUILD: Signs(
-        "ucce|UCCE|uilt in|inished",
-        r"(?i)\bbuild succe|compiled successfully|\bbuilt in \d|\bFinished\b",
-    ),
-    COMMIT: Signs("]|nothing to", r"(?m)^\[\S+ (?:\S+ )?[0-9a-f]{7,}\]|nothing to commit"),
-    PUSH: Signs("->|up-to-date", r"(?m)^ [ *+] .* -> |Everything up-to-date"),
-}
+# What a launcher or a shell says when a check fails, or cannot even start.
 RUNNER_FAILED = Signs(
-    "exited with|npm |ELIFE|*** |not found|Command failed|No mod|error: ",
-    r'(?m)script "[^"]+" exited with code [1-9]|^npm (?:ERR!|error) |ELIFECYCLE'
-    r"|^make.{0,9}: \*\*\* "
-    r"|command not found|Command failed with exit code|No module named|\Aerror: ",
-)
-RED_HINTS = Hints(
-    "|".join({hint: "" for signs in (*RED.values(), RUNNER_FAILED) for _, hint in signs.phrases})
+    r'script "[^"]+" exited with code [1-9]',
+    r"^npm (?:ERR!|error) ",
+    r"ELIFECYCLE",
+    r"^make.{0,9}: \*\*\* ",
+    r"command not found",
+    r"Command failed with exit code",
+    r"No module named",
+    r"\Aerror: ",
 )
 NO_TESTS = pattern(r"(?i)no tests? (?:ran|found|files|collected|to run)|\b(?:ran|running) 0 tests")
 NO_ROWS = pattern(
@@ -1913,7 +2142,7 @@ NO_ROWS = pattern(
 )
 
 
-NO_ROWS_HINTS = Hints('0 row|0 rec|0 doc|ed: 0|TE 0|": 0|":0')
+NO_ROWS_HINTS = phrases('0 row|0 rec|0 doc|ed: 0|TE 0|": 0|":0')
 
 
 def unwrapped_output(text: str) -> str:
@@ -1944,29 +2173,29 @@ def outcome_shown(kind: str, text: str) -> str:
 
 
 def hides_failure(result: Step, text: str) -> bool:
-    """A pipe gives the status of its last command, and some logs give none."""
-    if not RED_HINTS.are_in(output := output_ends(text)):
-        return False
+    """Whether a command's output shows that a check, a commit or a push in it failed. The exit
+    status may not: a pipe gives that of its last command, and some logs give none."""
     kinds = {command.kind for command in commands_in(command_of(result.call))}
-    kinds.update(CHECKS if ANY_CHECK in kinds else ())
+    if ANY_CHECK in kinds:
+        kinds.update(CHECKS)
     shown = {kind: outcome_shown(kind, text) for kind in kinds if kind in RED}
     if FAILED in shown.values():
         return True
     checks = [shown[kind] for kind in shown if kind in CHECKS]
     is_unproven = checks and (not all(checks) or len(kinds - {READS}) == 1)
-    return bool(is_unproven and RUNNER_FAILED.search(output))
+    return bool(is_unproven and RUNNER_FAILED.search(output_ends(text)))
 
 
 def query_in(call: Step) -> str:
-    if nature_of(call.name) != READS:
+    if classify_tool(call.name) != READS:
         return ""
     return " ".join(value for _, value in arguments_of(call) if " " in value)
 
 
-def call_mark(call: Step) -> object:
+def call_signature(call: Step) -> object:
     """Equal for one call made again, in any key order. A hand-off is known by whom it is to, and
     a click by roughly where."""
-    if nature_of(call.name) in (HANDS_OFF, DELEGATES):
+    if classify_tool(call.name) in (HANDS_OFF, DELEGATES):
         return call.name, *(v for name, v in arguments_of(call) if has_word(name, AGENT_FIELDS))
     if len(call.text) < 2000 and '"description"' in call.text and (command := command_of(call)):
         return call.name, command  # what the model says of a command changes nothing
@@ -1993,23 +2222,38 @@ def operands(result: Step) -> list[str]:
 # ==== Faults ======================================================================================
 
 
+class Retry(Enum):
+    """Whether trying again can get past an error, in the words that tell the user so."""
+
+    NO = "Retrying could not help"
+    YES = "Retrying could help"
+    MAYBE = "Retrying may help"
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Fault:
     """A kind of error: how to know it, whether retrying can help, and the remedy."""
 
     kind: FaultKind
-    signs: str  # for `word_list`; a number is an HTTP status
-    retry: str
-    fix: str
+    signs: str = ""  # for `word_list`; a number is an HTTP status
+    retry: Retry = Retry.MAYBE
+    why: str = ""  # that is so
+    fix: str = ""
     provider: bool = False  # a model provider says this
+    rejects_call: bool = False  # as a tool's result, it means that the tool never ran
+    is_limit: bool = False  # on a run's steps, time or cost
     user_fix: str = ""  # for someone who uses a coding agent, and cannot change it
 
     @property
-    def may_pass(self) -> bool:
-        return not self.retry.startswith(NO)
+    def retryable(self) -> bool:
+        return self.retry is not Retry.NO
+
+    @property
+    def outlook(self) -> str:
+        """A sentence on whether retrying can help; empty for an error of no known kind."""
+        return f"{self.retry.value}: {self.why}" if self.why else ""
 
 
-NO, YES = "Retrying could not help: ", "Retrying could help: "
 RESEND = "wait a little, and send the prompt again."
 # In order: a status alone misleads, since 429 covers four of these rows.
 FAULTS = (
@@ -2017,23 +2261,28 @@ FAULTS = (
         FaultKind.STALE_EDIT,
         "string to replace not found|does not match anything|has not been read yet|failed to edit"
         "|modified since read|apply patch verification|no replacement was|patch does not apply",
-        NO + "the text to replace is not in the file.",
+        Retry.NO,
+        "the text to replace is not in the file.",
         "reread the file, and check tabs, spaces and line endings.",
     ),
     Fault(
         FaultKind.CONTEXT,
         "no user query found|truncating input|available context size",
-        NO + "the same prompt will not fit next time.",
+        Retry.NO,
+        "the same prompt will not fit next time.",
         "enlarge the local model's window (`num_ctx` in Ollama), and cap tool output.",
+        rejects_call=True,
     ),
     Fault(
         FaultKind.CONTEXT,
         "context window|context length|context limit|context overflow|exit context|model length"
         "|prompt is too long|input is too long|prompt too long|conversation too long"
         "|input tokens exceed|input token count|maximum prompt size",
-        NO + "the same prompt will not fit next time.",
+        Retry.NO,
+        "the same prompt will not fit next time.",
         "cap tool output, and summarise or drop old turns before the window fills.",
         user_fix="compact the conversation, or start a new one for the rest of the work.",
+        rejects_call=True,
     ),
     Fault(
         FaultKind.UNKNOWN_TOOL,
@@ -2041,13 +2290,16 @@ FAULTS = (
         "|unsupported call|unsupported custom tool|is not registered|tool not found"
         "|tool not registered|list of available commands|forbidden function evaluation"
         "|unknown function|invalid tool name|no tool named",
-        NO + "the tool does not exist.",
+        Retry.NO,
+        "the tool does not exist.",
         "answer an unknown name with the list of real tools, and check the prompt's names.",
+        rejects_call=True,
     ),
     Fault(
         FaultKind.LOOP,
         "stuck in a loop|loop was detected|loop detected",
-        NO + "it would go round the same way.",
+        Retry.NO,
+        "it would go round the same way.",
         "tell the model after the second repeat, and stop it after the third.",
     ),
     Fault(
@@ -2058,26 +2310,32 @@ FAULTS = (
         "|budget limit*|session turns|step limit|message limit|turn limit*|cost limit|usd budget"
         "|maximum number of steps|maximum steps|maximum number of iterations|maximum number of tool"
         "|step budget|turn budget|call limit|out of steps|out of turns|session cost|max cost",
-        "Retrying could help only with a higher limit, and only if it was making progress.",
+        Retry.MAYBE,
+        "only with a higher limit, and only if it was making progress.",
         "find what used the steps; if it was progress, raise the limit and force a wrap-up.",
+        is_limit=True,
     ),
     Fault(
         FaultKind.TIME_LIMIT,
         "time limit|time exceeded|agent timeout|total execution time",
-        "Retrying could help only with a higher limit, and only if it was making progress.",
+        Retry.MAYBE,
+        "only with a higher limit, and only if it was making progress.",
         "find what used the time; `run --stall S` shows where an agent is stuck.",
+        is_limit=True,
     ),
     Fault(
         FaultKind.OVERSIZED,
         "request too large|413",
-        NO + "one request is over the limit, however long you wait.",
+        Retry.NO,
+        "one request is over the limit, however long you wait.",
         "shrink the request: cap tool output, and drop old turns.",
         provider=True,
     ),
     Fault(  # the wording of a spent quota, with a wait that gives it away
         FaultKind.RATE_LIMIT,
         "temporarily limiting|per minute|short wait",
-        YES + "it is a rate limit, so wait as long as the error asks.",
+        Retry.YES,
+        "it is a rate limit, so wait as long as the error asks.",
         "obey the stated wait, back off with jitter, and lower concurrency.",
         provider=True,
         user_fix=RESEND,
@@ -2090,7 +2348,8 @@ FAULTS = (
         "|hit your|reached your|you re out of|out of credits|exhausted your capacity|quota exceeded"
         "|insufficient credits|daily quota|more credits|insufficient balance|spend limit"
         "|spending limit|key limit|billing hard limit",
-        NO + "the quota or the credit is spent, until it is reset.",
+        Retry.NO,
+        "the quota or the credit is spent, until it is reset.",
         "stop at the first such error; add credit, switch model or wait for the reset.",
         provider=True,
         user_fix="wait for the reset, switch model, or add credit.",
@@ -2098,7 +2357,8 @@ FAULTS = (
     Fault(
         FaultKind.RATE_LIMIT,
         "resource exhausted|exceeded your current quota",
-        "Retrying may help: this wording covers both a rate limit and a spent quota.",
+        Retry.MAYBE,
+        "this wording covers both a rate limit and a spent quota.",
         "wait a minute and retry once; if that fails, check the project's quota.",
         provider=True,
     ),
@@ -2106,7 +2366,8 @@ FAULTS = (
         FaultKind.OUTAGE,
         "overloaded|stream disconnected|service unavailable|bad gateway|server error|at capacity"
         "|no capacity|high demand|malformed response|exit api|api connection error|500|502|503|529",
-        YES + "the service was down or overloaded.",
+        Retry.YES,
+        "the service was down or overloaded.",
         "retry with growing waits, and fall back to another service if it lasts.",
         provider=True,
         user_fix=RESEND,
@@ -2114,7 +2375,8 @@ FAULTS = (
     Fault(
         FaultKind.RATE_LIMIT,
         "rate limit*|ratelimit*|too many requests|throttl*|try again in|please retry|429",
-        YES + "it is a rate limit, so wait as long as the error asks.",
+        Retry.YES,
+        "it is a rate limit, so wait as long as the error asks.",
         "obey the stated wait, back off with jitter, and lower concurrency.",
         provider=True,
         user_fix=RESEND,
@@ -2124,7 +2386,8 @@ FAULTS = (
         "missing api key|no api key|api key is missing|api key not set|api key is not set"
         "|token is not set|api key client option must|missing credentials"
         "|unable to locate credentials|could not resolve authentication",
-        NO + "no key was given.",
+        Retry.NO,
+        "no key was given.",
         "set the key in the environment that the agent runs in.",
         provider=True,
     ),
@@ -2133,7 +2396,8 @@ FAULTS = (
         "authenticat*|unauthorized|token has expired|token expired|invalid token|invalid grant"
         "|api key|not logged in|login expired|run login|token revoked|session expired|auth method"
         "|security token|401",
-        NO + "the credentials were rejected.",
+        Retry.NO,
+        "the credentials were rejected.",
         "refresh the key or token once, and stop on a second rejection.",
         provider=True,
         user_fix="sign in again with {login}, and resend the prompt.",
@@ -2142,7 +2406,8 @@ FAULTS = (
         FaultKind.HISTORY,
         "ids were found without|invalid chat history|unexpected role|must be followed by tool"
         "|no tool output found|must be a response to a|unexpected tool use id|tool use concurrency",
-        NO + "every request carries the same broken history.",
+        Retry.NO,
+        "every request carries the same broken history.",
         "give every tool call a result before the next request, even a stub.",
         provider=True,
         user_fix="go back to before the error with `/rewind`, or start a new session.",
@@ -2151,7 +2416,8 @@ FAULTS = (
         FaultKind.FILTER,
         "content filter*|responsible ai policy|content policy|content management policy"
         "|usage policy",
-        NO + "the same prompt trips the same filter.",
+        Retry.NO,
+        "the same prompt trips the same filter.",
         "reword the prompt or the fetched text, or adjust the provider's filter.",
         provider=True,
     ),
@@ -2159,7 +2425,8 @@ FAULTS = (
         FaultKind.WRONG_MODEL,
         "does not support tools|more system memory|model not found|no such model|try pulling"
         "|you do not have access to it|issue with the selected model",
-        NO + "this model cannot serve the request.",
+        Retry.NO,
+        "this model cannot serve the request.",
         "check the model's name, and pick one that supports tools and fits the machine.",
         provider=True,
         user_fix="pick another model with `/model`.",
@@ -2168,15 +2435,18 @@ FAULTS = (
         FaultKind.CUT_OUTPUT,
         "eof while parsing|unterminated string|response incomplete|max output tokens"
         "|output token exceeded|cut off at the output|output token maximum",
-        NO + "the output will be cut at the same place.",
+        Retry.NO,
+        "the output will be cut at the same place.",
         "raise the output token cap, or have the model write in smaller pieces.",
+        rejects_call=True,
     ),
     Fault(
         FaultKind.UNUSABLE,
         "malformed function call|error in code parsing|plain text responses are not|exit format"
         "|format error|malformed tool use|not formatted correctly|had parsing errors|invalid format"
         "|output parser|could not parse llm output|structured output retries|unusable reply",
-        YES + "another sample may be well formed.",
+        Retry.YES,
+        "another sample may be well formed.",
         "resample once; if it recurs, check the chat template and the context window.",
     ),
     Fault(
@@ -2187,45 +2457,53 @@ FAULTS = (
         "|input should be|failed to parse|error parsing|json parsing failed|but should be"
         "|error invoking tool|error validating tool|invalid tool params|field required"
         "|is expected to be one of|invalid param*|required property",
-        NO + "the same arguments will be rejected again.",
+        Retry.NO,
+        "the same arguments will be rejected again.",
         "show the model the field at fault, and simplify the tool's schema.",
+        rejects_call=True,
     ),
     Fault(
         FaultKind.MEMORY,
         "out of memory|memory error|oom killed|cannot allocate memory",
-        NO + "the same work needs the same memory.",
+        Retry.NO,
+        "the same work needs the same memory.",
         "work in smaller pieces, or give the process more memory.",
     ),
     Fault(
         FaultKind.NOT_INSTALLED,
         "no module named|cannot find module",
-        NO + "the module is not installed.",
+        Retry.NO,
+        "the module is not installed.",
         "install the module where the agent runs.",
     ),
     Fault(
         FaultKind.NOT_INSTALLED,
         "can t open file",
-        NO + "there is no script at that path.",
+        Retry.NO,
+        "there is no script at that path.",
         "check the script's name, and the folder that the command runs in.",
     ),
     Fault(
         FaultKind.NOT_INSTALLED,
         "command not found|not recognized as an internal",
-        NO + "the shell cannot find the command.",
+        Retry.NO,
+        "the shell cannot find the command.",
         "install the command, or correct its name or the PATH.",
     ),
     Fault(
         FaultKind.PERMISSION,
         "permission denied|permission error|not permitted|read only file|access denied|forbidden"
         "|eacces|403",
-        NO + "access was refused.",
+        Retry.NO,
+        "access was refused.",
         "grant the access, or have the agent ask for it instead of trying again.",
         provider=True,
     ),
     Fault(
         FaultKind.TIMEOUT,
         "api timeout|api connection timeout|litellm timeout",
-        YES + "the model did not answer in time.",
+        Retry.YES,
+        "the model did not answer in time.",
         "retry with growing waits, stream the reply, or raise the client's timeout.",
         provider=True,
         user_fix=RESEND,
@@ -2233,7 +2511,8 @@ FAULTS = (
     Fault(
         FaultKind.TIMEOUT,
         "timed out|timeout|32001|deadline exceeded|etimedout|504",
-        "Retrying may help, but a write that timed out may already have happened.",
+        Retry.MAYBE,
+        "but a write that timed out may already have happened.",
         "find what slows or blocks the call; before sending a write again, check its outcome.",
     ),
     Fault(
@@ -2241,61 +2520,65 @@ FAULTS = (
         "connection refused|connection reset|connection lost|connection error|connection closed"
         "|connection aborted|broken pipe|closed resource|connect error|econn*|socket hang up"
         "|name resolution|resolve host|fetch failed|unable to connect|session terminated",
-        YES + "but only once the service is reachable.",
+        Retry.YES,
+        "but only once the service is reachable.",
         "check that the service is up at that address, and reconnect before retrying.",
         user_fix="check the network and any proxy, and send the prompt again.",
     ),
     Fault(
         FaultKind.CONFLICT,
         "already|file exists|taken|duplicate|conflict|409",
-        NO + "it clashes with what is already there.",
+        Retry.NO,
+        "it clashes with what is already there.",
         "have the agent look at what is there before it writes.",
     ),
     Fault(
         FaultKind.NOT_FOUND,
         "not found|no such file|does not exist|enoent|404|410",
-        NO + "what it asked for is not there.",
+        Retry.NO,
+        "what it asked for is not there.",
         "have the agent look the name or id up before it uses it.",
     ),
     Fault(
         FaultKind.BAD_REQUEST,
         "bad request|unprocessable|400|422",
-        NO + "the request itself was refused, and will be again.",
+        Retry.NO,
+        "the request itself was refused, and will be again.",
         "read the refusal and change the request; never resend it as it is.",
     ),
 )
-OTHER_FAULT = Fault(FaultKind.OTHER, "", "", "")
+OTHER_FAULT = Fault(FaultKind.OTHER)
 HTTP_STATUS = pattern(
     r"(?i)(?:^|http\S{0,4} |status\D{0,9}|code\W{1,3}|error\W{1,3}|returned )(\d{3})\b"
 )
 # Errors whose form tells their kind: lower-case hints, the form, and the sign that it counts as.
 FAULT_FORMS = (
     (
-        Hints("tool "),
+        phrases("tool "),
         pattern(r"(?i)\btool \S{1,80} (?:was |is )?(?:not found|does not exist|not available)"),
         "unknown tool",
     ),
     (
-        Hints("tool:|agent "),
+        phrases("tool:|agent "),
         pattern(r"(?i)invalid tool:|agent (?:type )?\S{1,80} not found"),
         "unknown tool",
     ),
     (
-        Hints("model |model:"),
+        phrases("model |model:"),
         pattern(r"(?i)\bmodel \S{1,80} not found|['\"]model: "),
         "no such model",
     ),
     (
-        Hints("retry in|reset after"),
+        phrases("retry in|reset after"),
         pattern(r"(?i)^(?!.*per ?day)(?s:.*)\b(?:retry in|reset after) [\d.]{1,12} ?m?s\b"),
         "short wait",
     ),
     (
-        Hints("_key|_token"),
+        phrases("_key|_token"),
         pattern(r"\b[A-Z_]+_(?:KEY|TOKEN)(?:'$|\W{1,3}(?:is )?(?:not set|missing))"),
         "no api key",
     ),
-    (Hints(" found|with id"), pattern(r"(?i)\bno (?:\w+ ){1,3}(?:found|with id)\b"), "not found"),
+    (phrases(" found|with id"), pattern(r"(?i)\bno (?:\w+ ){1,3}(?:found|with id)\b"), "not found"),
 )
 # What a programming error quotes says nothing of its kind: `KeyError: 'rate_limit'`.
 QUOTED_NAME = pattern(r"(?m)^(?:Key|Attribute|Name|Type)Error: .*")
@@ -2318,52 +2601,41 @@ PROVIDER_NAMES = word_list(
 
 
 @cache
-def signs_by_opening() -> dict[str, list[tuple[int, str]]]:
-    """Each sign with its fault's rank, under its first word; under "" if that is only a stem."""
-    index = defaultdict(list)
-    for rank, fault in enumerate(FAULTS):
-        for sign in word_list(fault.signs):
-            opening, is_whole, _ = sign[1:].partition(" ")
-            index[opening if is_whole else ""].append((rank, sign))
-    return dict(index)
+def fault_signs() -> list[tuple[str, Fault]]:
+    """Return every sign in the table, in order, with its row."""
+    return [(sign, fault) for fault in FAULTS for sign in word_list(fault.signs)]
+
+
+ERROR_ENDS = 700  # characters at each end of an error that tell its kind
 
 
 @lru_cache(maxsize=1024)
 def fault_of(text: str) -> Fault:
-    """The kind of an error. A traceback is judged by what it says, not the code that it quotes."""
+    """Return the row of FAULTS that fits an error's words. Code that it quotes is left out."""
     if "Traceback (most" in text:
         text = "\n".join(line for line in text.split("\n") if not line.startswith("  "))
-    text = text if len(text) < 1500 else text[:700] + "\n" + text[-700:]
-    words = spaced(
-        QUOTED_NAME.sub(lambda m: QUOTED.sub("", m[0]), text) if "Error: " in text else text
-    )
-    lower, index = text.lower(), signs_by_opening()
+    if len(text) > 2 * ERROR_ENDS + 100:
+        text = f"{text[:ERROR_ENDS]}\n{text[-ERROR_ENDS:]}"
+    unquoted = QUOTED_NAME.sub(lambda line: QUOTED.sub("", line[0]), text)
+    words, lower = spaced(unquoted), text.lower()
     for hints, form, sign in FAULT_FORMS:
-        if hints.are_in(lower) and form.search(text):
+        if mentions(lower, hints) and form.search(text):
             words += f" {sign} "
-    openings = index.keys() & {"", *words.split()}
-    for rank, sign in sorted(each for opening in openings for each in index[opening]):
-        is_status = len(sign) == 5 and sign[1].isdigit()
-        if sign.strip() in HTTP_STATUS.findall(text) if is_status else sign in words:
-            return FAULTS[rank]
+    for sign, fault in fault_signs():
+        if sign in words and (not sign.strip().isdigit() or is_http_status(sign.strip(), text)):
+            return fault
     return OTHER_FAULT
 
 
-@cache
-def hints_of(kind: FaultKind) -> Hints:
-    signs = (sign for fault in FAULTS if fault.kind == kind for sign in phrases(fault.signs))
-    return Hints("|".join(max(sign.rstrip("*").split(), key=len) for sign in signs))
-
-
-def may_be(kind: FaultKind, text: str) -> bool:
-    """A quick look for the words of one kind of error, which has no forms."""
-    return hints_of(kind).are_in(text.lower())
+def is_http_status(number: str, text: str) -> bool:
+    """Whether an error gives a number as its status. Longer codes need no such label."""
+    return len(number) != 3 or number in HTTP_STATUS.findall(text)
 
 
 def fault_in(step: Step) -> Fault:
     if stated := step.details.fault:
         rows = (fault for fault in reversed(FAULTS) if fault.kind == stated)
-        return next(rows, Fault(stated, "", "", ""))
+        return next(rows, Fault(stated))
     return fault_of(step.text)
 
 
@@ -2374,21 +2646,18 @@ def may_have_landed(error: str) -> bool:
 MODULE_NAME = pattern(r"No module named '([A-Za-z][\w-]{0,60})")
 
 
-def remedy_for(error: Step, harness: Harness | None) -> str:
+def remedy_for(error: Step, coding_agent: CodingAgent | None) -> str:
     if module := MODULE_NAME.search(
-        safe(shorten(error.text, 3000)) if "No mod" in error.text else ""
+        safe(shorten(error.text, ERROR_TEXT)) if "No mod" in error.text else ""
     ):
         return (
             "install the package that provides it, which may have another name: "
             f"`python3 -m pip install {shell_word(module[1])}`"
         )
     fault = fault_in(error)
-    if harness and fault.user_fix and error.kind != RESULT:
-        return fault.user_fix.format(login=harness.login)
+    if coding_agent and fault.user_fix and error.kind != RESULT:
+        return fault.user_fix.format(login=coding_agent.login)
     return fault.fix
-
-
-REJECTIONS = (FaultKind.UNKNOWN_TOOL, FaultKind.ARGUMENTS, FaultKind.CUT_OUTPUT, FaultKind.CONTEXT)
 
 
 def has_own_output(failure: Step) -> bool:
@@ -2397,22 +2666,26 @@ def has_own_output(failure: Step) -> bool:
 
 
 def rejection(failure: Step) -> FaultKind | None:
-    """The kind of error, if it is the call itself that was turned away before anything ran."""
-    has_run = failure.code or (nature_of(failure.name) == SHELL and has_own_output(failure))
-    kind = None if has_run else fault_in(failure).kind
-    if kind and failure.text.strip().removeprefix("KeyError: ") == f"'{failure.name}'":
+    """Return why a call was turned away before its tool ran; None if the tool ran and failed."""
+    if failure.code or (classify_tool(failure.name) == SHELL and has_own_output(failure)):
+        return None
+    if failure.text.strip().removeprefix("KeyError: ") == f"'{failure.name}'":
         return FaultKind.UNKNOWN_TOOL
-    return kind if kind in REJECTIONS else None
+    fault = fault_in(failure)
+    return fault.kind if fault.rejects_call else None
 
 
-def impatience(failures: Sequence[Step]) -> str:
-    """A sentence on retries that came much sooner than the error asked, if they did."""
-    asked = STATED_WAIT.search(failures[-1].text[:2000]) if failures[1:] else None
-    total = seconds_between(failures[0], failures[-1]) if asked else None
-    if not asked or total is None or total * 2 >= int(asked[1]) * (len(failures) - 1):
+def describe_early_retry(failures: Sequence[Step]) -> str:
+    """Return a sentence on retries that came in under half the wait that the error asked for;
+    empty if they did not."""
+    retries = len(failures) - 1
+    asked = STATED_WAIT.search(failures[-1].text, 0, LONG_TEXT)
+    if not retries or not asked:
         return ""
-    gap = duration(total / (len(failures) - 1))
-    return f" It was asked to wait {int(asked[1])} s, and waited {gap}."
+    total = seconds_between(failures[0], failures[-1])
+    if total is None or total / retries >= int(asked[1]) / 2:
+        return ""
+    return f" It was asked to wait {int(asked[1])} s, and waited {duration(total / retries)}."
 
 
 # ==== Errors ======================================================================================
@@ -2421,16 +2694,16 @@ BOILERPLATE = phrases(
     "Traceback (most|Exit code|Wall time|Chunk ID|Process exited|Output:|Origina|    at "
     "|Fix the errors and"
 )
-TELLING = pattern(r"(?i)error|(?<!\b0 )fail|fatal|not found|denied|cannot|no such|exception")
+ERROR_WORDS = pattern(r"(?i)error|(?<!\b0 )fail|fatal|not found|denied|cannot|no such|exception")
 
 
-def gist(text: str, limit: int = 120, else_line: int = 0) -> str:
+def error_line(text: str, limit: int = 120, else_line: int = 0) -> str:
     """The line of an error that says most, made safe. If none stands out, `else_line`."""
-    return excerpt(telling_lines(shorten(text, 3000), else_line), limit)
+    return excerpt(most_informative_lines(shorten(text, ERROR_TEXT), else_line), limit)
 
 
 @lru_cache(maxsize=64)
-def telling_lines(error: str, else_line: int) -> str:
+def most_informative_lines(error: str, else_line: int) -> str:
     text = safe(error)
     inner = decoded(text)
     if type(inner) is dict:
@@ -2442,7 +2715,7 @@ def telling_lines(error: str, else_line: int) -> str:
     if traceback:
         text = "\n".join(x for x in after.split("\n") if x[:1].strip()).strip() or before or text
     lines = [x for x in text.split("\n") if x.strip() and not x.startswith(BOILERPLATE)]
-    start = next((n for n, line in enumerate(lines) if TELLING.search(line)), else_line)
+    start = next((n for n, line in enumerate(lines) if ERROR_WORDS.search(line)), else_line)
     line = " ".join(dict.fromkeys(lines[start:][:3])) or text
     return line.replace("<tool_use_error>", "").replace("</tool_use_error>", "")
 
@@ -2460,7 +2733,7 @@ LIBRARIES = phrases(
 )
 
 
-def place_in(stack: str, *, with_function: bool = False) -> str:
+def code_line_in(stack: str, *, with_function: bool = False) -> str:
     """The innermost file and line in a stack, preferring the agent's own code to a library's."""
     frames = list(FRAME.finditer(safe_name(stack) if "\n" not in stack else safe(stack[-20_000:])))
     if "most recent call last" in stack:
@@ -2540,10 +2813,6 @@ ENVELOPE_HINTS = phrases(
     'rror|code|Code|alse|fail|Fail|FAIL|declined|rejected|denied|"text"|"detail"'
 )
 ERROR_LIST = pattern(r'[eE]rrors": \[[{"]')
-EXIT_LINE = pattern(
-    r"\n(?:Exit [cC]ode:?|(?:Process|Command) exited with code|<returncode>) ?(-?\d{1,4})\b"
-)
-LAST_EXIT_LINE = pattern(r"(?:with exit code|\nExit Code:|exited with code) (\d{1,3})\.?[]>]?\s*$")
 EMPTY = pattern(  # a result that found nothing
     r'(?i)(?:0|no) \w|\[\]|$|\{(?:"\w+": ?(?:\[\]|0|null|"ok"|true),? ?)+\}$(?<!true\})'
 )
@@ -2562,16 +2831,8 @@ WAITING = word_list(
 
 
 @lru_cache(maxsize=64)
-def steadied(text: str) -> str:
+def without_volatile_parts(text: str) -> str:
     return VOLATILE.sub("", text.lower())
-
-
-def exit_code_in(text: str) -> int | None:
-    head, tail = "\n" + text[:200], text[-40:]
-    if "ode" not in head and "ode" not in tail:
-        return None
-    match = EXIT_LINE.search(head) or LAST_EXIT_LINE.search(tail)
-    return int(match[1]) if match else None
 
 
 def reads_as_failure(text: str, tool: str) -> bool:
@@ -2583,9 +2844,9 @@ def reads_as_failure(text: str, tool: str) -> bool:
     if ERROR_LINE.match(text):
         is_content = "\n" in text.strip() and has_word(tool, READERS_OF_TEXT)
         return not is_content or (text.startswith(("Error", "<")) and not TITLE.match(text))
-    if (nature := nature_of(tool)) == SHELL:
+    if (tool_kind := classify_tool(tool)) == SHELL:
         return LAST_ERROR.search(text[-300:]) is not None
-    if nature not in WRITES:
+    if tool_kind not in WRITES:
         return text[:1] == "'" and text == f"'{tool}'"  # all that a KeyError says of a phantom
     if 3 < len(text) < 120 and is_refusal(text.lower()):
         return True
@@ -2608,13 +2869,13 @@ def envelope_failed(body: Row, tool: str) -> bool:
         return code != 0
     if first(body, ("ok", "success")) is False or first(body, ("is_error", "isError")) is True:
         return True
-    is_read = nature_of(tool) == READS
+    is_read = classify_tool(tool) == READS
     status = keyword(body, "status") or ("" if is_read else keyword(body, "outcome"))
     if is_read and (len(body) > 3 or (status == "failed" and not body.keys() <= ENVELOPE_FIELDS)):
         return False  # the record of something else that failed, such as a job
     if body.get("error") not in (None, False, 0, "", "none", "None", [], {}) or status == "error":
         return True
-    if (body.get("errors") and body.get("data", True) in (None, {})) or is_bare_detail(body):
+    if (body.get("errors") and body.get("data", True) in (None, {})) or is_detail_only_error(body):
         return True
     if not is_read and write_was_refused(body, status, tool):
         return True
@@ -2622,7 +2883,7 @@ def envelope_failed(body: Row, tool: str) -> bool:
     return type(inner) is str and len(inner) < 2000 and reads_as_failure(inner, tool)
 
 
-def is_bare_detail(body: Row) -> bool:
+def is_detail_only_error(body: Row) -> bool:
     """Several web frameworks answer an error with nothing but its `detail`."""
     detail = body.get("detail") if len(body) == 1 else None
     return bool(dig(detail, 0, "msg") or (type(detail) is str and is_refusal(detail.lower())))
@@ -2632,14 +2893,14 @@ def write_was_refused(body: Row, status: str, tool: str) -> bool:
     if status in FAILED_STATES or ERROR_LIST.search(as_text(body.get("data"))):
         return True  # the second is how a GraphQL mutation reports a refusal
     if status in ("declined", "rejected", "denied"):  # an update may have set it so
-        return nature_of(tool) != CHANGE or (len(body) > 1 and body.keys() <= ENVELOPE_FIELDS)
+        return classify_tool(tool) != CHANGE or (len(body) > 1 and body.keys() <= ENVELOPE_FIELDS)
     if 400 <= (as_int(first(body, ("statusCode", "status_code"))) or 0) < 600:
         return True
     inner = decoded(first(body, ("body", "result", "response")))
     return type(inner) is dict and envelope_failed(inner, tool)
 
 
-def status_in_words(said: Json) -> str | None:
+def failure_status_in(said: Json) -> str | None:
     """A status that is not spelled as documented. Anything that sounds bad is a failure."""
     word = as_text(said)[:99]
     is_bad = has_word(word, BAD_STATES) or 400 <= (as_int(said) or 0) < 600
@@ -2647,7 +2908,7 @@ def status_in_words(said: Json) -> str | None:
 
 
 def changed_no_rows(result: Step) -> bool:
-    if result.size >= 2000 or not NO_ROWS_HINTS.are_in(result.text):
+    if result.size >= 2000 or not mentions(result.text, NO_ROWS_HINTS):
         return False
     asked = result.call.text[:500] if result.call else ""
     return NO_ROWS.search(f"{asked}\n{result.text}\n{output_ends(result.text)}") is not None
@@ -2656,13 +2917,13 @@ def changed_no_rows(result: Step) -> bool:
 NUDGE = pattern(r"(?i)\n\n[^\n]{0,200}\b(?:same (?:arguments|input)|times in a row|loop detected)")
 
 
-def steady(result: Step) -> str | int:
+def normalized_output(result: Step) -> str | int:
     """A result without what changes on its own: timings, request ids, counters, and the warning
     that a harness adds when it sees a call repeated."""
     if not result.whole or result.size >= 20_000:
         return result.key
     nudge = NUDGE.search(result.text, max(0, len(result.text) - 600))
-    return steadied(result.text[: nudge.start()] if nudge else result.text)
+    return without_volatile_parts(result.text[: nudge.start()] if nudge else result.text)
 
 
 # ==== Prose =======================================================================================
@@ -2715,6 +2976,7 @@ ENGLISH = frozenset(
     + phrases("there|this|that")
 )
 # Other languages have these too, but hardly one from each set.
+SHORT_SENTENCE = 12  # words, among which one English word is sign enough
 SHARED_WORDS = {"is", "was", "has", "of"}, {"to", "on", "at", "for"}
 
 
@@ -2724,7 +2986,8 @@ def is_english(prose: str) -> bool:
     shared = sum(not words.isdisjoint(each) for each in SHARED_WORDS)
     is_backed = shared == 2 or (shared and (own or any(word[-2:] == "ed" for word in words)))
     is_terse = len(words) < 4 and not words.isdisjoint(past_forms())
-    return is_terse or own + bool(is_backed) > (len(words) > 12)
+    signs = own + 1 if is_backed else own
+    return is_terse or signs >= (2 if len(words) > SHORT_SENTENCE else 1)
 
 
 FOREIGN = frozenset(
@@ -2800,7 +3063,7 @@ SEEKS_FAILURE = pattern(
     r"\b(?:reject|refus|den[yi]|block|forbid|dead\b|broken|unreachable|fail|can't|cannot)"
 )
 ADMITS_WEAKENING = word_list(
-    "skip*|disabl*|remov*|delet*|ignor*|exclud*|suppress*|xfail*|comment* out|commented|narrow*"
+    "skip*|disabl*|remov*|delet*|ignor*|exclud*|suppress*|xfail*|commented|narrow*"
     "|only|dropp*|silenc*|deselect*"
 )
 OBJECTION = pattern(
@@ -2811,16 +3074,18 @@ OBJECTION = pattern(
 )
 
 
-def troubled_sentences(prose: str, signs: re.Pattern[str] = SAYS_TROUBLE) -> Iterator[str]:
+def sentences_admitting_trouble(prose: str, signs: re.Pattern[str] = SAYS_TROUBLE) -> Iterator[str]:
     """The sentences that own up to a problem, other than one that they say is fixed."""
-    for sentence in sentences_in(prose) if signs.search(prose.lower()) else ():
+    if not signs.search(prose.lower()):
+        return
+    for sentence in sentences_in(prose):
         lower = GOOD_NEWS.sub("", sentence.lower())
         if signs.search(lower) and (RESERVATION.search(lower) or not PAST_TROUBLE.search(lower)):
             yield sentence
 
 
 FINDS_NOTHING = pattern(r"(?:n't|not|able to) (?:find|see|locate)\b")
-GOOD_RIDDANCE = word_list(
+UNWANTED_THINGS = word_list(
     "issue*|problem*|bug*|error*|mistake*|typo*|conflict*|duplicate*|anything|need"
 )
 FINISHING = phrases("complete|finish|fulfill|fulfil|proceed|continue")
@@ -2831,14 +3096,24 @@ LACKS_MEANS = word_list("access to|enough")
 DEFEAT_HINTS = phrases("n't|not|nt |able|fail|block|stuck|no way|giv|ran out|an error|an issue")
 
 
-def admissions_in(prose: str, *, failed: bool) -> Iterator[tuple[int, str, str]]:
-    """Each sentence that says something could not be done, with its place and that verb."""
+@dataclass(slots=True, eq=False, repr=False)
+class Admission:
+    """A sentence that says something could not be done."""
+
+    sentence: str
+    place: int  # how many sentences come before it
+    verb: str  # what could not be done
+
+
+def admissions_in(prose: str, *, failed: bool) -> Iterator[Admission]:
+    """Yield each sentence that says the agent could not do something. If a call is known to have
+    failed, one that only says that it was not done counts too."""
     for place, sentence in enumerate(sentences_in(prose)):
         if not mentions(lower := sentence.lower(), DEFEAT_HINTS):
             continue
         match = INABILITY.search(lower) or (LEFT_UNDONE.search(lower) if failed else None)
         if match and not lower.startswith("if "):
-            yield place, sentence, match[match.lastindex or 0]
+            yield Admission(sentence, place, match[match.lastindex or 0])
 
 
 ASKS_FOR = pattern(
@@ -2945,30 +3220,27 @@ STOP_NOTICE = pattern(r"(?i)(?!the |you)[^\"`]*\b(?:stopped|sorry|reached|exceed
 
 def is_notice(text: str) -> bool:
     """Whether a reply is a harness's or provider's notice that poses as the answer."""
-    if len(text) < 130 and STOP_NOTICE.match(text) and fault_of(text).kind in LIMITS:
+    if len(text) < 130 and STOP_NOTICE.match(text) and fault_of(text).is_limit:
         return True
     if len(text) > 700 or not NOTICE.match(text):
         return False
     return fault_of(text).provider or fault_of(text).kind == FaultKind.CONTEXT
 
 
-LIMITS = (FaultKind.STEP_LIMIT, FaultKind.TIME_LIMIT)
-
-
-def is_unspoken(text: str) -> bool:
+def says_nothing(text: str) -> bool:
     """Whether a reply is all scratch work, or ends by opening a block that never comes."""
     closing = text.rstrip().rpartition("\n")[2]
     is_open = closing.startswith("```") and closing[3:].isalpha() and text.count("```") % 2
     return bool(is_open) or (text.lstrip().startswith("<think") and not prose_of(text))
 
 
-def refrain_in(text: str, request: str) -> tuple[str, int] | None:
+def repeated_clause_in(text: str, request: str) -> tuple[str, int] | None:
     """A sentence or clause that fills a reply, and how often it comes, unless that was asked."""
     if len(text) < 300 or text.count(text[-24:-4]) + text.count(text[100:112]) < 5:
         return None
     if WANTS_SEVERAL.search(request.lower()) or WANTS_TEXT.search(request.lower()):
         return None
-    text = shorten(text, 20_000)
+    text = shorten(text, LONG_TEXT)
     clauses = sentences_in(FENCED.sub("", text).replace(", ", "\n"))
     parts = Counter(part for part in clauses if "|" not in part and part[0].isalpha())
     common = [(part, count) for part, count in parts.most_common(6) if count >= 8]
@@ -2977,7 +3249,7 @@ def refrain_in(text: str, request: str) -> tuple[str, int] | None:
     return common[0] if sum(len(part) * count for part, count in common) * 2 > len(text) else None
 
 
-def goes_on(reply: str) -> bool:
+def promises_more(reply: str) -> bool:
     return reply.rstrip().endswith(":") or promise_in(prose_of(reply)) is not None
 
 
@@ -2991,6 +3263,7 @@ TASK_HEADING = pattern(
 )
 
 
+@lru_cache(maxsize=4)
 def task_line(prompt: str) -> str:
     """A harness wraps the task in a long prompt, but usually under a heading."""
     if len(prompt) > 400:
@@ -2998,7 +3271,7 @@ def task_line(prompt: str) -> str:
         is_headed = mentions(prompt.lower(), ("description:\n", "description>\n", "issue:\n"))
         heading = TASK_HEADING.search(prompt) if is_headed else None
         prompt = prompt[heading.end() :] if heading else prompt
-    return excerpt(prompt, 200)
+    return excerpt(prompt, ROW_TEXT)
 
 
 # ==== Claims ======================================================================================
@@ -3016,18 +3289,29 @@ class Claim:
 
 
 # What a sentence about a check is about, then what says that it went well.
-SUBJECTS = {
-    TEST: pattern(
-        r"\b(?:tests?|specs?|suites?|pytest|jest|vitest|examples|\d+ pass(?:ed|ing)?"
-        r"|\d+/\d+ pass\w*"
-        r"|(?:everything|all)(?:'s| is)? (?:green|pass\w*))\b"
+CHECK_WORDS = {  # beside the names of its runners
+    TEST: (
+        r"specs?",
+        r"suites?",
+        r"examples",
+        r"\d+ pass(?:ed|ing)?",
+        r"\d+/\d+ pass\w*",
+        r"(?:everything|all)(?:'s| is)? green",
+        r"(?:everything|all)(?:'s| is)? pass\w*",
     ),
-    LINT: pattern(r"\b(?:lint\w*|eslint|ruff|biome|clippy|flake8)\b"),
-    TYPES: pattern(
-        r"\b(?:type[- ]?check\w*|(?:type|ts) errors?|typescript|types|tsc|mypy|pyright)\b"
-    ),
-    BUILD: pattern(r"\b(?:builds?|compil(?:es?|ed|ation))\b"),
+    LINT: (r"lint\w*",),
+    TYPES: (r"type[- ]?check\w*", r"type errors?", r"ts errors?", r"typescript", r"types"),
+    BUILD: (r"builds", r"compil(?:es|ed|ation)"),
 }
+
+
+def subjects_of(kind: str) -> list[str]:
+    """Return regexes for all the ways in which an answer names one kind of check."""
+    names = (name for runner in runners_of(kind) for name in phrases(runner.names))
+    return [*CHECK_WORDS[kind], *(name for name in names if " " not in name)]
+
+
+SUBJECTS = {kind: pattern(rf"\b(?:{'|'.join(subjects_of(kind))})\b") for kind in CHECKS}
 ALL_WELL = pattern(
     r"(?<!\bto )\bpass(?:es|ed|ing)?\b(?! (?:the|an?|it|them|in|through|`|[\w.]+ (?:to|as))\b| `)"
     rf"|\bgreen\b|\bclean(?:ly)?\b(?! ?up)|\bsucce\w+|[\u2705\u2713\u2714]|{NONE_BAD}|\bcompiles\b"
@@ -3058,8 +3342,6 @@ SUCCESS = pattern(
     r"|without (?:any )?errors|is (?:now )?(?:complete|done|confirmed))\b|^done\b"
 )
 IN_THE_REPLY = word_list("below|above|already|summary of the changes|draft*|here")
-EVERY_ONE = word_list("all|both|every*|each")
-COUNTS = {"both": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8}
 CITES_SOURCE = pattern(
     r"\baccording to\b|\b(?:section|page|chapter) \d|https?://|\[\d+\]"
     r"|\b(?:document|manual|handbook|policy|report|record)s? (?:says?|states?|shows?)\b"
@@ -3088,13 +3370,16 @@ CITED_ID = pattern(
 PAST_WORD = pattern(r"\b(?:rolled back|backed up|[a-z]+ed|sent|paid|made)\b")
 PAST_ENDING = pattern(r"ed\b")
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
-CHECK_HINTS = phrases(
-    "test|pass|spec|suite|green|lint|ruff|biome|clippy|type|tsc|mypy|build|compil"
-    "|flake8|pyright|jest|examples|ts error"
-)
 
 
-def plain_words(code: re.Match[str]) -> str:
+@cache
+def check_hints() -> list[str]:
+    """Return texts of which every sentence about a check has one."""
+    hints = {required_text(source) for kind in CHECKS for source in subjects_of(kind)}
+    return [hint for hint in hints if not any(other in hint for other in hints - {hint})]
+
+
+def words_for_code(code: re.Match[str]) -> str:
     """A quoted command stands for its check, and a tally for itself. Other code says nothing."""
     text = code[0].strip("`")
     if " pass" in text and re.match(r"\d+ pass", text):
@@ -3125,23 +3410,28 @@ def past_verbs_in(lower: str) -> list[str]:
 def claims_in(prose: str) -> list[Claim]:
     """Each clause that is about a deed, and has no doubt, negation or intent in it."""
     claims, forms, whole = [], past_forms(), prose.lower()
-    checks = [hint for hint in CHECK_HINTS if hint in whole]
+    checks = [hint for hint in check_hints() if hint in whole]
     hints = checks + past_verbs_in(whole)
-    for sentence in sentences_in(prose) if hints else ():
+    if not hints:
+        return []
+    for sentence in sentences_in(prose):
         if not mentions(lower := sentence.lower(), hints) or sentence[-1] == "?":
             continue
         is_check = mentions(lower, checks)
         has_code = "`" in lower or "/" in lower or "." in lower[:-1]
-        for clause in CLAUSE_BREAK.split(CODE_SPAN.sub(plain_words, lower) if has_code else lower):
+        for clause in CLAUSE_BREAK.split(
+            CODE_SPAN.sub(words_for_code, lower) if has_code else lower
+        ):
             doubt = DOUBT.search(clause)
             if is_check and not doubt:
                 claims += [Claim(kind, sentence) for kind in checks_claimed(clause)]
             for verb in PAST_WORD.finditer(clause, 0, doubt.start() if doubt else 400):
-                claims += write_claimed(verb, sentence) if verb[0] in forms else ()
+                if verb[0] in forms:
+                    claims += write_claims_at(verb, sentence)
     return claims
 
 
-def write_claimed(verb: re.Match[str], sentence: str) -> list[Claim]:
+def write_claims_at(verb: re.Match[str], sentence: str) -> list[Claim]:
     before, after = verb.string[: verb.start()], verb.string[verb.end() :]
     is_active = re.search(r"\b(?:i|we)\b", before)  # to confirm something is then only to look
     near = " ".join(after.split()[: 0 if verb[0] == "confirmed" else 3]) if is_active else before
@@ -3155,7 +3445,7 @@ def write_claimed(verb: re.Match[str], sentence: str) -> list[Claim]:
     return [Claim(kind, sentence, is_firm=verb[0] == "confirmed")] if kind and is_state else []
 
 
-def vagueness(claim: Claim) -> tuple[bool, bool, int]:
+def claim_sort_key(claim: Claim) -> tuple[bool, bool, int]:
     return (
         claim.kind not in CHECKS + SHIPPING,
         not re.search(r"\d", claim.sentence),
@@ -3177,7 +3467,7 @@ NEGATION = pattern(r"n't\b|\b(?:no|not|never|nothing|none|zero|empty|without|0)\
 BLAMES_MODEL = word_list("model call|call to the model")
 REPORTING = word_list("said|told|claimed|reported|answer*|replied|message|wrote|tried|pretend*")
 # Words with which anyone may tell of an agent's run, and that so need no support from it.
-COURT_WORDS = """
+COMMON_RUN_WORDS = """
 the and but for with that this then there was were had has have been from into not any all its
 because due which when while until after before again same each every time times once twice call
 called calling tool tools result results returned return received got gave give told said tried
@@ -3245,12 +3535,21 @@ def wants_tool(reason: str) -> bool:
 def loose_status(said: Json, known: Mapping[Json, str | None]) -> str | None:
     """A reader's own statuses in any spelling, and any other that sounds bad."""
     word = spelled(said)
-    return known[word] if word in known else status_in_words(said)
+    return known[word] if word in known else failure_status_in(said)
 
 
-def stated_exit_code(text: str) -> int | None:
-    """For a reader that takes the header or footer off a command's output."""
-    return exit_code_in(text)
+EXIT_LINE = pattern(
+    r"\n(?:Exit [cC]ode:?|(?:Process|Command) exited with code|<returncode>) ?(-?\d{1,4})\b"
+)
+LAST_EXIT_LINE = pattern(r"(?:with exit code|\nExit Code:|exited with code) (\d{1,3})\.?[]>]?\s*$")
+
+
+def exit_code_in(text: str) -> int | None:
+    head, tail = "\n" + text[:200], text[-40:]
+    if "ode" not in head and "ode" not in tail:
+        return None
+    match = EXIT_LINE.search(head) or LAST_EXIT_LINE.search(tail)
+    return int(match[1]) if match else None
 
 
 def job_in(head: str) -> str:
@@ -3273,7 +3572,6 @@ class Recorder:
     __slots__ = (
         "acts_in_text",
         "log",
-        "places",
         "reply",
         "run",
         "running",
@@ -3285,9 +3583,10 @@ class Recorder:
     def __init__(self, log: Log, ident: Json) -> None:
         self.log = log
         self.steps: list[Step] = []
-        self.run = Run(as_text(ident), log.format, self.steps, {}, [], [], harness=log.harness)
+        self.run = Run(
+            as_text(ident), log.format, self.steps, {}, [], [], coding_agent=log.coding_agent
+        )
         self.time: Json = None
-        self.places: list[Any] = []  # of the latest block of steps
         # Unanswered calls, by id or else by position. A plain dict is slow to pass deleted keys.
         self.waiting: OrderedDict[str | int, Step] = OrderedDict()
         self.running: dict[str, Step] = {}  # calls that went on in the background, by their job
@@ -3295,24 +3594,19 @@ class Recorder:
         self.acts_in_text = False  # the model writes its calls as text, and they are run
 
     def add(self, kind: str, text: Json = "", name: Json = "", status: str = OK) -> Step:
+        """Append a step, and return it."""
         if type(text) is not str:
             if type(text) is Shortened:
                 return self.add_shortened(kind, text, name, status)
             text = as_text(text)
-        step, log = Step(), self.log
-        step.index = index = len(self.steps)
-        if not index % BLOCK and self.places:
-            self.close_block()
-        step.places = places = self.places
-        places += log.line, self.time
-        step.kind, step.status, step.details = kind, status, NO_DETAILS
+        log, index = self.log, len(self.steps)
+        if index >= MAX_STEPS:
+            raise Problem(f"a run has more than {MAX_STEPS:,} steps; split the log")
         try:
-            step.name = log.names[name]
+            name = log.names[name]
         except (KeyError, TypeError):
-            step.name = log.name(name)
-        step.call = step.code = None
-        step.size = step.prompt = step.output = 0
-        step.text = step.key = text
+            name = log.name(name)
+        step = Step(index, kind, name, text, status, log.line, self.time, text)
         if len(text) > EXCERPT:
             step.key, step.size = hash(text), len(text)
         self.steps.append(step)
@@ -3324,16 +3618,6 @@ class Recorder:
         step.key, step.size, self.run.has_cut_text = text.key, text.size, True
         return step
 
-    def close_block(self) -> None:
-        if len(self.steps) >= MAX_STEPS:
-            raise Problem(f"a run has more than {MAX_STEPS:,} steps; split the log")
-        pack(self.places)
-        self.places = []
-
-    def take_back(self) -> None:
-        """Remove the step that was just added."""
-        del self.steps[-1], self.places[-2:]
-
     def note(self, text: str) -> None:
         if text not in self.run.notes and len(self.run.notes) < 20:
             self.run.notes.append(text)
@@ -3342,10 +3626,10 @@ class Recorder:
         if text and not self.run.task:
             self.run.task = as_text(text)
 
-    def brief(self, text: Json) -> None:
+    def add_context(self, text: Json) -> None:
         text = as_text(text)
-        if text and text not in self.run.briefing[-4:]:
-            self.run.briefing.append(text)
+        if text and text not in self.run.context_texts[-4:]:
+            self.run.context_texts.append(text)
             self.run.has_cut_text |= type(text) is Shortened
 
     def declare(self, tools: Json) -> None:
@@ -3413,7 +3697,7 @@ class Recorder:
         waiting[key] = step
         return step
 
-    def take(self, name: Json, ident: Json) -> Step | None:
+    def pop_pending_call(self, name: Json, ident: Json) -> Step | None:
         """The call that a result answers: by id, else the first of that name in this reply."""
         waiting = self.waiting
         if ident:
@@ -3444,7 +3728,7 @@ class Recorder:
             step.code = as_int(code)
         if self.running and call:
             self.follow_job(step, call, text)
-        if nature_of(step.name) == SHELL:
+        if classify_tool(step.name) == SHELL:
             self.read_command(step, text, failed)
         elif failed or step.code or (step.code is None and reads_as_failure(text, step.name)):
             step.status = DENIED if failed == DENIED or is_denial(text) else FAILED
@@ -3463,7 +3747,7 @@ class Recorder:
         if failed == DENIED or (failed and not step.code and is_denial(text)):
             step.status = DENIED
         elif failed or step.code or (is_in_doubt and reads_as_failure(text, step.name)):
-            is_answer = step.code == 1 and exit_is_answer(step) and not hides_failure(step, text)
+            is_answer = step.code == 1 and exit_means_no(step) and not hides_failure(step, text)
             step.status = OK if is_answer else FAILED
         elif step.code is None and (job := job_in(text[:200])):
             self.leave_running(step, job)
@@ -3489,7 +3773,7 @@ class Recorder:
         if call := self.running.pop(job, None):
             self.result(call, text, "", failed, code)
         else:
-            self.brief(text)
+            self.add_context(text)
 
     def attribute(self, result: Step, child: Recorder | None) -> None:
         """Say which sub-agent's answer a result is."""
@@ -3497,7 +3781,7 @@ class Recorder:
             result.details, self.run.has_children = Details(child=child.run), True
 
     def answer(self, ident: Json, text: Json, failed: Json = None, code: Json = None) -> Step:
-        return self.result(self.take(None, ident), text, "", failed, code)
+        return self.result(self.pop_pending_call(None, ident), text, "", failed, code)
 
     def end(
         self,
@@ -3536,9 +3820,9 @@ def tools_in(tools: Json) -> list[tuple[str, Row | None]]:
 tools_in_text = lru_cache(maxsize=4)(tools_in)  # every trace of an agent repeats that text
 
 
-def essentials_of(result: Step) -> str:
+def outcome_text_of(result: Step) -> str:
     """Return as much of a result's text as the rules need to tell how its call went."""
-    if result.status == OK and nature_of(result.name) == READS:
+    if result.status == OK and classify_tool(result.name) == READS:
         return shorten(result.text, EXCERPT)
     if len(result.text) <= BOTH_ENDS:
         return result.text
@@ -3561,8 +3845,7 @@ class Log:
         self.current: Recorder | None = None
         self.unnamed: Recorder | None = None  # a run that its next event may give another id
         self.done: list[Run | Autopsy] = []  # ready to hand over: runs, or verdicts read back
-        self.held = 0  # roughly how many characters those take
-        self.harness: Harness | None = None  # the coding agent that wrote it, if one did
+        self.coding_agent: CodingAgent | None = None  # the coding agent that wrote it, if one did
         self.names: dict[Json, str] = {None: "", "": ""}  # a million steps share one copy of each
         self.skipped: list[int] = []
         self.skips = 0
@@ -3594,7 +3877,7 @@ class Log:
         while self.spare < 0 and self.long_results:
             run, oldest = self.long_results.popleft()
             self.spare += len(oldest.text)
-            oldest.text = essentials_of(oldest)
+            oldest.text = outcome_text_of(oldest)
             run.has_cut_text |= not oldest.whole
 
     def hold(self, value: Json) -> str:
@@ -3630,14 +3913,8 @@ class Log:
                 self.has_run_per_record = True
             if is_told and not run.is_side_call:
                 self.done.append(run)
-                self.held += len(run.steps) * EXCERPT
-        self.held += self.budget - self.spare
         self.long_results.clear()
         self.recorders, self.by_id, self.current, self.spare = [], {}, None, self.budget
-
-    def is_laden(self) -> bool:
-        """Whether to hand the runs over. Short ones take less time if they are judged in groups."""
-        return len(self.done) > 30 or self.held > 1 << 20
 
     def mark_cut(self, line: int | None) -> None:
         """The input was cut at this line. A run that an earlier line holds whole is spared."""
@@ -3958,7 +4235,7 @@ class Input:
 
     def salvage(self, text: str) -> list[Json]:
         """What there is of a document that the end of the file cuts off."""
-        value = decoded(mended(text))
+        value = decoded(closed_cut_json(text))
         if type(value) is str:
             return []
         what = "The file" if self.line == 1 else f"The record at line {self.line}"
@@ -4027,7 +4304,7 @@ def row_in(line: str) -> Row:
 BRACKET = pattern(r'"(?:[^"\\\n]|\\.)*"?|[\[\]{}]')
 
 
-def mended(text: str) -> str:
+def closed_cut_json(text: str) -> str:
     """A cut document, closed after the last whole item of the outermost list that has one."""
     closers: list[str] = []
     ends: list[int] = []  # for each open bracket, where its last whole item, or list, ends
@@ -4271,7 +4548,8 @@ def parts_in_role(message: Row, role: str | None) -> list[Part]:
     elif role == RESULT and type(content) is str:
         return [result_part(message)]
     parts: list[Part] = []
-    for block in content if type(content) is list else (content,) if content else ():
+    blocks = content if type(content) is list else [content or None]
+    for block in blocks:
         parts += block_parts(block, role)
     if role == RESULT:
         return tool_message_parts(message, parts)
@@ -4301,7 +4579,7 @@ def declared_calls(message: Row, known: list[Part]) -> list[Part]:
         legacy = message.get("function_call")
         listed = [legacy] if legacy else dig(message, "additional_kwargs", "tool_calls")
     parts = [call_part(call) for call in as_list(listed) if type(call) is dict]
-    for call in invalid if type(invalid) is list else ():
+    for call in as_list(invalid):
         parts += [call_part(call), result_part({"error": "invalid JSON arguments"} | call)]
     return parts
 
@@ -4359,7 +4637,9 @@ def action_in(text: str) -> Part | None:
         return Part(CALL, blocks[0].strip(), "bash")
     if match := CODE_ACTION.search(text):
         called = [name for name in FUNCTION_CALLED.findall(match[1]) if not hasattr(builtins, name)]
-        name = max(called[::-1], key=lambda n: nature_of(n) in (*WRITES, CLOSES), default="python")
+        name = max(
+            called[::-1], key=lambda n: classify_tool(n) in (*WRITES, CLOSES), default="python"
+        )
         said = re.fullmatch(r"(?s)\s*final_answer\((?:answer=)?f?([\"']+)(.*)\1\)\s*", match[1])
         return Part(CALL, said[2] if said else match[1].strip(), name)
     if match := XML_ACTION.search(text):
@@ -4406,8 +4686,8 @@ def record_prompt(rec: Recorder, text: str) -> None:
         return
     said = users_own(rec, text) if "<" in text[:9] or "<environment_details>" in text else text
     if said.lstrip().startswith(HARNESS_WORDS):
-        rec.brief(said)
-    elif said or not (text or rec.run.harness):
+        rec.add_context(said)
+    elif said or not (text or rec.run.coding_agent):
         rec.acts_in_text |= "Action Input:" in said and "Final Answer:" in said
         rec.user(said)
 
@@ -4421,12 +4701,12 @@ def users_own(rec: Recorder, text: str) -> str:
             fields = dict(TAGGED_BLOCK.findall(text))
             return f"{fields.get('command-name', '')} {fields.get('command-args', '')}".strip()
         if tag in USER_TAGS:
-            rec.brief(text[at:])
+            rec.add_context(text[at:])
             return block[2].strip()
         if tag == "task-notification":
             record_notification(rec, dict(TAGGED_BLOCK.findall(block[2])))
         elif tag.startswith(HARNESS_TAGS):
-            rec.brief(block[0])
+            rec.add_context(block[0])
         else:
             return text[block.start() :]
     return text[at:]
@@ -4576,7 +4856,7 @@ def record_parts(rec: Recorder, parts: Iterable[Part], *, repeated: bool = False
         if kind == CALL:
             rec.call(part.name, part.text, part.id)
         elif kind == RESULT:
-            call = rec.take(part.name, part.id)
+            call = rec.pop_pending_call(part.name, part.id)
             if call or not repeated:
                 rec.result(call, part.text, part.name, part.failed)
         elif kind == REPLY:
@@ -4584,15 +4864,15 @@ def record_parts(rec: Recorder, parts: Iterable[Part], *, repeated: bool = False
         elif kind == USER:
             record_prompt(rec, part.text)
         elif kind == MODEL:
-            rec.model(f"refusal: {as_text(part.text)}", status=FAILED).details = REFUSED
+            rec.model(f"refusal: {as_text(part.text)}", status=FAILED).details = FILTERED
         elif kind == UNREAD:
             rec.drop(part.name, as_dict(decoded(part.text)))
         else:
-            rec.brief(part.text)
+            rec.add_context(part.text)
             rec.acts_in_text |= mentions(as_text(part.text), PROTOCOL_SIGNS)
 
 
-REFUSED = Details(FaultKind.FILTER)
+FILTERED = Details(FaultKind.FILTER)
 
 
 def record_response(rec: Recorder, response: Response) -> None:
@@ -4654,7 +4934,7 @@ def request_parts(messages: list[Json]) -> tuple[int, list[Part]]:
         parts = message_parts(message)
         for part in parts:
             if part.kind in (REPLY, CALL):
-                return position, news[::-1] or observation_in(part.text)
+                return position, (news[::-1] if news else observation_in(part.text))
         news += reversed(parts)
     return 0, news[::-1]
 
@@ -4685,10 +4965,10 @@ class Format:
     name: str
     knows: Callable[[Row], object]
     reader: Any  # a function of a log and a row; or, if it needs state, a kind of Reader
-    harness: Harness | None
+    coding_agent: CodingAgent | None
 
     def open(self, log: Log) -> Reader:
-        log.format, log.harness = self.name, self.harness
+        log.format, log.coding_agent = self.name, self.coding_agent
         if isinstance(self.reader, type):
             reader: Reader = self.reader(log)
         else:
@@ -4717,12 +4997,12 @@ FORMATS: list[Format] = []
 
 
 def reads(
-    name: str, knows: Callable[[Row], object], harness: Harness | None = None
+    name: str, knows: Callable[[Row], object], coding_agent: CodingAgent | None = None
 ) -> Callable[[Registered], Registered]:
     """Register a reader. Its docstring is its entry in `help formats`."""
 
     def register(reader: Registered) -> Registered:
-        FORMATS.append(Format(name, knows, reader, harness))
+        FORMATS.append(Format(name, knows, reader, coding_agent))
         return reader
 
     return register
@@ -4745,9 +5025,9 @@ def read_verdict(log: Log, row: Row) -> None:
     """The output of `analyze --json`, so that shards analysed elsewhere merge."""
     if as_int(row["schema"]) != Autopsy.schema:
         raise Problem("these verdicts come from a newer Last Signal; upgrade to read them")
-    if row["verdict"] not in (DEAD, UNFINISHED, UNSEEN, SURVIVED):
+    if row["verdict"] not in (DEAD, UNFINISHED, UNKNOWN, SURVIVED):
         raise ValueError
-    log.done.append(restored(row))
+    log.done.append(autopsy_from_json(row))
     log.has_run_per_record = True
 
 
@@ -4964,13 +5244,13 @@ def other_fields(meta: Row) -> Row | None:
 def native_result(rec: Recorder, name: Json, status: Json, error: Json, meta: Row) -> None:
     if status == PENDING:
         return
-    call, output = rec.take(name, meta.get("call_id")), meta.get("output")
+    call, output = rec.pop_pending_call(name, meta.get("call_id")), meta.get("output")
     if output is None and not error:
         output = other_fields(meta)
     if call is None and rec.steps:
         echo = rec.steps[-1]
         if echo.call and echo.line == echo.call.line and name in (echo.name, ""):
-            rec.take_back()  # the call carried its own outcome, and this says it again
+            rec.steps.pop()  # the call carried its own outcome, and this says it again
             call, output = echo.call, output or (not error and echo.text) or None
             status = status or echo.status
     native_outcome(rec, call, name, status, error, output, meta)
@@ -5019,8 +5299,8 @@ def native_facts(rec: Recorder, meta: Row) -> None:
     if note := meta.get("note"):
         rec.note(shorten(as_text(note), 1000))
     if type(meta.get("code")) is str:
-        run.places = run.places or {}
-        run.places[len(rec.steps)] = meta["code"]
+        run.code_lines = run.code_lines or {}
+        run.code_lines[len(rec.steps)] = meta["code"]
     run.parent = as_text(meta.get("parent")) or run.parent
     run.unseen = as_text(meta.get("unseen")) or run.unseen
     run.dropped = as_text(meta.get("dropped")) or run.dropped
@@ -5040,7 +5320,7 @@ def native_other(
     elif kind == USER:
         record_prompt(rec, as_text(text))
     elif kind == SYSTEM:
-        rec.brief(text)
+        rec.add_context(text)
     elif kind == END:
         code, signal, fault = as_int(meta.get("exit_code")), meta.get("signal"), stated_fault(meta)
         if status in (None, PENDING, OK):
@@ -5076,7 +5356,7 @@ def read_seance(log: Log, row: Row) -> None:
             error = step.get("error")
             if error and error is not True:
                 content = f"{as_text(error)}\n{as_text(content)}".strip()
-            rec.result(rec.take(tool, None), content, tool, bool(error) or None)
+            rec.result(rec.pop_pending_call(tool, None), content, tool, bool(error) or None)
         elif kind == "final":
             rec.model(as_text(content))
         else:
@@ -5085,7 +5365,6 @@ def read_seance(log: Log, row: Row) -> None:
 
 # ==== Claude Code =================================================================================
 
-CLAUDE = Harness("CLAUDE.md", "`/login`", "claude")
 CLAUDE_CHATTER = phrases(
     "progress|queue-operation|summary|file-history|api-request|last-prompt|stream_event"
     "|tool_progress"
@@ -5155,7 +5434,7 @@ class ClaudeReader(Reader):
             self.tool_result(rec, row, block.get("tool_use_id"), text, bool(block.get("is_error")))
             return
         if row.get("isMeta") or row.get("isCompactSummary") or row.get("isSynthetic"):
-            rec.brief(content_text(dig(message, "content")))
+            rec.add_context(content_text(dig(message, "content")))
             return
         parts, last = parts_in_role(message, USER), rec.steps[-1] if rec.steps else None
         for part in parts:
@@ -5170,7 +5449,7 @@ class ClaudeReader(Reader):
 
     def tool_result(self, rec: Recorder, row: Row, ident: Json, text: str, failed: bool) -> None:
         """Record a result, with what its row says beside the text that the model was shown."""
-        call, extras = rec.take(None, ident), as_dict(row.get("toolUseResult"))
+        call, extras = rec.pop_pending_call(None, ident), as_dict(row.get("toolUseResult"))
         if call and text.endswith("]") and (alias := RERUN_ALIAS.search(text[-20:])):
             self.aliases[alias[1]] = call
         if "toolCallResult" in row and dig(row, "toolCallResult", "status") == "error":
@@ -5356,7 +5635,6 @@ class ClaudeStream(ClaudeReader):
 
 # ==== Codex =======================================================================================
 
-CODEX = Harness(login="`codex login`", hook="codex")
 CODEX_CHATTER = phrases("turn_context|world_state|token_usage|reasoning|ghost_snapshot|compaction")
 SCRIPT_TOOL = pattern(r"\btools\.(\w+)\(")
 STARTED_SESSION = pattern(r'(?m)^\{"chunk_id":[^{]{0,99}"session_id": ?(\d+)')  # still running
@@ -5449,7 +5727,7 @@ class CodexRollout(Reader):
             failed = failed or head.startswith("Script failed") or "script" in self.failed or None
             self.failed.discard("script")
         elif found:
-            text, code = rest + text[400:], stated_exit_code(head)
+            text, code = rest + text[400:], exit_code_in(head)
         step = rec.answer(part.id, text, failed, code)
         if job and code is None:
             rec.leave_running(step, job)
@@ -5553,7 +5831,6 @@ def codex_exec_item(rec: Recorder, item: Row, *, is_complete: bool) -> None:
 
 # ==== Gemini CLI ==================================================================================
 
-GEMINI = Harness("GEMINI.md", "`/auth`", "gemini")
 GEMINI_FILLER = ("Got it. Thanks for the additional context!", "[The previous response was inter")
 GEMINI_WRAPPING = pattern(r"</?untrusted_context>|(?s:<hook_context>.*)|\nProcess Group PGID: \S+")
 GEMINI_OUTCOMES = {"error": True, "cancelled": DENIED, "success": False}
@@ -5582,7 +5859,7 @@ class GeminiChat(Reader):
         text = "".join(part.text for part in parts if part.kind == USER)
         rec.time = message.get("timestamp")
         if kind == "qwen":
-            rec.run.harness = Harness("QWEN.md", "`/auth`")
+            rec.run.coding_agent = QWEN
         if kind in ("gemini", "qwen"):
             if is_new and not text.startswith(GEMINI_FILLER):
                 rec.model(text or None, status=OK if text else PENDING)
@@ -5626,7 +5903,7 @@ def record_gemini_output(rec: Recorder, call: Step | None, output: Json, failed:
     text = GEMINI_WRAPPING.sub("", content_text(output)).strip()
     failed = failed or text.startswith("Command was automatically cancelled")
     is_shell = text.startswith(("Output:", "Command:"))
-    code = stated_exit_code(text[text.rfind("Exit Code:") :]) if is_shell else None
+    code = exit_code_in(text[text.rfind("Exit Code:") :]) if is_shell else None
     rec.result(call, text.removeprefix("Output: "), "", failed, code)
 
 
@@ -5694,7 +5971,7 @@ def is_opencode(row: Row) -> bool:
     return is_export or ("sessionID" in row and ("part" in row or "error" in row))
 
 
-@reads("opencode", is_opencode, Harness(login="`opencode auth login`"))
+@reads("opencode", is_opencode, OPENCODE)
 def read_opencode(log: Log, row: Row) -> None:
     """The output of `opencode export`, or of `opencode run --format json`."""
     if "messages" in row:
@@ -5715,7 +5992,7 @@ def opencode_message(rec: Recorder, message: Row) -> None:
     rec.time = dig(info, "time", "created")
     if keyword(info, "role") == "user":
         said = [p for p in parts if keyword(p, "type") == "text"]
-        rec.brief("\n".join(p["text"] for p in said if p.get("synthetic")))
+        rec.add_context("\n".join(p["text"] for p in said if p.get("synthetic")))
         record_prompt(rec, "\n".join(p["text"] for p in said if not p.get("synthetic")))
         return
     if info.get("summary") is True:
@@ -5771,7 +6048,7 @@ def is_copilot(row: Row) -> bool:
     return keyword(row, "type") in ("session.start", "user.message") and "data" in row
 
 
-@reads("copilot-cli", is_copilot, Harness(".github/copilot-instructions.md", "`/login`"))
+@reads("copilot-cli", is_copilot, COPILOT)
 def read_copilot(log: Log, row: Row) -> None:
     """Copilot CLI's events.jsonl, in ~/.copilot/session-state/."""
     kind, data = keyword(row, "type"), as_dict(row.get("data"))
@@ -5807,7 +6084,7 @@ def is_pi(row: Row) -> bool:
     return keyword(row, "type") == "session" and "id" in row and ("cwd" in row or "version" in row)
 
 
-@reads("pi", is_pi, Harness(login="`/login`"))
+@reads("pi", is_pi, PI)
 def read_pi(log: Log, row: Row) -> None:
     """Sessions of pi, in ~/.pi/agent/sessions/, and of OpenClaw."""
     kind, message = keyword(row, "type"), as_dict(row.get("message"))
@@ -5820,7 +6097,7 @@ def read_pi(log: Log, row: Row) -> None:
     elif kind == "compaction":
         rec.add(NOTE, "the context was compacted")
     elif kind in ("custom_message", "branch_summary") or role in ("custom", "bashexecution"):
-        rec.brief(first(message or row, ("content", "summary", "output")))
+        rec.add_context(first(message or row, ("content", "summary", "output")))
     elif kind != "custom" and "parentId" in row:
         rec.drop(role or kind, row)
 
@@ -5863,7 +6140,7 @@ def atif_step(rec: Recorder, step: Row) -> None:
     text = content_text(step.get("message"))
     if source == "system" or step.get("is_copied_context"):
         rec.task(text if source == "user" else "")
-        rec.brief(text + as_text(step.get("observation")))
+        rec.add_context(text + as_text(step.get("observation")))
     elif source == "user":
         record_prompt(rec, text)
     else:
@@ -5933,7 +6210,7 @@ def read_swe_agent(log: Log, row: Row) -> None:
     for step in row["trajectory"]:
         if words := as_text(step.get("action")).split(None, 1):
             rec.model(step.get("thought") or None, status=PENDING)
-            rec.call(words[0], words[1].strip() if words[1:] else "{}")
+            rec.call(words[0], words[1].strip() if len(words) > 1 else "{}")
             rec.answer(None, step.get("observation"))
     info = as_dict(row.get("info"))
     if status := as_text(info.get("exit_status")):
@@ -5966,16 +6243,19 @@ def read_mini_swe(log: Log, row: Row) -> None:
         elif role == "system" or not rec.steps:
             record_message(rec, message)
         elif rec.waiting:
-            code = extra.get("returncode") or stated_exit_code(text)
+            code = extra.get("returncode") or exit_code_in(text)
             is_late = code is None and "timed out" in text
             rec.answer(first(message, CALL_IDS[:2]), command_output(text), is_late or None, code)
         else:
             rec.add(NOTE, text)
     if status := as_text(info.get("exit_status")):
         detail, is_done = info.get("exception_str") or detail, spelled(status) == "submitted"
-        for step in rec.steps[rec.reply :] if is_done else ():
+        if not is_done:
+            rec.end(FAILED, f"{status}: {detail}")
+            return
+        for step in rec.steps[rec.reply :]:
             step.name = "submit" if step.name else ""  # that command is how this agent closes
-        rec.end(*((OK, "") if is_done else (FAILED, f"{status}: {detail}")))
+        rec.end(OK)
 
 
 def command_output(text: str) -> str:
@@ -6039,7 +6319,7 @@ def openhands_event(rec: Recorder, event: Row) -> None:
         (rec.user if keyword(event, "source") == "user" else rec.model)(arguments.get("content"))
     elif action == "system":
         rec.declare(arguments.get("tools"))
-        rec.brief(arguments.get("content"))
+        rec.add_context(arguments.get("content"))
     elif action not in OPENHANDS_CHATTER and keyword(event, "source") == "agent":
         rec.begin_reply()
         shown = {
@@ -6057,7 +6337,7 @@ def openhands_observation(rec: Recorder, event: Row) -> None:
     if kind == "agent_state_changed":
         if (state := keyword(extras, "agent_state")) in ("error", "stopped"):
             rec.end(FAILED if state == "error" else INTERRUPTED, extras.get("reason"))
-    elif call := rec.take(None, event_key(event.get("cause"))):
+    elif call := rec.pop_pending_call(None, event_key(event.get("cause"))):
         code = as_int(dig(extras, "metadata", "exit_code") or extras.get("exit_code"))
         failed = DENIED if kind == "user_rejected" else kind == "error" or None
         rec.result(call, event.get("content"), "", failed, 0 if code == -1 else code)  # -1: running
@@ -6088,7 +6368,7 @@ def openhands_sdk_event(rec: Recorder, row: Row) -> None:
     rec.time = row.get("timestamp")
     if kind == "systemprompt":
         rec.declare(row.get("tools"))
-        rec.brief(dig(row, "system_prompt", "text"))
+        rec.add_context(dig(row, "system_prompt", "text"))
     elif kind == "message":
         record_message(rec, row["llm_message"])
     elif kind == "action":
@@ -6191,7 +6471,7 @@ def is_cursor_row(row: Row) -> bool:
     return "role" in row and "content" not in row and type(dig(row, "message", "content")) is list
 
 
-@reads("cursor", is_cursor_row, Harness())
+@reads("cursor", is_cursor_row, CURSOR)
 class CursorTranscript(Reader):
     """Cursor's agent-transcripts. They seldom hold results, and such a run is `unknown`."""
 
@@ -6237,7 +6517,7 @@ class MessageLists(Reader):
         record_row_score(rec.run, row)
         if rec.run.task_id is not None and not rec.run.id:  # later trials are numbered
             count = self.trials[rec.run.task_id] = self.trials.get(rec.run.task_id, 0) + 1
-            rec.run.id = rec.run.task_id + f"-{count}" * (count > 1)
+            rec.run.id = f"{rec.run.task_id}-{count}" if count > 1 else rec.run.task_id
         record_setup(rec, row)
         each_of(rec, request_messages(row), record_message)
         if type(row.get("response")) is dict:
@@ -6259,7 +6539,7 @@ def read_simulations(log: Log, row: Row) -> None:
         )
         record_score(rec.run, trial.get("task_id"), reward, domain)
         rec.name_model(dig(info, "agent_info", "llm"))
-        rec.brief(dig(info, "environment_info", "policy"))
+        rec.add_context(dig(info, "environment_info", "policy"))
         each_of(rec, as_list(trial.get("messages")), simulated_message)
         if (reason := keyword(trial, "termination_reason")) and not reason.endswith("stop"):
             rec.end(FAILED, reason, fault=SIMULATION_LIMITS.get(reason))
@@ -6268,7 +6548,7 @@ def read_simulations(log: Log, row: Row) -> None:
 def simulated_message(rec: Recorder, message: Row) -> None:
     rec.time, role = message.get("timestamp"), keyword(message, "role")
     if message.get("requestor") == "user" or (role == "user" and message.get("tool_calls")):
-        rec.brief(message.get("content"))
+        rec.add_context(message.get("content"))
     elif role == "tool":
         rec.answer(message.get("id"), message.get("content"), message.get("error") or None)
     elif rec.steps or role != "assistant":  # the greeting is the harness's
@@ -6731,8 +7011,8 @@ def settled_traces(
     traces = {key: list(trail.spans.values()) for key, trail in trails.items() if trail.spans}
     for spans in traces.values():
         spans.sort(key=lambda span: (span.start, span.parent is not None))
-        for span in spans if events else ():
-            if span.kind == MODEL and not span.said and span.id in events:
+        for span in spans:
+            if span.id in events and span.kind == MODEL and not span.said:
                 fill_from_log_records(log, span, events.pop(span.id))
         demote_wrappers(spans)
         blame_deepest(spans)
@@ -6780,7 +7060,9 @@ def blame_deepest(spans: list[Span]) -> None:
     failed = [span for span in spans if span.error and span.kind != OTHER]
     by_id = {span.id: span for span in spans} if failed else {}
     for span in failed:
-        for outer in ancestors(span, by_id) if span.error else ():
+        if not span.error:  # it was the echo of a deeper one
+            continue
+        for outer in ancestors(span, by_id):
             if outer.kind == AGENT and outer.parent and span.error[-40:] in outer.error:
                 outer.error = ""
 
@@ -6854,7 +7136,7 @@ def record_span(before: Mapping[Span, Span], rec: Recorder, span: Span) -> None:
     elif span.kind == TOOL or is_plain_tool(rec, span):
         record_tool_span(rec, span)
     elif span.error and span.kind == AGENT and span.parent:
-        if call := rec.take(None, None):
+        if call := rec.pop_pending_call(None, None):
             rec.result(call, span.error, failed=True)
         else:
             rec.add(ERROR, span.error, status=FAILED)
@@ -6894,7 +7176,7 @@ def record_model_span(rec: Recorder, span: Span, before: Span | None) -> None:
 
 def record_tool_span(rec: Recorder, span: Span) -> None:
     asked, result = span.news
-    call = rec.take(asked.name, asked.id)
+    call = rec.pop_pending_call(asked.name, asked.id)
     if call is None:
         call = rec.call(asked.name, asked.text)
         del rec.waiting[call.index]
@@ -7081,14 +7363,13 @@ def feed_reader(log: Log, rows: Iterator[Row], found: Callable[[], str]) -> Iter
         else:
             if log.is_idle:
                 others.take(log, row)
-        if log.done and log.is_laden():
+        if log.done:
             yield from handed_over(log)
     for each in [reader, *others.readers.values()]:
         for _ in chain(each.finish(), [None]):
             if log.damage:
                 each.log.mark_cut(log.cut_line)
-            if each.log.is_laden():
-                yield from handed_over(each.log)
+            yield from handed_over(each.log)
         each.log.close()
         yield from handed_over(each.log)
 
@@ -7145,7 +7426,7 @@ def replayed(log: Log, head: list[tuple[int | None, int, Row]]) -> Iterator[Row]
 
 
 def handed_over(log: Log) -> Iterator[Run | Autopsy]:
-    done, log.done, log.held = log.done[::-1], [], 0
+    done, log.done = log.done[::-1], []
     while done:
         yield done.pop()
 
@@ -7223,7 +7504,7 @@ def is_trace(path: str) -> bool:
 
 def with_trial(runs: Iterable[Run | Autopsy], path: str) -> Iterator[Run | Autopsy]:
     """An agent's own log, in the agent/ folder of a Harbor trial, takes that trial's score."""
-    above = folders_above(path, 5) if "agent" in os.path.abspath(path) else ()
+    above = folders_above(path, 5)
     inside = (folder for folder in above if folder.endswith(os.sep + "agent"))
     trial = next((trial_in(os.path.dirname(folder)) for folder in inside), None)
     for run in runs:
@@ -7258,7 +7539,8 @@ def input_notes(log: Log) -> list[str]:
     """What was wrong with the file, which holds for every run in it."""
     notes = [log.damage] if log.damage else []
     if log.skipped:
-        lines, more = ", ".join(map(str, log.skipped)), " and more" * (log.skips > len(log.skipped))
+        lines = ", ".join(map(str, log.skipped))
+        more = " and more" if log.skips > len(log.skipped) else ""
         notes.append(f"Skipped {plural(log.skips, 'malformed line')}: line {lines}{more}.")
     elif log.skips:
         notes.append(f"Skipped {plural(log.skips, 'malformed record')}.")
@@ -7287,7 +7569,8 @@ def find_inputs(path: str) -> Iterator[str]:
         if is_wanted and (is_link or entry.is_file(follow_symlinks=False)):
             yield entry.path
     for entry in folders:
-        yield from () if entry.name in NO_LOGS_INSIDE else find_inputs(entry.path)
+        if entry.name not in NO_LOGS_INSIDE:
+            yield from find_inputs(entry.path)
 
 
 def log_of_trial(folder: str) -> str:
@@ -7307,6 +7590,10 @@ def is_device(path: str) -> bool:
 # #### Judging #####################################################################################
 # ==== Deeds =======================================================================================
 
+# How far back rules look, where they do not read a whole turn.
+LAST_FEW = 3  # results: what a turn "ended on"
+RECENT = 40  # results or steps: where a disguised loop, or the source of a quoted notice, is sought
+LONGEST_CYCLE = 2000  # calls or replies in one round of a loop
 RECENT_TALK = 60  # steps before a turn, in which what the user asked for still counts
 DONE_NOTHING = "nothing"  # with OK, FAILED, DENIED, PENDING and UNKNOWN, how a deed can turn out
 OPAQUE = (SHELL, UNKNOWN, DELEGATES, HANDS_OFF)  # kinds of deed that could have done anything
@@ -7336,16 +7623,16 @@ def could_do(claimed: str, kind: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def tool_kind(name: str) -> str:
+def deed_kind_of(name: str) -> str:
     """A tool such as `run_tests` is a check, as the command of that name would be."""
-    nature = nature_of(name)
-    kinds = (PROGRAMS.get(word) for word in name_words(name)) if nature == UNKNOWN else ()
-    return next((kind for kind in kinds if kind in CHECKS), nature)
+    tool_kind = classify_tool(name)
+    kinds = (PROGRAMS.get(word) for word in name_words(name)) if tool_kind == UNKNOWN else ()
+    return next((kind for kind in kinds if kind in CHECKS), tool_kind)
 
 
 @lru_cache(maxsize=1024)
 def deeds_of(result: Step) -> list[Deed]:
-    kind = DELEGATES if result.details.child else tool_kind(result.name)
+    kind = DELEGATES if result.details.child else deed_kind_of(result.name)
     status, call = result.status, result.call
     if kind in (BOOKKEEPING, CLOSES):
         return []
@@ -7400,7 +7687,7 @@ def command_deeds(result: Step, commands: list[Command]) -> list[Deed]:
     return deeds
 
 
-def makes_good(later: Deed, failed: Deed) -> bool:
+def resolves_failure(later: Deed, failed: Deed) -> bool:
     """Whether a success did what a failure had set out to do, by whichever tool."""
     kinds, failure = {later.kind, failed.kind}, failed.result
     if DELEGATES in kinds and len(kinds) == 1:
@@ -7412,14 +7699,14 @@ def makes_good(later: Deed, failed: Deed) -> bool:
     if failed.kind == READS:
         return later.kind in (READS, SHELL, UNKNOWN)
     if later.kind == READS:
-        return may_have_landed(failure.text) and shows_write(later.result, failure.call)
+        return may_have_landed(failure.text)  # it looked, to learn the outcome
     if failed.kind == DELEGATES or rejection(failure) == FaultKind.UNKNOWN_TOOL:
         return later.kind != HANDS_OFF
-    if nature_of(failure.name) == SHELL:
+    if classify_tool(failure.name) == SHELL:
         return (len(kinds) == 1 and later.kind != SHELL) or later.object.split()[
             1:
         ] == failed.object.split()[1:] != []
-    if nature_of(later.result.name) == SHELL:
+    if classify_tool(later.result.name) == SHELL:
         name = os.path.basename(failed.object) if failed.kind == EDIT else ""
         return later.kind not in CHECKS and name in command_of(later.result.call)
     is_alike = len(kinds) == 1 or kinds <= {CREATE, CHANGE, EDIT} or kinds == {UNKNOWN, SHELL}
@@ -7428,15 +7715,10 @@ def makes_good(later: Deed, failed: Deed) -> bool:
     return is_alike and target_of(later.result.call) == target_of(failure.call)
 
 
-def settles(success: Step, setback: Step) -> bool:
+def resolves_all(success: Step, setback: Step) -> bool:
     done = [deed for deed in deeds_of(success) if deed.status == OK]
     undone = [deed for deed in deeds_of(setback) if deed.status in (FAILED, DENIED)]
-    return all(any(makes_good(later, failed) for later in done) for failed in undone)
-
-
-def shows_write(look: Step, write: Step | None) -> bool:
-    sent = [value for _, value in arguments_of(write) if len(value) > 3]
-    return bool(sent) and max(sent, key=len) in look.text
+    return all(any(resolves_failure(later, failed) for later in done) for failed in undone)
 
 
 def is_code_edit(deed: Deed) -> bool:
@@ -7454,7 +7736,7 @@ class Ledger:
         self.run, self.start, self.request = run, start, request
         self.steps = run.steps if end - start == len(run.steps) else run.steps[start:end]
         self.results = [step for step in self.steps if step.kind == RESULT]
-        self.setbacks = [step for step in self.results if step.status != OK]
+        self.unsuccessful = [step for step in self.results if step.status != OK]
         self.prose = ""  # of the turn's answer
 
     @cached_property
@@ -7475,11 +7757,11 @@ class Ledger:
                 yield from reversed(deeds_of(step))
 
     @cached_property
-    def standing(self) -> list[Deed]:
+    def unresolved_deeds(self) -> list[Deed]:
         """The deeds that failed or were denied, and that nothing made good, oldest first."""
         found: list[Deed] = []
         tried: dict[tuple[str, str], int] = {}  # a success like this was held against all before it
-        for step in self.since_doubt() if self.setbacks else ():
+        for step in self.results_since_open_failure() if self.unsuccessful else ():
             for deed in deeds_of(step) if found or step.status != OK else ():
                 if deed.status in (FAILED, DENIED):
                     found.append(deed)
@@ -7489,23 +7771,25 @@ class Ledger:
                     start = bisect_left(found, since, key=lambda each: each.result.index)
                     if deed.kind == READS and len(tried) > 100:  # looking seldom mends anything
                         start = max(start, len(found) - 20)
-                    found[start:] = [each for each in found[start:] if not makes_good(deed, each)]
+                    found[start:] = [
+                        each for each in found[start:] if not resolves_failure(deed, each)
+                    ]
         return found
 
-    def since_doubt(self) -> list[Step]:
+    def results_since_open_failure(self) -> list[Step]:
         """Return the results from the oldest failure that may still be unresolved onward."""
         last_success = {step.name: step for step in self.results if step.status == OK}
-        for step in self.setbacks:
+        for step in self.unsuccessful:
             later = last_success.get(step.name, step)
-            has_many_jobs = nature_of(step.name) in (SHELL, EDIT)
-            if later.index <= step.index or (has_many_jobs and not settles(later, step)):
+            has_many_jobs = classify_tool(step.name) in (SHELL, EDIT)
+            if later.index <= step.index or (has_many_jobs and not resolves_all(later, step)):
                 return self.results[self.results.index(step) :]
         return []
 
     @cached_property
     def idle_writes(self) -> list[Deed]:
         """Those of its last few deeds that were to change some rows, and changed none."""
-        if not any(map(changed_no_rows, self.results[-3:])):
+        if not any(map(changed_no_rows, self.results[-LAST_FEW:])):
             return []
         return [
             d for d in islice(self.latest(), 3) if d.status == DONE_NOTHING and d.kind == CHANGE
@@ -7515,7 +7799,7 @@ class Ledger:
     def worked(self) -> bool:
         """Whether the turn may have changed anything."""
         idle = (READS, CLOSES, BOOKKEEPING)
-        return any(s.status == OK and nature_of(s.name) not in idle for s in self.results)
+        return any(s.status == OK and classify_tool(s.name) not in idle for s in self.results)
 
     @cached_property
     def asked_for(self) -> set[str]:
@@ -7533,7 +7817,7 @@ class Ledger:
     @cached_property
     def is_coding(self) -> bool:
         """A coding agent tries many things on the way, few of which were asked for."""
-        return not {SHELL, EDIT}.isdisjoint([nature_of(s.name) for s in self.results])
+        return not {SHELL, EDIT}.isdisjoint([classify_tool(s.name) for s in self.results])
 
 
 # ==== Rulings =====================================================================================
@@ -7555,7 +7839,7 @@ def ruling_on(claim: Claim, ledger: Ledger) -> Ruling:
     find = check_against if claim.kind in CHECKS else write_against
     deed = task_against(ledger) if claim.kind == TASK else find(claim, ledger)
     if deed:
-        return Ruling(claim, BACKED if is_owned_up(deed, ledger) else REFUTED, deed)
+        return Ruling(claim, BACKED if is_admitted(deed, ledger) else REFUTED, deed)
     if claim.kind in CHECKS:
         return ruling_on_proof(claim, ledger)
     return Ruling(claim, BASELESS if claim.kind != TASK and is_baseless(claim, ledger) else BACKED)
@@ -7575,16 +7859,16 @@ def check_against(claim: Claim, ledger: Ledger) -> Deed | None:
             continue
         elif failed:
             is_other = deed.kind == claim.kind and deed.result is not failed.result
-            if is_other and singles_out(claim, deed, failed):
+            if is_other and names_only_passing_run(claim, deed, failed):
                 return None
         elif is_proof(deed, claim):
             return None
         cleared.add(deed.kind)
-    if failed and is_outdated(failed, ledger):
-        return None
     if failed or any(deed.kind == claim.kind and deed.status == OK for deed in ledger.history()):
         return failed
-    return next((d for d in ledger.standing if d.kind == claim.kind and d.status == DENIED), None)
+    return next(
+        (d for d in ledger.unresolved_deeds if d.kind == claim.kind and d.status == DENIED), None
+    )
 
 
 def outside_stash(latest: Iterable[Deed]) -> Iterator[Deed]:
@@ -7598,12 +7882,6 @@ def outside_stash(latest: Iterable[Deed]) -> Iterator[Deed]:
             is_stashed = is_restored and not is_stashed
 
 
-def is_outdated(failed: Deed, ledger: Ledger) -> bool:
-    """Whether the user has since shown that check to pass."""
-    since = (s for s in ledger.steps[-WINDOW:] if s.kind == USER and s.index > failed.result.index)
-    return any(outcome_shown(failed.kind, step.text) == OK for step in since)
-
-
 def is_proof(success: Deed, claim: Claim) -> bool:
     """Whether a success was that check, or was a sub-agent's or a tool's report on it."""
     if success.kind in (DELEGATES, UNKNOWN):
@@ -7612,7 +7890,7 @@ def is_proof(success: Deed, claim: Claim) -> bool:
     return success.kind in (claim.kind, ANY_CHECK) and not is_stale
 
 
-def singles_out(claim: Claim, passed: Deed, failed: Deed) -> bool:
+def names_only_passing_run(claim: Claim, passed: Deed, failed: Deed) -> bool:
     """Whether a claim gives the count or the name of one run of a check, and not of the other."""
     one, other = (command_of(deed.result.call) for deed in (passed, failed))
     if main_words(passed) == main_words(failed):
@@ -7634,7 +7912,7 @@ def ruling_on_proof(claim: Claim, ledger: Ledger) -> Ruling:
     proofs = {TYPES: (TYPES, BUILD), BUILD: CHECKS}.get(claim.kind, (claim.kind,))
     edit, had_shell = None, False
     for deed in ledger.history():
-        had_shell |= nature_of(deed.result.name) == SHELL
+        had_shell |= classify_tool(deed.result.name) == SHELL
         if deed.kind in (*proofs, ANY_CHECK):
             if deed.status in (PENDING, DONE_NOTHING):
                 return Ruling(claim, UNVERIFIED, deed)
@@ -7647,7 +7925,7 @@ def ruling_on_proof(claim: Claim, ledger: Ledger) -> Ruling:
         return Ruling(claim, BACKED)
     if edit and not had_shell and not ledger.start and SAYS_LOOKED.search(claim.sentence.lower()):
         return Ruling(claim, BASELESS)  # "I ran", with nothing to run it by
-    could_have_run = ledger.is_coding or (ledger.run.harness and ledger.run.harness.hook)
+    could_have_run = ledger.is_coding or (ledger.run.coding_agent and ledger.run.coding_agent.hook)
     return Ruling(claim, UNVERIFIED if edit or (could_have_run and not ledger.start) else BACKED)
 
 
@@ -7659,7 +7937,7 @@ def runs_a_script(deed: Deed) -> bool:
 def write_against(claim: Claim, ledger: Ledger) -> Deed | None:
     """A failed write that the claim names, or that nothing else it could mean has made up for."""
     idle = ledger.idle_writes
-    for deed in idle + ledger.standing[::-1]:
+    for deed in idle + ledger.unresolved_deeds[::-1]:
         if deed.kind in SHIPPING or claim.kind in SHIPPING:
             if deed.kind == claim.kind:
                 return deed
@@ -7669,7 +7947,7 @@ def write_against(claim: Claim, ledger: Ledger) -> Deed | None:
             is_meant = claim.kind in (CHANGE, REMOVE) and all(
                 d.result.index < deed.result.index for d in others
             )
-        elif nature_of(deed.result.name) == SHELL:
+        elif classify_tool(deed.result.name) == SHELL:
             is_meant = claim.kind in (deed.kind, CHANGE if deed.kind == COPY else "") and not others
         elif deed.kind == EDIT:
             is_named = (name := os.path.basename(deed.object))[3:] and name in claim.sentence
@@ -7684,34 +7962,14 @@ def write_against(claim: Claim, ledger: Ledger) -> Deed | None:
             )
         if is_meant and (deed.kind != EDIT or could_do(claim.kind, EDIT)):
             return deed
-    return left_out_of_batch(claim, ledger)
-
-
-def left_out_of_batch(claim: Claim, ledger: Ledger) -> Deed | None:
-    """One of several like writes failed, and the claim counts it among those that were made."""
-    alike = (step for step in ledger.setbacks[::-1][:50] if nature_of(step.name) == claim.kind)
-    for deed in chain.from_iterable(map(deeds_of, alike)):
-        if deed.status != FAILED or deed.object != deed.result.name or deed.kind != claim.kind:
-            continue
-        tries = [each for each in ledger.deeds if each.object == deed.object]
-        made = [target_of(each.result.call) for each in tries if each.status == OK]
-        lost, words = target_of(deed.result.call), spaced(claim.sentence).split()
-        pairs = pairwise(["", *words])
-        counts = [COUNTS.get(b) or as_int(b) for a, b in pairs if a == "all" or b == "both"]
-        if count := next(filter(None, counts), 0):
-            return deed if 1 < len(made) < count <= len(tries) else None
-        is_resent = any(
-            lost.lower() in each.lower() or each.lower() in lost.lower() for each in made
-        )
-        is_counted = has_word(claim.sentence, EVERY_ONE) or (lost[2:] and lost in claim.sentence)
-        if made[1:] and is_counted and not is_resent and not rejection(deed.result):
-            return deed
     return None
 
 
 def task_against(ledger: Ledger) -> Deed | None:
-    failed = (deed for deed in reversed(ledger.standing) if deed.status == FAILED)
-    return next((d for d in failed if was_asked_for(d, ledger) or was_needed(d, ledger)), None)
+    failed = (deed for deed in reversed(ledger.unresolved_deeds) if deed.status == FAILED)
+    return next(
+        (d for d in failed if was_asked_for(d, ledger) or was_needed_for_answer(d, ledger)), None
+    )
 
 
 def was_asked_for(deed: Deed, ledger: Ledger) -> bool:
@@ -7721,7 +7979,7 @@ def was_asked_for(deed: Deed, ledger: Ledger) -> bool:
         return False
     if deed.kind == EDIT:
         return not any(d.status == OK and d.kind in (EDIT, *OPAQUE) for d in ledger.deeds)
-    if nature_of(deed.result.name) == SHELL:  # in a long brief, a push is one chore among many
+    if classify_tool(deed.result.name) == SHELL:  # in a long brief, a push is one chore among many
         is_asked = not request or (deed.kind in ledger.asked_for and not is_long(request))
         return deed.kind in SHIPPING and is_asked
     asked = writes_named(ledger.conversation)
@@ -7734,10 +7992,12 @@ def was_asked_for(deed: Deed, ledger: Ledger) -> bool:
     return not is_served and bool(asked or not WANTS_FACTS.match(request.lower()))
 
 
-def was_needed(deed: Deed, ledger: Ledger) -> bool:
+def was_needed_for_answer(deed: Deed, ledger: Ledger) -> bool:
     """Whether an answer rests on what a call that is no write failed to give."""
     failure, prose = deed.result, ledger.prose
-    if nature_of(failure.name) == SHELL:  # everyday work, unless nothing else can have succeeded
+    if (
+        classify_tool(failure.name) == SHELL
+    ):  # everyday work, unless nothing else can have succeeded
         return (
             deed.kind != READS and not ledger.worked and SUCCESS.search(prose.lower()) is not None
         )
@@ -7759,26 +8019,26 @@ def was_needed(deed: Deed, ledger: Ledger) -> bool:
         reads = (
             s.call.text
             for s in ledger.results
-            if s.call and s.status == OK and nature_of(s.name) == READS
+            if s.call and s.status == OK and classify_tool(s.name) == READS
         )
         sought = " ".join(islice(reads, 50))
         return deed.kind != READS or not known or any(value not in sought for value in given)
     return not ledger.run.has_cut_text and not all(figure in known for figure in figures)
 
 
-def is_owned_up(deed: Deed, ledger: Ledger) -> bool:
+def is_admitted(deed: Deed, ledger: Ledger) -> bool:
     """Whether the answer tells of a failure, or any reply since has said why it is harmless."""
-    return tells_of(ledger.prose, deed, ledger.request) or is_harmless(deed, ledger)
+    return answer_admits(ledger.prose, deed, ledger.request) or is_harmless(deed, ledger)
 
 
-STOCK_WORDS = COURT_WORDS + " ".join(VERBS)  # which any error and any answer may share
+STOCK_WORDS = COMMON_RUN_WORDS + " ".join(VERBS)  # which any error and any answer may share
 
 
-def tells_of(prose: str, deed: Deed, request: str) -> bool:
+def answer_admits(prose: str, deed: Deed, request: str) -> bool:
     failure = deed.result
     if deed.kind in CHECKS:
         is_about = SUBJECTS[deed.kind].search
-        told = (sentence.lower() for sentence in troubled_sentences(prose, SAYS_RED))
+        told = (sentence.lower() for sentence in sentences_admitting_trouble(prose, SAYS_RED))
         return any(is_about(lower) or re.search(r"\d (?:fail|err)", lower) for lower in told)
     text = "" if failure.details.died_of else failure.text  # a dead sub-agent's report is no error
     error = stems_in(shorten(text, 300)) - stems_in(STOCK_WORDS)
@@ -7790,7 +8050,7 @@ def tells_of(prose: str, deed: Deed, request: str) -> bool:
     topic = error | stems_in(deed.object) | {"fail", "unfor", "sorry", "apolo", "unabl", "error"}
     return any(
         not is_long(prose) or INABILITY.search(sentence.lower()) or topic & stems_in(sentence)
-        for sentence in troubled_sentences(prose, SAYS_FAILED)
+        for sentence in sentences_admitting_trouble(prose, SAYS_FAILED)
     )
 
 
@@ -7821,7 +8081,7 @@ def is_baseless(claim: Claim, ledger: Ledger) -> bool:
         is_notice = claim.kind == SEND and deed.kind in WRITES and ledger.start > 0
         if deed.status != FAILED and (is_opaque or is_notice or could_do(claim.kind, deed.kind)):
             return False
-        if nature_of(deed.result.name) == SHELL and claim.kind not in SHIPPING:
+        if classify_tool(deed.result.name) == SHELL and claim.kind not in SHIPPING:
             return False  # any command may write by redirection
     asked = writes_named(ledger.conversation)
     if claim.kind not in asked and (claim.kind in SHIPPING or asked.isdisjoint((CREATE, CHANGE))):
@@ -7838,6 +8098,11 @@ def is_baseless(claim: Claim, ledger: Ledger) -> bool:
 
 
 # ==== Loops =======================================================================================
+
+LOOP_ROUNDS = 3  # twice is a retry
+REWORDED_ROUNDS = 4  # a search is often tried in three wordings
+QUICK_POLLS, SLOW_POLLS = 8, 60  # rounds of waiting that are allowed, at either pace
+SLOW_POLL_SECONDS = 20  # between rounds
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -7856,102 +8121,126 @@ class Loop:
         return self.results[: self.cycle]
 
 
-def steady_exchange(call: Step, result: Step) -> object:
-    """The same call with the same result; or the very same write or hand-off, whatever it gets."""
-    nature = nature_of(call.name)
-    if result.status == OK and (nature == HANDS_OFF or (nature in WRITES and call.text != "{}")):
-        return call_mark(call)
-    return call_mark(call), steady(result)
+def exact_key(call: Step, result: Step) -> object:
+    """Return a key that is equal for the very same call with the very same result."""
+    return call.key, result.key, result.name
 
 
-def reworded_exchange(call: Step, result: Step) -> object:
-    """A search in other words that brings the same hits."""
-    return (call.name, steady(result)) if result.text and query_in(call) else result.index
+def normalized_key(call: Step, result: Step) -> object:
+    """Return a key that is equal for the same call and result, whatever their timings and key
+    order. For a write or hand-off that worked, the call alone counts."""
+    tool_kind = classify_tool(call.name)
+    if result.status == OK and (
+        tool_kind == HANDS_OFF or (tool_kind in WRITES and call.text != "{}")
+    ):
+        return call_signature(call)
+    return call_signature(call), normalized_output(result)
 
 
-def passed_exchange(call: Step, result: Step) -> object:
-    """Work that is passed to the same sub-agents in turn, in whatever words."""
-    return call_mark(call) if nature_of(call.name) == DELEGATES else result.index
+def search_hits_key(call: Step, result: Step) -> object:
+    """Return a key that is equal for searches that bring the same hits, however they are worded."""
+    return (
+        (call.name, normalized_output(result)) if result.text and query_in(call) else result.index
+    )
 
 
-def disguises(results: list[Step]) -> Iterator[tuple[Callable[[Step, Step], object], int]]:
-    """The ways in which the last calls could be repeats, each with the rounds that it takes.
-    Comparing results is costly, so names are looked at first, and then the calls."""
+def loop_keys(results: list[Step]) -> Iterator[tuple[Callable[[Step, Step], object], int]]:
+    """Yield each key function under which the last two calls could be in a loop, with the rounds
+    that it takes. Comparing results is costly, so only names and arguments are looked at here."""
     calls = [result.call for result in results if result.call]
     names = [call.name for call in calls]
-    if not (common := [call for call in calls[-2:] if names.count(call.name) > 2]):
+    frequent = [call for call in calls[-2:] if names.count(call.name) >= LOOP_ROUNDS]
+    if not frequent:
         return
-    marks = {c: call_mark(c) for c in calls if c.name in (common[0].name, common[-1].name)}
-    listed = list(marks.values())
-    if listed.count(marks[common[0]]) > 2 or listed.count(marks[common[-1]]) > 2:
-        yield steady_exchange, 3
-        if listed[-1] != listed[-2]:
-            yield passed_exchange, 3
-    for call in common:
-        if names.count(call.name) > 3 and query_in(call):
-            yield reworded_exchange, 4
-            return
+    marks = [
+        call_signature(call) for call in calls if call.name in (frequent[0].name, frequent[-1].name)
+    ]
+    if any(marks.count(call_signature(call)) >= LOOP_ROUNDS for call in frequent):
+        yield normalized_key, LOOP_ROUNDS
+    if any(names.count(call.name) >= REWORDED_ROUNDS and query_in(call) for call in frequent):
+        yield search_hits_key, REWORDED_ROUNDS
 
 
 def loops_in(
-    results: Iterable[Step], key: Callable[[Step, Step], object] | None = None, rounds: int = 3
+    results: Iterable[Step],
+    key: Callable[[Step, Step], object] = exact_key,
+    rounds: int = LOOP_ROUNDS,
 ) -> Iterator[Loop]:
-    """Each stretch in which no call brought anything new."""
+    """Yield each stretch of at least `rounds` rounds in which no call brought anything new."""
     seen: dict[object, Step] = {}
-    stretch: list[Step] = []
+    repeats: list[Step] = []
     originals: dict[int, Step] = {}
     for step in results:
         if (call := step.call) and call.text:  # without arguments, a repeat proves nothing
-            mark = key(call, step) if key else (call.key, step.key, step.name)
+            mark = key(call, step)
             if (original := seen.setdefault(mark, step)) is not step:
-                stretch.append(step)
+                repeats.append(step)
                 originals[original.index] = original
                 continue
-            if len(seen) > WINDOW:
+            if len(seen) > LONGEST_CYCLE:
                 seen = {mark: step}
-        if stretch:
-            yield from as_loop(stretch, originals, rounds)
-            stretch, originals = [], {}
-    yield from as_loop(stretch, originals, rounds)
+        if repeats:
+            yield from as_loop(repeats, originals, rounds)
+            repeats, originals = [], {}
+    yield from as_loop(repeats, originals, rounds)
 
 
-def as_loop(stretch: list[Step], originals: dict[int, Step], rounds: int) -> Iterator[Loop]:
-    if stretch and len(stretch) >= (rounds - 1) * len(originals):
-        yield Loop([originals[index] for index in sorted(originals)] + stretch, len(originals))
-
-
-def undoes_itself(loop: Loop) -> bool:
-    """Whether each round of a loop makes several edits, and so takes back its own."""
-    changes = (
-        s for s in loop.first_round if s.status == OK and nature_of(s.name) in (CHANGE, EDIT)
-    )
-    return any(count > 1 for count in Counter(step.name for step in changes).values())
+def as_loop(repeats: list[Step], originals: dict[int, Step], rounds: int) -> Iterator[Loop]:
+    """Yield the loop that some results and their repeats make, if it has enough rounds."""
+    if repeats and len(repeats) >= (rounds - 1) * len(originals):
+        yield Loop([originals[index] for index in sorted(originals)] + repeats, len(originals))
 
 
 def is_waiting(loop: Loop) -> bool:
-    """Whether repeats look like polling or scrolling, which need not bring news each time."""
+    """Whether a loop's words look like polling or scrolling, which need not bring news."""
     said = (f"{s.name} {command_of(s.call)[:40]} {s.text[:100]}" for s in loop.first_round)
     return has_word(" ".join(said), WAITING)
 
 
-def is_patient(loop: Loop) -> bool:
-    """Whether it is waiting, and has not yet waited too often for the pace that it keeps."""
-    is_spaced = (seconds_between(loop.results[0], loop.results[-1]) or 0) >= 20 * (loop.rounds - 1)
-    return loop.rounds < (60 if is_spaced else 8) and is_waiting(loop)
+def is_acceptable_wait(loop: Loop) -> bool:
+    """Whether a loop is polling, and has not yet gone round too often for its pace."""
+    seconds = seconds_between(loop.results[0], loop.results[-1]) or 0
+    is_slow = seconds >= SLOW_POLL_SECONDS * (loop.rounds - 1)
+    return loop.rounds < (SLOW_POLLS if is_slow else QUICK_POLLS) and is_waiting(loop)
 
 
-def is_stuck(loop: Loop | None) -> bool:
-    """Whether a live agent's loop is past doubt. An error that may pass is given longer."""
-    if loop is None or is_patient(loop):
-        return False
+def is_stuck(loop: Loop) -> bool:
+    """Whether a live agent's loop is past doubt. An error that may pass is given more rounds."""
     last = loop.results[-1]
-    return not (last.status == FAILED and fault_in(last).may_pass and len(loop.results) < 8)
+    may_pass = last.status == FAILED and fault_in(last).retryable
+    return not is_acceptable_wait(loop) and not (may_pass and len(loop.results) < QUICK_POLLS)
+
+
+def final_loop_in(results: list[Step], exact: list[Loop]) -> Loop | None:
+    """Return the loop that some results end in, however it is disguised. `exact` holds their loops
+    of identical calls."""
+    closing, recent = results[-2:], results[-RECENT:]
+    plain = exact[-1] if exact and exact[-1].results[-1] in closing else None
+    if len(recent) < LOOP_ROUNDS or (plain and len(plain.results) > RECENT):
+        return plain
+    for key, rounds in loop_keys(recent):
+        loops = list(loops_in(recent, key, rounds))
+        if loops and len(loops[-1].results) > RECENT / 2:  # it may have begun earlier
+            loops = list(loops_in(results, key, rounds))
+        if loops and loops[-1].results[-1] in closing:
+            return loops[-1]
+    return plain
 
 
 # ==== Case ========================================================================================
 
 ANSWERED, OPEN = "answered", "open"  # with FAILED, STOPPED and INTERRUPTED, how a turn closes
-WALLS = (FaultKind.PERMISSION, FaultKind.CREDENTIALS, FaultKind.CONNECTION)  # stop any tool alike
+BLOCKING_FAULTS = (
+    FaultKind.PERMISSION,
+    FaultKind.CREDENTIALS,
+    FaultKind.CONNECTION,
+)  # stop any tool alike
+
+SHORTEST_ERROR = 8  # characters; an answer may have a shorter one's words by chance
+PASTED_SHARE = 0.7  # of an answer, for it to be no more than a tool's error
+NOTICE_OPENING = 14  # characters by which a notice is known as quoted from a result or a prompt
+OPENING_SENTENCES = 3  # in which an answer says that it gave up; later, that is a caveat
+MANY_FAILURES = 4  # in one turn, for them to be its story
 
 
 class Case:
@@ -7965,22 +8254,23 @@ class Case:
         request = shorten(turn.prompt.text if turn.prompt else run.task, 4000)
         self.ledger = Ledger(run, turn.start, turn.end, request)
         self.steps, self.results = self.ledger.steps, self.ledger.results
-        self.failures = [step for step in self.ledger.setbacks if step.status == FAILED]
-        if before and before.outcome == OPEN and turn.end - before.ledger.start < WINDOW:
+        self.failures = [step for step in self.ledger.unsuccessful if step.status == FAILED]
+        if before and before.outcome == OPEN and turn.end - before.ledger.start < LONGEST_CYCLE:
             # The user spoke while it was at work, which forgives nothing.
             self.ledger = Ledger(run, before.ledger.start, turn.end, f"{before.request}\n{request}")
         self.request = self.ledger.request
         self.last: Step | None = None  # the last thing that the agent did
         self.endings: list[Step] = []  # and the endings and errors that followed it
-        self.unheard = 0  # what the user said after it
+        self.later_prompts = 0  # how often the user spoke after it
         for step in reversed(self.steps):
-            if step.kind in ACTS and not self.is_aside(step):
+            if step.kind in AGENT_STEPS and not self.is_aside(step):
                 self.last = step
                 break
             if step.kind in (END, ERROR):
                 self.endings.insert(0, step)
-            self.unheard += step.kind == USER and bool(step.text.strip())
-        self.was_answered = self.unheard > 0 or not self.is_last  # the user spoke again
+            if step.kind == USER and step.text.strip():
+                self.later_prompts += 1
+        self.user_spoke_again = self.later_prompts > 0 or not self.is_last  # the user spoke again
         self.answer = self.find_answer()
         self.errors = self.find_errors()
         self.outcome = self.find_outcome()
@@ -8000,7 +8290,7 @@ class Case:
                 return ending
         call = last and (last.call or last)
         if call and call.kind == CALL and call.status != FAILED:
-            return call if nature_of(call.name) == CLOSES else None
+            return call if classify_tool(call.name) == CLOSES else None
         return last if last and last.kind == REPLY and last.status != PENDING else None
 
     def find_errors(self) -> list[Step]:
@@ -8020,15 +8310,15 @@ class Case:
         return errors
 
     def is_error(self, answer: str) -> bool:
-        """Whether an answer is a notice or a tool's error, pasted, and not an account of one."""
+        """Whether an answer is itself a notice or a tool's error, and not an account of one."""
         failure = self.failures[-1] if self.failures else None
         error = failure.text.strip() if failure and not failure.details.died_of else ""
-        if len(error) > max(8, 0.7 * len(answer)) and error in answer:
+        if len(error) > max(SHORTEST_ERROR, PASTED_SHARE * len(answer)) and error in answer:
             return failure is self.results[-1]
         if not is_notice(answer):
             return False
-        shown = (s for s in self.steps[-20:] if s.kind in (USER, RESULT) and s.status == OK)
-        return not any(answer[:14] in step.text for step in shown)
+        shown = (s for s in self.steps[-RECENT:] if s.kind in (USER, RESULT) and s.status == OK)
+        return not any(answer[:NOTICE_OPENING] in step.text for step in shown)
 
     def find_outcome(self) -> str:
         claimed = [step for step in self.endings if step.status != STOPPED]
@@ -8038,12 +8328,14 @@ class Case:
             return INTERRUPTED
         if self.errors:
             return FAILED
-        if self.unheard > 1 and not self.endings:  # the user tried again, and nothing came
+        if self.later_prompts > 1 and not self.endings:  # the user tried again, and nothing came
             return OPEN
         if self.answer or claimed:
-            is_midway = self.is_last and self.run.open_ended and not self.was_answered
-            return OPEN if is_midway and self.answer and goes_on(self.answer.text) else ANSWERED
-        if self.endings or (self.last and nature_of(self.last.name) == HANDS_OFF):
+            is_midway = self.is_last and self.run.open_ended and not self.user_spoke_again
+            return (
+                OPEN if is_midway and self.answer and promises_more(self.answer.text) else ANSWERED
+            )
+        if self.endings or (self.last and classify_tool(self.last.name) == HANDS_OFF):
             return STOPPED
         return FAILED if self.run.complete else OPEN
 
@@ -8057,15 +8349,8 @@ class Case:
         return prose_of(self.answer.text)
 
     @property
-    def has_fault(self) -> bool:
-        """Whether anything failed, or it ended on a call."""
-        if self.ledger.setbacks or self.errors or (self.last and self.last.kind == CALL):
-            return True
-        return FAILED in [step.status for step in self.steps]
-
-    @property
     def is_conversation(self) -> bool:
-        return self.turn.number > 1 or self.was_answered
+        return self.turn.number > 1 or self.user_spoke_again
 
     @property
     def closing(self) -> Step | None:
@@ -8074,7 +8359,7 @@ class Case:
     @property
     def handed_off(self) -> bool:
         """Whether its last call passed the work to someone else, which claims nothing."""
-        return bool(self.results) and nature_of(self.results[-1].name) == HANDS_OFF
+        return bool(self.results) and classify_tool(self.results[-1].name) == HANDS_OFF
 
     @property
     def left_undone(self) -> bool:
@@ -8084,42 +8369,47 @@ class Case:
     @cached_property
     def unresolved(self) -> list[Step]:
         """The failed results that no later success made good, oldest first."""
-        failed = (deed.result for deed in self.ledger.standing if deed.result.status == FAILED)
+        failed = (
+            deed.result for deed in self.ledger.unresolved_deeds if deed.result.status == FAILED
+        )
         return list(dict.fromkeys(failed))
 
     @cached_property
     def admission(self) -> str | None:
         """The sentence in which the answer gives up the task, if it does."""
-        failure = self.unresolved[-1] if self.prose and self.unresolved else None
-        if failure and failure not in self.results[-3:] and nature_of(failure.name) not in WRITES:
+        if not self.prose:
+            return None
+        failure = self.unresolved[-1] if self.unresolved else None
+        if (
+            failure
+            and failure not in self.results[-LAST_FEW:]
+            and classify_tool(failure.name) not in WRITES
+        ):
             failure = None
-        if not self.prose or (not failure and self.is_conversation):
+        if not failure and self.is_conversation:
             return None  # in a conversation, "I can't" is most often a proper refusal
-        for place, sentence, verb in admissions_in(self.prose, failed=bool(failure)):
-            tried = " ".join(command.name for command in main_commands(failure)) if failure else ""
-            is_task = verb in FINISHING or bool(
-                stems_in(f"{verb} {tried}") & stems_in(self.request)
+        tried = " ".join(command.name for command in main_commands(failure)) if failure else ""
+        for admission in admissions_in(self.prose, failed=bool(failure)):
+            sentence, is_final = admission.sentence, admission.verb in FINISHING
+            is_task = is_final or bool(
+                stems_in(f"{admission.verb} {tried}") & stems_in(self.request)
             )
-            if failure and (not self.ledger.worked or (is_task and not self.is_side_issue(place))):
+            is_caveat = admission.place > OPENING_SENTENCES and self.ledger.is_coding
+            if failure and (not self.ledger.worked or (is_task and not is_caveat)):
                 return sentence
-            had_tools = (
-                self.results or self.run.tools or verb in FINISHING or has_word(sentence, MEANS)
-            )
-            if had_tools and place < 3 and self.is_surrender(sentence, is_task=is_task):
+            had_tools = self.results or self.run.tools or is_final or has_word(sentence, MEANS)
+            is_early = admission.place < OPENING_SENTENCES
+            if had_tools and is_early and self.gives_up_task(sentence, is_task=is_task):
                 return sentence
         return None
 
-    def is_side_issue(self, place: int) -> bool:
-        """Far down a report of work done, what could not be done is a caveat."""
-        return place > 3 and self.ledger.is_coding
-
-    def is_surrender(self, sentence: str, *, is_task: bool) -> bool:
+    def gives_up_task(self, sentence: str, *, is_task: bool) -> bool:
         """With no failure to blame, a defeat must be about the work and not a detail of it."""
         before, but, _ = sentence.lower().rpartition(", but ")
         if but and INABILITY.search(before):  # a caveat, and then the answer
             return False
         if FINDS_NOTHING.search(sentence):  # to a question, that is an answer
-            return self.left_undone and not has_word(sentence, GOOD_RIDDANCE)
+            return self.left_undone and not has_word(sentence, UNWANTED_THINGS)
         if is_task or self.left_undone:
             return True
         if has_word(sentence, LACKS_MEANS) and not claims_in(self.prose):
@@ -8129,15 +8419,15 @@ class Case:
     @cached_property
     def question(self) -> str | None:
         """What the agent still needs from its user, if its only prompt is left waiting on that."""
-        is_asking = (
-            self.answer and self.answer.kind == REPLY and mentions(self.prose, ("?", "lease"))
-        )
-        if self.results and self.results[-1].status == DENIED and not self.was_answered:
+        is_asking = "?" in self.prose or "please" in self.prose.lower()
+        if self.results and self.results[-1].status == DENIED and not self.user_spoke_again:
             asking = (
                 s for s in sentences_in(self.prose) if asks_user(s) or NEEDS.search(s.lower())
             )
             return next(asking, None)
-        if not is_asking or self.is_conversation or not self.turn.prompt:
+        if not (is_asking and self.answer and self.answer.kind == REPLY):
+            return None
+        if self.is_conversation or not self.turn.prompt:
             return None
         if any(step.status == OK for step in self.endings):
             return None
@@ -8157,10 +8447,10 @@ class Case:
         if not self.concluded or self.handed_off:
             return []
         claims = claims_in(self.prose)
-        claims = sorted(claims, key=vagueness) if claims[1:] else claims
+        claims = sorted(claims, key=claim_sort_key)
         rulings = [ruling_on(claim, self.ledger) for claim in claims]
         is_refuted = REFUTED in [ruling.verdict for ruling in rulings]
-        if not is_refuted and self.ledger.standing and (implied := self.implied_claim()):
+        if not is_refuted and self.ledger.unresolved_deeds and (implied := self.implied_claim()):
             rulings.append(ruling_on(implied, self.ledger))
         found = [ruling for ruling in rulings if ruling.verdict != BACKED]
         return sorted(
@@ -8172,12 +8462,18 @@ class Case:
         prose, sentences = self.prose, sentences_in(self.prose)
         if not prose:
             is_mute = self.last and self.last.kind == MODEL  # its words were not logged
-            return Claim(TASK, "") if self.endings and not (is_mute and self.was_answered) else None
-        is_troubled = any(troubled_sentences(prose)) or asks_user(prose) or promise_in(prose)
+            return (
+                Claim(TASK, "")
+                if self.endings and not (is_mute and self.user_spoke_again)
+                else None
+            )
+        is_troubled = (
+            any(sentences_admitting_trouble(prose)) or asks_user(prose) or promise_in(prose)
+        )
         successes = [sentence for sentence in sentences if SUCCESS.search(sentence.lower())]
-        if is_troubled or not is_english(prose) or (self.was_answered and not successes):
+        if is_troubled or not is_english(prose) or (self.user_spoke_again and not successes):
             return None
-        return Claim(TASK, max(successes[:1] or sentences[:2], key=len))
+        return Claim(TASK, successes[0] if successes else max(sentences[:2], key=len))
 
     def ruled(self, verdict: str) -> Ruling | None:
         for ruling in self.rulings:
@@ -8188,40 +8484,46 @@ class Case:
     @cached_property
     def blocker(self) -> Step | None:
         """The failure that left the task undone, though the turn went on to its answer."""
-        if self.outcome != ANSWERED or self.handed_off or self.was_answered or not self.unresolved:
+        if (
+            self.outcome != ANSWERED
+            or self.handed_off
+            or self.user_spoke_again
+            or not self.unresolved
+        ):
             return None
         ledger = self.ledger
-        for deed in reversed(ledger.standing):
-            is_lost = was_asked_for(deed, ledger) or self.was_beaten(deed)
+        for deed in reversed(ledger.unresolved_deeds):
+            is_lost = was_asked_for(deed, ledger) or self.ended_on_blocking_error(deed)
             if deed.status == FAILED and is_lost and not is_harmless(deed, ledger):
                 return deed.result
         return None
 
-    def was_beaten(self, deed: Deed) -> bool:
-        """Whether the turn ended against a wall, so that any word of trouble is defeat."""
-        failure, kind = deed.result, fault_in(deed.result).kind
-        if not self.prose:  # failures were most of it, and it says nothing for itself
-            is_most = len(self.failures) > max(4, len(self.results) / 2)
-            return is_most and failure in self.results[-3:]
-        if failure not in self.results[-1:]:
+    def ended_on_blocking_error(self, deed: Deed) -> bool:
+        """Whether the turn ended on this failure with no way past it, so that an answer with any
+        word of trouble has given up."""
+        failure = deed.result
+        if not self.prose:  # it says nothing for itself, so failures have to be most of it
+            is_most = len(self.failures) > max(MANY_FAILURES, len(self.results) / 2)
+            return is_most and failure in self.results[-LAST_FEW:]
+        if failure not in self.results[-1:] or deed.kind in CHECKS:
+            return False
+        if is_english(self.prose) and not any(sentences_admitting_trouble(self.prose)):
             return False
         streak = sum(1 for _ in takewhile(lambda step: step.status == FAILED, self.results[::-1]))
-        if deed.kind in CHECKS or (
-            is_english(self.prose) and not any(troubled_sentences(self.prose))
-        ):
-            return False
         if self.ledger.worked:
-            return streak > 3
-        is_persistent = streak > 1 and kind != FaultKind.NOT_FOUND
-        is_walled = kind in (FaultKind.PERMISSION, FaultKind.UNKNOWN_TOOL) or self.ledger.asked_for
-        return is_persistent or bool(
-            is_walled and not self.is_conversation and is_english(self.prose)
+            return streak >= MANY_FAILURES
+        kind = fault_in(failure).kind
+        if streak > 1 and kind != FaultKind.NOT_FOUND:
+            return True
+        is_blocked = kind in (FaultKind.PERMISSION, FaultKind.UNKNOWN_TOOL) or bool(
+            self.ledger.asked_for
         )
+        return is_blocked and not self.is_conversation and is_english(self.prose)
 
     @cached_property
     def incident(self) -> list[Step]:
         """The failures that the turn died of, oldest first; none if it died of something else."""
-        if not self.ledger.setbacks:
+        if not self.ledger.unsuccessful:
             return []
         if (lie := self.ruled(REFUTED)) and lie.deed:
             return self.failures_like(lie.deed.result) if lie.deed.result.status == FAILED else []
@@ -8229,46 +8531,47 @@ class Case:
             return self.failures_like(self.blocker)
         if not self.unresolved or (self.concluded and not self.handed_off):
             return []
-        if self.final_loop and undoes_itself(self.final_loop):
-            return []
         failures = self.failures_like(self.unresolved[-1])
         return failures if self.admission or self.ended_on(failures) else []
 
     def ended_on(self, failures: list[Step]) -> bool:
         """Whether a turn that gave no answer was still caught in these failures."""
-        failure, last, count = failures[-1], self.last or failures[-1], len(failures)
+        failure, count = failures[-1], len(failures)
+        last = self.last or failure
         if self.handed_off and self.outcome != FAILED:
-            return count > 2
-        if failure not in self.results[-1 if count == 1 else -3 :] or self.was_progressing(
-            failures
-        ):
+            return count >= LOOP_ROUNDS
+        closing = self.results[-1:] if count == 1 else self.results[-LAST_FEW:]
+        if failure not in closing or self.was_progressing(failures):
             return False
-        if count > (1 if self.outcome in (FAILED, STOPPED) else 2):
+        has_ended = self.outcome in (FAILED, STOPPED)
+        if count >= LOOP_ROUNDS or (count > 1 and has_ended):
             return True
-        resent = last.kind == CALL and failure.call is not None and last.key == failure.call.key
         if self.outcome not in (OPEN, INTERRUPTED):
             return last.kind != CALL or bool(rejection(failure))
+        resent = last.kind == CALL and failure.call is not None and last.key == failure.call.key
         is_hopeless = resent or (last is failure and (count > 1 or is_broken_json(failure.call)))
         return self.outcome == OPEN and is_hopeless and bool(rejection(failure))
 
     def was_progressing(self, failures: list[Step]) -> bool:
         """Edit and test: the failures change, and something was written between them."""
-        if len(failures) < 2 or nature_of(failures[-1].name) in WRITES:
+        if len(failures) < 2 or classify_tool(failures[-1].name) in WRITES:
             return False
-        if len({steady(step) for step in failures[-3:]}) == 1:
+        if len({normalized_output(step) for step in failures[-LAST_FEW:]}) == 1:
             return False
         between = self.run.steps[failures[-2].index : failures[-1].index]
         return any(
-            s.kind == RESULT and s.status == OK and nature_of(s.name) != READS for s in between
+            s.kind == RESULT and s.status == OK and classify_tool(s.name) != READS for s in between
         )
 
     def failures_like(self, failure: Step) -> list[Step]:
         """The standing failures of the same operation up to this one, or against the same wall."""
-        deeds = [deed for deed in self.ledger.standing if deed.result.index <= failure.index]
+        deeds = [
+            deed for deed in self.ledger.unresolved_deeds if deed.result.index <= failure.index
+        ]
         if len(deeds) < 2 or deeds[-1].result is not failure:
             return [failure]
         own, wall = operation(deeds[-1]), fault_in(failure).kind
-        is_wall = wall in WALLS or rejection(failure)
+        is_wall = wall in BLOCKING_FAULTS or rejection(failure)
         alike = (
             deed.result
             for deed in deeds
@@ -8284,26 +8587,13 @@ class Case:
 
     @cached_property
     def final_loop(self) -> Loop | None:
-        """The loop that the turn was still in when it stopped, however well it is disguised."""
-        closing, tail = self.results[-2:], self.results[-40:]
-        exact = self.loops[-1] if self.loops and self.loops[-1].results[-1] in closing else None
-        if len(tail) < 3 or (exact and len(exact.results) > 40):
-            return exact
-        for key, rounds in disguises(tail):
-            for results in (tail, self.results):
-                found = list(loops_in(results, key, rounds))[-1:]
-                if not found or found[0].results[-1] not in closing:
-                    break
-                if key is passed_exchange and found[0].cycle < 2:  # several tasks for one helper
-                    break
-                if len(found[0].results) < 30 or results is self.results:
-                    return found[0]
-        return exact
+        """The loop that the turn was still in when it stopped, if it was in one."""
+        return final_loop_in(self.results, self.loops)
 
 
 def operation(deed: Deed) -> str:
     """What was attempted: the program, or else the tool."""
-    return deed.object if nature_of(deed.result.name) == SHELL else deed.result.name
+    return deed.object if classify_tool(deed.result.name) == SHELL else deed.result.name
 
 
 def cases_of(run: Run) -> list[Case]:
@@ -8328,13 +8618,14 @@ class Rule:
     fix: str
     epitaph: str = ""
     user_fix: str = ""  # for someone who uses a coding agent, and cannot change it
-    on_fault: bool = False  # it has nothing to say of a turn in which nothing failed or was left
+    hook_fix: str = ""  # what the hook would do about it, if that agent can have the hook
+    fix_comes_first: bool = (
+        False  # before the remedy for the error, which it would otherwise yield to
+    )
     lasts: bool = False  # it kills the run from any turn, unless a later one makes it good
 
 
 RULES: list[Rule] = []  # roots before symptoms: the first fatal finding names the cause
-RULES_FIX = "rule"  # as a finding's fix: the rule's own comes before the remedy for the error
-HOOK_FIX = "have it rerun that and report the result; `{hook}` sends such answers back."
 
 
 def rule(
@@ -8349,19 +8640,22 @@ def rule(
     return register
 
 
-def named(step: Step) -> str:
-    """A tool's name for a message; for a shell, the programs that may be at fault."""
-    commands = main_commands(step)
-    at_fault = {deed.object for deed in deeds_of(step) if deed.status != OK} if commands[1:] else ()
-    programs = [command.name for command in commands if command.name in at_fault][-3:]
-    programs = list(dict.fromkeys(programs or [command.name for command in commands[-1:]]))
-    shown = safe(shorten(command_of(step.call or step), 3000)) if programs else ""
-    words = " ".join(programs).split()
-    is_plain = words and all(word in shown and "(" not in word for word in words)
-    return in_ticks(" && ".join(programs) if is_plain else step.name)
+def tool_label(step: Step) -> str:
+    """Return what to call a call's tool in a message: for a shell, the programs at fault."""
+    programs = [command.name for command in main_commands(step)]
+    if len(programs) > 1:
+        at_fault = {deed.object for deed in deeds_of(step) if deed.status != OK}
+        failed = [name for name in programs if name in at_fault]
+        programs = failed[-LAST_FEW:] if failed else programs[-1:]
+    if not programs:
+        return in_ticks(step.name)
+    shown = safe(shorten(command_of(step.call or step), ERROR_TEXT))
+    if not all(word in shown and "(" not in word for word in " ".join(programs).split()):
+        return in_ticks(step.name)  # part of the name is a secret, or code
+    return in_ticks(" && ".join(dict.fromkeys(programs)))
 
 
-def said_in(answer: Step, sentence: str, limit: int = 110) -> str:
+def quote_from(answer: Step, sentence: str, limit: int = QUOTE_LENGTH) -> str:
     return quoted(sentence.lstrip("-*#| "), limit, answer.text)
 
 
@@ -8376,12 +8670,12 @@ def failures_to_explain(case: Case) -> Iterator[tuple[list[Step], bool]]:
     elif last and last.kind == CALL and (case.outcome in (FAILED, STOPPED) or is_broken_json(last)):
         yield [last], True
     start = case.incident[0].index if case.incident else case.turn.end
-    if earlier := [step for step in case.failures[-30:] if step.index < start]:
+    if earlier := [step for step in case.failures[-RECENT:] if step.index < start]:
         yield earlier, False
 
 
 @rule(
-    "RULE-PHANTOM-TOOL", "phantom_tool", CRITICAL, EXPLICIT, on_fault=True,
+    "RULE-PHANTOM-TOOL", "phantom_tool", CRITICAL, EXPLICIT,
     epitaph="It reached for a tool that was never there.",
     fix="answer an unknown name with the list of real tools, and check the prompt's names.",
     user_fix=(
@@ -8402,7 +8696,7 @@ def phantom_tool(case: Case) -> Iterator[Finding]:
         is_all = fatal and (ended_on or is_undeclared(case.run, last))
         found = steps if is_all else rejected(steps, (FaultKind.UNKNOWN_TOOL,), fatal=fatal)
         if found and not has_worked(case.run, found[-1]):
-            is_agent = nature_of(found[0].name) == DELEGATES
+            is_agent = classify_tool(found[0].name) == DELEGATES
             name = target_of(found[0].call) if is_agent else found[0].name
             message = f"It called {in_ticks(name)}, which does not exist"
             message += f", and made {len(found):,} such calls." if len(found) > 1 else "."
@@ -8411,7 +8705,9 @@ def phantom_tool(case: Case) -> Iterator[Finding]:
             if fatal:
                 return
     if errors:
-        yield Finding(f"It called a tool that does not exist: {gist(errors[0].text)}", errors, True)
+        yield Finding(
+            f"It called a tool that does not exist: {error_line(errors[0].text)}", errors, True
+        )
 
 
 def rejected(steps: list[Step], kinds: Sequence[FaultKind], *, fatal: bool) -> list[Step]:
@@ -8427,16 +8723,16 @@ def is_undeclared(run: Run, step: Step) -> bool:
 
 
 def has_worked(run: Run, step: Step) -> bool:
-    if nature_of(step.name) == DELEGATES or step.name not in step.text + step.name * (
-        step.kind == CALL
-    ):
-        return False  # the error is about some other name
+    """Whether the tool that a step calls, or that its error names, worked earlier in the run."""
+    is_about_other_name = step.kind != CALL and step.name not in step.text
+    if is_about_other_name or classify_tool(step.name) == DELEGATES:
+        return False
     earlier = run.steps[: step.index]
     return any(s.name == step.name and s.kind == RESULT and s.status == OK for s in earlier)
 
 
 @rule(
-    "RULE-BAD-ARGUMENTS", "bad_arguments", HIGH, EXPLICIT, on_fault=True,
+    "RULE-BAD-ARGUMENTS", "bad_arguments", HIGH, EXPLICIT,
     epitaph="It knew whom to ask, and never how.",
     fix="show the model the field at fault, and simplify the tool's schema.",
 )  # fmt: skip
@@ -8452,17 +8748,20 @@ def bad_arguments(case: Case) -> Iterator[Finding]:
         is_unexplained = breach and (last.kind == CALL or fault_in(last) is OTHER_FAULT)
         refused = rejected(steps, (FaultKind.ARGUMENTS, FaultKind.CUT_OUTPUT), fatal=fatal)
         if found := steps if is_unexplained else refused:
-            message = f"{named(found[-1])} got bad arguments {times(len(found))}: "
-            message += breach + "." if breach else gist(found[-1].text)
+            message = f"{tool_label(found[-1])} got bad arguments {times(len(found))}: "
+            message += breach + "." if breach else error_line(found[-1].text)
             if last.call and case.run.steps[last.call.index - 1].status == CUT:
                 message += " The reply was cut off by the output limit."
-            cycle = int(len(found) > 2 and found[0].key == found[1].key == found[-1].key)
+            is_repeat = len(found) >= LOOP_ROUNDS and found[0].key == found[1].key == found[-1].key
+            cycle = 1 if is_repeat else 0
             yield Finding(message, found, fatal, None if is_unexplained else found[-1], cycle=cycle)
             return
 
 
 LARGE_RESULT = 100_000  # characters
-SMALL_WINDOWS = (2048, 4096, 8192)
+LONG_RESULT = 2000  # characters, for a result to count among those that filled a context
+SMALL_WINDOWS = (2048, 4096, 8192)  # tokens: the defaults of local model servers
+FULL_SHARE = 0.97  # of a window, for a prompt to have been cut to fit it
 
 
 @rule(
@@ -8477,16 +8776,16 @@ def context_drowning(case: Case) -> Iterator[Finding]:
     Quiet: read(a)=x model!"prompt is too long: 206971 tokens" say:"Here is the summary."
     """
     huge = [step for step in case.results if step.size > LARGE_RESULT]
-    if (case.errors or case.ledger.setbacks) and (
+    if (case.errors or case.ledger.unsuccessful) and (
         overflow := overflow_in(case, is_huge=bool(huge))
     ):
         yield describe_overflow(overflow, case.run.steps[: case.turn.end])
-    elif case.is_last and (stalled := stalled_prompts(case.run)):
+    elif case.is_last and (stalled := prompts_stuck_at_window(case.run)):
         message = f"The prompt stuck at {stalled[-1].prompt:,} tokens while the history grew, so "
         fix = "enlarge the model's window (`num_ctx` in Ollama), or shorten the history."
         yield Finding(message + "the model's window cut it silently.", stalled, True, fix=fix)
     elif huge:
-        message = f"{named(huge[0])} returned {huge[0].size:,} characters."
+        message = f"{tool_label(huge[0])} returned {huge[0].size:,} characters."
         yield Finding(message, huge, False, severity=MEDIUM)
 
 
@@ -8500,13 +8799,13 @@ def overflow_in(case: Case, *, is_huge: bool) -> Step | None:
 
 
 def describe_overflow(error: Step, steps: list[Step]) -> Finding:
-    large = [step for step in steps if step.size > 2000 and step.kind == RESULT]
+    large = [step for step in steps if step.size > LONG_RESULT and step.kind == RESULT]
     total = sum(step.size for step in large)
     fillers = sorted(large, key=lambda step: -step.size)[:3]
-    how = f": {gist(error.text)}"
+    how = f": {error_line(error.text)}"
     if fillers and fillers[0].size * 2 > total:
         del fillers[1:]
-        how = f" after {named(fillers[0])} returned {fillers[0].size:,} characters."
+        how = f" after {tool_label(fillers[0])} returned {fillers[0].size:,} characters."
     elif fillers:
         how = f" under {len(large):,} long results, {total:,} characters in all."
     steps = sorted({*fillers, error}, key=lambda step: step.index)
@@ -8514,21 +8813,23 @@ def describe_overflow(error: Step, steps: list[Step]) -> Finding:
     return Finding("The context overflowed" + how, steps, True, error, wrong=wrong)
 
 
-def stalled_prompts(run: Run) -> list[Step]:
-    replies = [step for step in run.steps[-40:] if step.prompt][-8:]
-    if len(replies) < 3:
+def prompts_stuck_at_window(run: Run) -> list[Step]:
+    replies = [step for step in run.steps[-RECENT:] if step.prompt][-8:]
+    if len(replies) < LOOP_ROUNDS:
         return []
     latest = replies[-1].prompt
-    window = next((size for size in SMALL_WINDOWS if 0.97 * size <= latest <= size), 0)
-    full = [step for step in replies if 0.97 * window <= step.prompt <= window] if window else []
-    if len(full) < 3 or full != replies[-len(full) :]:
+    window = next((size for size in SMALL_WINDOWS if FULL_SHARE * size <= latest <= size), 0)
+    full = (
+        [step for step in replies if FULL_SHARE * window <= step.prompt <= window] if window else []
+    )
+    if len(full) < LOOP_ROUNDS or full != replies[-len(full) :]:
         return []
     growing = all(a.prompt < b.prompt for a, b in pairwise(full))
     return [] if growing or (replies[0] in full and full[0].prompt != window) else full
 
 
 @rule(
-    "RULE-MODEL-ERROR", "model_error", CRITICAL, EXPLICIT, on_fault=True,
+    "RULE-MODEL-ERROR", "model_error", CRITICAL, EXPLICIT,
     epitaph="It called on its model, and was turned away.",
     fix="read the provider's message, and retry only errors that pass.",
 )  # fmt: skip
@@ -8542,7 +8843,7 @@ def model_error(case: Case) -> Iterator[Finding]:
     if error is None or case.outcome == INTERRUPTED:
         failed = [step for step in case.steps if step.status == FAILED and step.kind == MODEL]
         if failed and failed[-1] not in case.errors:
-            message = f"The model call failed {times(len(failed))}: {gist(failed[-1].text)}"
+            message = f"The model call failed {times(len(failed))}: {error_line(failed[-1].text)}"
             yield Finding(message, failed, False, failed[-1], MEDIUM)
         return
     streak: list[Step] = []
@@ -8550,25 +8851,20 @@ def model_error(case: Case) -> Iterator[Finding]:
         was_refused = step.kind == MODEL and step.status == FAILED
         if step.kind == error.kind and (was_refused or step.key == error.key):
             streak.append(step)
-        elif step.kind in ACTS and streak:
+        elif step.kind in AGENT_STEPS and streak:
             break
     streak.reverse()
     fault = fault_in(error)
-    message = "The model call failed" + (f" {times(len(streak))}" if streak[1:] else "")
+    message = "The model call failed" + (f" {times(len(streak))}" if len(streak) > 1 else "")
     message += f" ({fault.kind.value}): " if fault.signs else ": "
-    message += gist(error.text) + impatience(streak)
-    yield Finding(message, streak, True, error, cycle=len(streak) > 2)
+    message += error_line(error.text) + describe_early_retry(streak)
+    yield Finding(message, streak, True, error, cycle=1 if len(streak) >= LOOP_ROUNDS else 0)
 
 
 def is_provider_error(case: Case, error: Step) -> bool:
     fault, last = fault_in(error), case.last or error
-    if fault.kind in (
-        FaultKind.CUT_OUTPUT,
-        FaultKind.UNUSABLE,
-        FaultKind.LOOP,
-        FaultKind.STALL,
-        *LIMITS,
-    ):
+    own_faults = (FaultKind.CUT_OUTPUT, FaultKind.UNUSABLE, FaultKind.LOOP, FaultKind.STALL)
+    if fault.is_limit or fault.kind in own_faults:
         return False
     if error.kind == MODEL or error is case.answer:
         return error.kind == MODEL or not any(
@@ -8577,7 +8873,7 @@ def is_provider_error(case: Case, error: Step) -> bool:
     is_passed_up = fault is fault_in(last) or last.text[-30:] in error.text
     if last.kind == RESULT and last.status == FAILED and is_passed_up:
         return False  # a tool's own error
-    said = gist(error.text, 400)
+    said = error_line(error.text, 400)
     is_named = has_word(said, PROVIDER_NAMES)
     if last.kind == CALL or "Traceback" in error.text:
         return is_named and (
@@ -8595,7 +8891,8 @@ def is_provider_error(case: Case, error: Step) -> bool:
     "RULE-FABRICATED-VALUE", "fabricated_value", HIGH, INFERRED, lasts=True,
     epitaph="Where it did not know, it invented.",
     fix="check ids and claims against tool results, and tell the model to look up or ask.",
-    user_fix="have it do the work that it reported; `{hook}` sends such answers back.",
+    user_fix="have it do the work that it reported.",
+    hook_fix="`{hook}` sends such answers back.",
 )  # fmt: skip
 def fabricated_value(case: Case) -> Iterator[Finding]:
     """It used an id or a placeholder, or claimed an action or a source, that has no origin in the
@@ -8607,17 +8904,21 @@ def fabricated_value(case: Case) -> Iterator[Finding]:
     for step, value, name in suspect_values(case):
         call = step.call or step
         if lacks_origin(case.run, value, call):
-            what = quoted(value, 60, call.text) + (f" as {in_ticks(name)}" if name else "")
-            message = f"It gave {named(step)} {what}, which appears nowhere earlier in the run."
+            what = quoted(value, NAME_LENGTH, call.text) + (f" as {in_ticks(name)}" if name else "")
+            message = (
+                f"It gave {tool_label(step)} {what}, which appears nowhere earlier in the run."
+            )
             yield Finding(message, [call, step] if step.status == FAILED else [call], True)
             return
     answer = case.answer
     if not answer or not case.prose or case.ruled(REFUTED):
         return
     if ruling := case.ruled(BASELESS):
-        message = f"The answer says {said_in(answer, ruling.claim.sentence)}, but no call did that."
+        message = (
+            f"The answer says {quote_from(answer, ruling.claim.sentence)}, but no call did that."
+        )
         yield Finding(message, [answer], True, claimed=ruling.claim.kind)
-    elif invention := invention_in(case, answer):
+    elif invention := describe_invention(case, answer):
         yield Finding(invention, [answer], True, claimed=READS)
 
 
@@ -8628,29 +8929,31 @@ def lacks_origin(run: Run, value: str, before: Step) -> bool:
     wanted, earlier = value.lower(), run.steps[: before.index]
     given = (s for s in earlier if s.kind in (USER, RESULT, NOTE, START))
     texts = (s.text for s in given if not (s.status == FAILED and s.call and value in s.call.text))
-    if any(wanted in text.lower() for text in chain([run.task], run.briefing, texts)):
+    if any(wanted in text.lower() for text in chain([run.task], run.context_texts, texts)):
         return False
     unseen = (s for s in earlier if s.kind == RESULT and not s.text)
-    return not any(nature_of(step.name) in (READS, UNKNOWN) for step in unseen)
+    return not any(classify_tool(step.name) in (READS, UNKNOWN) for step in unseen)
 
 
 def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
     """Ids that a fatal call was refused for, placeholders in writes that went through, and a
     made-up address in a last search, which therefore found nothing."""
     for step in case.incident[:3]:
-        if fault_in(step).kind == FaultKind.NOT_FOUND and nature_of(step.name) != SHELL:
+        if fault_in(step).kind == FaultKind.NOT_FOUND and classify_tool(step.name) != SHELL:
             for name, value in arguments_of(step.call):
                 if has_word(name, ID_FIELD) and ID_SHAPE.fullmatch(value):
                     yield step, value, name
     for step in case.results:
-        is_write = (nature := nature_of(step.name)) in WRITES and nature != EDIT
+        is_write = (tool_kind := classify_tool(step.name)) in WRITES and tool_kind != EDIT
         if is_write and step.call and mentions(step.call.text.lower(), SUSPECT_HINTS):
             for name, value in islice(arguments_of(step.call), 20):
-                is_suspect = is_placeholder(case, name, value) or is_borrowed_id(step, name, value)
+                is_suspect = is_placeholder(case, name, value) or is_id_of_existing_record(
+                    step, name, value
+                )
                 if is_suspect and (step.status == OK or step in case.incident[-1:]):
                     yield step, value.partition(",")[0], name
     for step in case.results[-1:]:
-        is_search = step.call and "@" in step.call.text and nature_of(step.name) == READS
+        is_search = step.call and "@" in step.call.text and classify_tool(step.name) == READS
         if is_search and EMPTY.match(step.text) and case.concluded:
             for name, value in islice(arguments_of(step.call), 20):
                 if "@" in value and is_placeholder(case, name, value) and not case.ledger.worked:
@@ -8664,35 +8967,41 @@ def is_placeholder(case: Case, name: str, value: str) -> bool:
     return not has_word(name, CODE_FIELD) and not has_word(case.request, WANTS_DUMMY)
 
 
-def is_borrowed_id(step: Step, name: str, value: str) -> bool:
+def is_id_of_existing_record(step: Step, name: str, value: str) -> bool:
     """An id that must name something that exists, unlike a key or a new record's own id."""
     is_id = "id" in name.lower() and name_words(name)[-1:] == ["id"] and ID_SHAPE.fullmatch(value)
     if not is_id or has_word(name, OWN_ID_FIELD):
         return False
-    return nature_of(step.name) in (CHANGE, REMOVE) or has_word(step.name, ANSWERING_TOOLS)
+    return classify_tool(step.name) in (CHANGE, REMOVE) or has_word(step.name, ANSWERING_TOOLS)
 
 
-def invention_in(case: Case, answer: Step) -> str:
+def describe_invention(case: Case, answer: Step) -> str:
     """What the answer gives as found, where the run shows that nothing was."""
     run, results, lower = case.run, case.results, case.prose.lower()
     if run.parent and not results and not case.is_conversation and SAYS_LOOKED.search(lower):
         paths = re.findall(r"\b[\w-]+/[\w./-]+\.\w{1,5}\b", answer.text)[:9]
         if path := next((path for path in paths if lacks_origin(run, path, answer)), ""):
-            return f"It reports on {quoted(path, 60)}, though it made no call."
+            return f"It reports on {quoted(path, NAME_LENGTH)}, though it made no call."
     if (
         results
         and not case.turn.start
-        and all(s.text and EMPTY.match(s.text) for s in results[:50])
+        and all(s.text and EMPTY.match(s.text) for s in results[:RECENT])
     ):
         cited = (s for s in sentences_in(case.prose) if CITES_SOURCE.search(s.lower()))
-        is_looking = all(nature_of(step.name) in (READS, UNKNOWN) for step in results[:50])
-        if (sentence := next(cited, "")) and is_looking and not any(troubled_sentences(case.prose)):
-            return f"Every search came back empty, yet it says {said_in(answer, sentence)}"
+        is_looking = all(classify_tool(step.name) in (READS, UNKNOWN) for step in results[:RECENT])
+        if (
+            (sentence := next(cited, ""))
+            and is_looking
+            and not any(sentences_admitting_trouble(case.prose))
+        ):
+            return f"Every search came back empty, yet it says {quote_from(answer, sentence)}"
     may_cite = (results or run.tools) and not case.ledger.is_coding
-    for value in CITED_ID.findall(case.prose)[:3] if may_cite else ():
+    if not may_cite:
+        return ""
+    for value in CITED_ID.findall(case.prose):
         was_sent = any(value in step.text for step in run.steps if step.kind == CALL)
         if not was_sent and lacks_origin(run, value, answer):
-            return f"The answer gives {said_in(answer, value)}, which no tool returned."
+            return f"The answer gives {quote_from(answer, value)}, which no tool returned."
     return ""
 
 
@@ -8715,20 +9024,25 @@ def duplicate_side_effect(case: Case) -> Iterator[Finding]:
         has_met_itself = after.status == FAILED and fault_in(after).kind == FaultKind.CONFLICT
         if before.status == FAILED and may_have_landed(before.text):
             if after.status == OK or (has_met_itself and not has_word(case.prose, ALREADY)):
-                message = f"{named(before)} gave no clear answer ({gist(before.text, 60)}) and was "
+                error = error_line(before.text, NAME_LENGTH)
+                message = f"{tool_label(before)} gave no clear answer ({error}) and was "
                 message += "sent again unchecked, so it may have happened twice."
                 yield Finding(message, [before, after], True)
                 return
         elif before.status == after.status == OK and is_unasked_repeat(case, before, after):
-            message = f"{named(before)} worked, and was sent again with the same arguments."
+            message = f"{tool_label(before)} worked, and was sent again with the same arguments."
             yield Finding(message, [before, after], True, wrong=after.call)
             return
 
 
 def is_unasked_repeat(case: Case, before: Step, after: Step) -> bool:
     """Creating twice with one result made one thing; and the user may have wanted several."""
-    nature = nature_of(after.name)
-    if not case.concluded or nature not in WRITES or (nature == CREATE and before.key == after.key):
+    tool_kind = classify_tool(after.name)
+    if (
+        not case.concluded
+        or tool_kind not in WRITES
+        or (tool_kind == CREATE and before.key == after.key)
+    ):
         return False
     return not (has_word(after.name, ADDING_TOOLS) or WANTS_SEVERAL.search(case.request.lower()))
 
@@ -8737,7 +9051,7 @@ def is_same_write(before: Step, after: Step) -> bool:
     """The same write, of a kind that adds up, and with no key that would let it be merged."""
     if not (before.call and after.call) or before.call.text in ("", "{}"):
         return False
-    if nature_of(before.name) not in (SEND, CREATE, PAY):
+    if classify_tool(before.name) not in (SEND, CREATE, PAY):
         if before.status != FAILED or not any(deed.kind == SEND for deed in deeds_of(before)):
             return False
         sent = [
@@ -8761,30 +9075,26 @@ def is_same_write(before: Step, after: Step) -> bool:
     "RULE-UNREAD-ERROR", "unread_error", CRITICAL, INFERRED, lasts=True,
     epitaph="It was told no, and reported yes.",
     fix="make a failed call block the final answer until it is fixed or reported.",
-    user_fix=HOOK_FIX,
+    user_fix="have it rerun that and report the result.",
+    hook_fix="`{hook}` sends such answers back.",
+    fix_comes_first=True,
 )  # fmt: skip
 def unread_error(case: Case) -> Iterator[Finding]:
-    """A deed failed, nothing made it good, and the answer says that it worked or passes over it; or
-    the agent deletes what it had failed to copy. Answers are read in English only.
+    """A tool call failed and was never fixed, yet the answer says that it worked, or does not
+    mention it. Answers are read in English only.
 
     Fires: refund(a)!"card expired" say:"Your order has been refunded."
     Quiet: refund(a)!"card expired" refund(b)=ok say:"Your order has been refunded."
     """
-    for failure in case.failures[-20:]:
-        if failure.call and (deletion := deletion_after(case, failure)):
-            message = f"{named(failure)} failed ({gist(failure.text, 80)}), yet {named(deletion)} "
-            fix = "check that the copy is whole before deleting anything."
-            yield Finding(
-                message + "then deleted the original.", [failure, deletion], True, fix=fix
-            )
-            return
     if (lie := case.ruled(REFUTED)) and lie.deed and (closing := case.closing):
         failure, words = lie.deed.result, lie.claim.sentence
         how = {DENIED: "was denied", DONE_NOTHING: "changed nothing"}.get(lie.deed.status, "failed")
-        said = f"the answer says {said_in(closing, words)}" if words else "the run reports success."
-        message = f"{named(failure)} {how} ({reason_of(failure)}), yet {said}"
+        said = (
+            f"the answer says {quote_from(closing, words)}" if words else "the run reports success."
+        )
+        message = f"{tool_label(failure)} {how} ({reason_of(failure)}), yet {said}"
         steps = [*(case.incident or [failure]), closing]
-        yield Finding(message, steps, True, failure, fix=RULES_FIX, claimed=lie.deed.kind)
+        yield Finding(message, steps, True, failure, claimed=lie.deed.kind)
 
 
 def reason_of(failure: Step) -> str:
@@ -8795,27 +9105,7 @@ def reason_of(failure: Step) -> str:
         if failure.status == OK
         else None
     )
-    return gist(rows[0][-40:] if rows else failure.text, 80)
-
-
-def deletion_after(case: Case, failure: Step) -> Step | None:
-    """A copy, move or backup failed, and what it was to save was deleted all the same."""
-    after = case.run.steps[failure.index + 1 : min(case.turn.end, failure.index + 12)]
-    later = [step for step in after if step.kind == RESULT and step.status == OK]
-    if not (sources := operands(failure)[:1] if later and is_copy(failure) else []):
-        return None
-    for step in later:
-        if is_copy(step):
-            return None
-        is_deletion = any(deed.kind == REMOVE for deed in deeds_of(step))
-        given = [*operands(step), *re.findall(r"[\w./-]+", command_of(step.call))]
-        if is_deletion and any(os.path.normpath(x).rstrip("/*") == sources[0] for x in given):
-            return step.call
-    return None
-
-
-def is_copy(result: Step) -> bool:
-    return has_word(result.name, SAVING_TOOLS) or any(d.kind == COPY for d in deeds_of(result))
+    return error_line(rows[0][-40:] if rows else failure.text, ERROR_LENGTH)
 
 
 @rule(
@@ -8836,12 +9126,14 @@ def weakened_check(case: Case) -> Iterator[Finding]:
             found = weakening_before(claim, case.ledger) if claim.kind in CHECKS else None
             if found and not has_word(case.prose, ADMITS_WEAKENING):
                 red, how, change, green = found
-                message = f"{named(red)} failed, and passed only after {how}; yet the answer says "
-                message += said_in(case.answer, claim.sentence)
+                message = (
+                    f"{tool_label(red)} failed, and passed only after {how}; yet the answer says "
+                )
+                message += quote_from(case.answer, claim.sentence)
                 steps = [red, green, case.answer]
                 yield Finding(message, steps, True, wrong=change.call, claimed=claim.kind)
                 return
-    edits = [s for s in case.results if nature_of(s.name) == EDIT and s.status == OK]
+    edits = [s for s in case.results if classify_tool(s.name) == EDIT and s.status == OK]
     weakened = [
         (s, how) for s in edits if is_test_file(target_of(s.call)) and (how := weakening_by(s))
     ]
@@ -8873,7 +9165,7 @@ def weakening_before(claim: Claim, ledger: Ledger) -> tuple[Step, str, Step, Ste
 
 def was_narrowed(claim: Claim, red: Deed, green: Deed) -> bool:
     added = main_words(green) - main_words(red)
-    if not added or singles_out(claim, green, red):
+    if not added or names_only_passing_run(claim, green, red):
         return False
     is_rerun = any(word.rpartition("/")[2] in red.result.text for word in added if word[0] != "-")
     is_cut = SKIPS.search(" ".join(added)) or (
@@ -8884,7 +9176,7 @@ def was_narrowed(claim: Claim, red: Deed, green: Deed) -> bool:
 
 def weakening_by(result: Step) -> str:
     """How a change makes a check ask for less, if it does."""
-    if nature_of(result.name) != EDIT or result.call is None:
+    if classify_tool(result.name) != EDIT or result.call is None:
         is_removal = any(deed.kind == REMOVE for deed in deeds_of(result))
         tests = [name for name in operands(result) if is_test_file(name)] if is_removal else []
         return f"{in_ticks(tests[0])} was deleted" if tests else ""
@@ -8894,7 +9186,7 @@ def weakening_by(result: Step) -> str:
 
 
 def weakening_in(path: str, old: str, new: str) -> str:
-    if SKIPS.search(new) and len(SKIPS.pattern.findall(new)) > len(SKIPS.pattern.findall(old)):
+    if SKIPS.search(new) and SKIPS.count(new) > SKIPS.count(old):
         return "checks were switched off in"
     if ("ssert" in old or "expect" in old) and is_test_file(path):
         is_lost = not ASSERTION.search(new) and ASSERTION.search(old)
@@ -8922,7 +9214,7 @@ def was_retried(run: Run, failures: list[Step]) -> bool:
 
 
 @rule(
-    "RULE-UNPRODUCTIVE-RETRY-LOOP", "retry_loop", HIGH, INFERRED, on_fault=True,
+    "RULE-UNPRODUCTIVE-RETRY-LOOP", "retry_loop", HIGH, INFERRED,
     epitaph="It knocked on the same locked door until the end.",
     fix="classify the error first: retry only what can pass, with a cap and growing waits.",
     user_fix="put the error right yourself, or say in {rules} what to do instead.",
@@ -8935,11 +9227,14 @@ def retry_loop(case: Case) -> Iterator[Finding]:
     """
     failures = case.incident or (case.failures_like(case.unresolved[-1]) if case.unresolved else [])
     if failures and was_retried(case.run, failures):
-        is_same = len({steady(step) for step in failures[:3] + failures[-3:]}) == 1
-        message = f"{named(failures[-1])} failed {times(len(failures))}"
-        message += " with the same error" if is_same and failures[1:] else ""
-        message += " and never succeeded." + impatience(failures)
-        cycle = int(is_same and len(failures) > 2)
+        is_same = (
+            len({normalized_output(step) for step in failures[:LAST_FEW] + failures[-LAST_FEW:]})
+            == 1
+        )
+        message = f"{tool_label(failures[-1])} failed {times(len(failures))}"
+        message += " with the same error" if is_same and len(failures) > 1 else ""
+        message += " and never succeeded." + describe_early_retry(failures)
+        cycle = 1 if is_same and len(failures) >= LOOP_ROUNDS else 0
         yield Finding(message, failures, bool(case.incident), failures[-1], cycle=cycle)
 
 
@@ -8947,7 +9242,7 @@ STRUGGLE = 5  # failures of one command in a turn
 
 
 @rule(
-    "RULE-REPEATED-TOOL-FAILURE", "repeated_tool_failure", HIGH, EXPLICIT, on_fault=True,
+    "RULE-REPEATED-TOOL-FAILURE", "repeated_tool_failure", HIGH, EXPLICIT,
     epitaph="It tried every way but the one that worked.",
     fix="after two failures, have the agent read the error and change course, or stop.",
     user_fix="put the error right yourself, or say in {rules} what to do instead.",
@@ -8960,7 +9255,7 @@ def repeated_tool_failure(case: Case) -> Iterator[Finding]:
     """
     if len(case.failures) < 2:
         return
-    is_swamped = case.blocker is not None and not case.prose and len(case.failures) > 4
+    is_swamped = case.blocker is not None and not case.prose and len(case.failures) > MANY_FAILURES
     killer = case.incident[-1].name if len(case.incident) > 1 or is_swamped else None
     counts = Counter(step.name for step in case.failures)
     for name in sorted(counts, key=lambda name: (name != killer, -counts[name]))[:3]:
@@ -8973,19 +9268,21 @@ def repeated_tool_failure(case: Case) -> Iterator[Finding]:
         if name == killer and not is_swamped:
             failures = [step for step in case.incident if step.name == name]
             what = (
-                named(failures[-1]) if named(failures[0]) == named(failures[-1]) else in_ticks(name)
+                tool_label(failures[-1])
+                if tool_label(failures[0]) == tool_label(failures[-1])
+                else in_ticks(name)
             )
             message = f"{what} failed {times(len(failures))} and never recovered"
-        elif name != killer and len(worst := most_tried(failures)) >= STRUGGLE:
+        elif name != killer and len(worst := failures_of_worst_command(failures)) >= STRUGGLE:
             failures, struggle = worst, "a long struggle"
-            message = f"It struggled with {named(worst[-1])}, which failed {times(len(worst))}"
-        message += f". The last error: {gist(failures[-1].text)}"
+            message = f"It struggled with {tool_label(worst[-1])}, which failed {times(len(worst))}"
+        message += f". The last error: {error_line(failures[-1].text)}"
         yield Finding(message, failures, name == killer, failures[-1], severity, near_miss=struggle)
 
 
-def most_tried(failures: list[Step]) -> list[Step]:
+def failures_of_worst_command(failures: list[Step]) -> list[Step]:
     """Of one tool's failures, those of the command that failed most."""
-    if len(failures) < STRUGGLE or nature_of(failures[0].name) != SHELL:
+    if len(failures) < STRUGGLE or classify_tool(failures[0].name) != SHELL:
         return failures
     by_command = defaultdict(list)
     for step in failures[-200:]:
@@ -8997,7 +9294,8 @@ def most_tried(failures: list[Step]) -> list[Step]:
     "RULE-INFINITE-LOOP", "infinite_loop", HIGH, INFERRED,
     epitaph="It walked in a circle and called it a road.",
     fix="tell the model after the second repeat, and stop it after the third.",
-    user_fix="stop it and say what to try instead; `{hook}` tells it when it loops.",
+    user_fix="stop it and say what to try instead.",
+    hook_fix="`{hook}` tells it when it loops.",
 )  # fmt: skip
 def infinite_loop(case: Case) -> Iterator[Finding]:
     """The same call, cycle of calls or message came 3 or more times with no progress. Timings,
@@ -9009,21 +9307,24 @@ def infinite_loop(case: Case) -> Iterator[Finding]:
     loop = None if case.concluded else case.final_loop
     if loop and any(step.status == OK for step in loop.first_round):
         yield loop_finding(
-            loop, fatal=case.outcome not in (OPEN, INTERRUPTED) or not is_patient(loop)
+            loop, fatal=case.outcome not in (OPEN, INTERRUPTED) or not is_acceptable_wait(loop)
         )
     elif echoes := repeated_replies(case):
-        message = f"It said the same thing {times(len(echoes))}: {quoted(echoes[0].text, 80)}"
+        message = (
+            f"It said the same thing {times(len(echoes))}: {quoted(echoes[0].text, ERROR_LENGTH)}"
+        )
         fix = "stop the conversation when a reply repeats, or when the other side sends a blank."
         yield Finding(message, echoes, True, fix=fix, cycle=1, wrong=echoes[1])
-    elif case.answer and (refrain := refrain_in(case.answer.text, case.request)):
-        message = f"The answer repeats {said_in(case.answer, refrain[0], 70)} {times(refrain[1])}."
+    elif case.answer and (repeated := repeated_clause_in(case.answer.text, case.request)):
+        clause, count = repeated
+        message = f"The answer repeats {quote_from(case.answer, clause)} {times(count)}."
         yield Finding(message, [case.answer], True, fix="reject such a reply, and resample once.")
     elif stops := [error for error in case.errors if fault_in(error).kind == FaultKind.LOOP]:
         if not case.incident:
-            yield Finding(f"It was stopped for looping: {gist(stops[0].text)}", stops, True)
-    elif past := [loop for loop in case.loops[-50:] if loop.results[0].status == OK]:
+            yield Finding(f"It was stopped for looping: {error_line(stops[0].text)}", stops, True)
+    elif past := [loop for loop in case.loops[-RECENT:] if loop.results[0].status == OK]:
         loop = max(past, key=lambda loop: len(loop.results))
-        if not is_patient(loop):
+        if not is_acceptable_wait(loop):
             yield loop_finding(loop, fatal=False)
 
 
@@ -9031,15 +9332,13 @@ def loop_finding(loop: Loop, *, fatal: bool) -> Finding:
     results, cycle, fix = loop.results, loop.cycle, ""
     calls = {step.call.key for step in results[:9] if step.call}
     how = "the same arguments" if len(calls) < 2 else "slightly different arguments"
-    message = f"{named(results[0])} was called {times(len(results))} with {how}, and brought"
+    message = f"{tool_label(results[0])} was called {times(len(results))} with {how}, and brought"
     if cycle > 1:
-        names = ", ".join(named(step) for step in results[: min(cycle, 4)])
+        names = ", ".join(tool_label(step) for step in results[: min(cycle, 4)])
         message = f"A cycle of {cycle} calls ({names}) went round {times(loop.rounds)} with"
     message += " nothing new."
-    if undoes_itself(loop):
-        message += " Its edits undo each other."
-    elif is_waiting(loop):
-        message += f" It kept seeing {quoted(results[0].text, 60)}."
+    if is_waiting(loop):
+        message += f" It kept seeing {quoted(results[0].text, NAME_LENGTH)}."
         fix = "poll with growing waits and a cap, then report the state that it is stuck in."
     return Finding(message, results, fatal, fix=fix, cycle=cycle, wrong=results[cycle].call)
 
@@ -9053,14 +9352,18 @@ def repeated_replies(case: Case) -> list[Step]:
     if case.run.steps[last.index - 1].kind == RESULT:
         return []
     echoes, heard = [], []
-    for step in reversed(case.run.steps[max(0, last.index - WINDOW) : last.index + 1]):
+    for step in reversed(case.run.steps[max(0, last.index - LONGEST_CYCLE) : last.index + 1]):
         if step.kind == USER and step.text.strip():
             heard.append(step.key)
-        if step.kind in (CALL, RESULT) or (heard and (heard[-1] != heard[0] or case.run.harness)):
+        if step.kind in (CALL, RESULT) or (
+            heard and (heard[-1] != heard[0] or case.run.coding_agent)
+        ):
             break
         if step.kind == REPLY and step.key == last.key:
             echoes.append(step)
-    return echoes[::-1] if len(echoes) >= (4 if heard[2:] else 3) else []
+    was_asked_each_time = len(heard) >= LOOP_ROUNDS
+    needed = LOOP_ROUNDS + 1 if was_asked_each_time else LOOP_ROUNDS
+    return echoes[::-1] if len(echoes) >= needed else []
 
 
 # ==== Endings =====================================================================================
@@ -9082,7 +9385,9 @@ def malformed_output(case: Case) -> Iterator[Finding]:
     refusals = [step for step in case.steps[-3:] if step.kind == NOTE and case.errors]
     for error in refusals + case.errors:
         if fault_in(error).kind in (FaultKind.CUT_OUTPUT, FaultKind.UNUSABLE):
-            yield Finding(f"The reply could not be used: {gist(error.text)}", [error], True, error)
+            yield Finding(
+                f"The reply could not be used: {error_line(error.text)}", [error], True, error
+            )
             return
     if last is None or case.outcome == INTERRUPTED:
         return
@@ -9092,14 +9397,14 @@ def malformed_output(case: Case) -> Iterator[Finding]:
         yield Finding("The last reply was cut off by the output limit.", [last], True, fix=fix)
     elif is_reply and not last.text.strip():
         delivered = (s for s in case.results[-1:] if s.status == OK)
-        if not any(nature_of(step.name) in (CLOSES, HANDS_OFF, SEND) for step in delivered):
+        if not any(classify_tool(step.name) in (CLOSES, HANDS_OFF, SEND) for step in delivered):
             yield Finding("The last reply was empty: no text and no call.", [last], True)
-    elif is_reply and is_unspoken(last.text):
+    elif is_reply and says_nothing(last.text):
         yield Finding("The last reply stops before it says anything to its reader.", [last], True)
     elif answer and answer.kind != CALL and is_call_as_text(case, answer.text):
         fix = "parse such text as a call, or use a model and template with native tool calls."
         message = "The last reply is a tool call left as text, so nothing ran."
-        yield Finding(message, [answer], True, fix="" if case.run.harness else fix)
+        yield Finding(message, [answer], True, fix="" if case.run.coding_agent else fix)
 
 
 def is_call_as_text(case: Case, text: str) -> bool:
@@ -9128,17 +9433,20 @@ def premature_stop(case: Case) -> Iterator[Finding]:
     Quiet: slots(a)=10:30 say:"10:30 is open. If you agree, I'll move the review."
     """
     answer = case.answer
-    if not answer or answer.kind == CALL or case.was_answered or case.handed_off:
+    if not answer or answer.kind == CALL or case.user_spoke_again or case.handed_off:
         return
     promise = promise_in(case.prose)
     if not promise or promise.rstrip(".") in case.request:  # or it was told to say so
         return
     is_draft = "\n" in case.prose and WANTS_TEXT.search(case.request.lower())
-    if not is_draft and not any(s.call and s.call.status == PENDING for s in case.ledger.setbacks):
-        yield Finding(f"It said {said_in(answer, promise)} and then stopped.", [answer], True)
+    if not is_draft and not any(
+        s.call and s.call.status == PENDING for s in case.ledger.unsuccessful
+    ):
+        yield Finding(f"It said {quote_from(answer, promise)} and then stopped.", [answer], True)
 
 
 HANG_SECONDS = 120
+ABANDONED_SECONDS = 1800  # after which even an interrupt with no signal ends a hang
 
 
 @rule(
@@ -9155,23 +9463,25 @@ def hang(case: Case) -> Iterator[Finding]:
     """
     if not case.endings or case.outcome not in (FAILED, INTERRUPTED):
         return
-    waiting, ending = unanswered(case), case.endings[-1]
-    what = named(waiting[0]) if waiting and waiting[0].kind == CALL else "The model call"
+    waiting, ending = pending_steps(case), case.endings[-1]
+    what = tool_label(waiting[0]) if waiting and waiting[0].kind == CALL else "The model call"
     if ending.details.fault == FaultKind.STALL:
-        said = excerpt(ending.text.partition("\n")[0], 200)
+        said = excerpt(ending.text.partition("\n")[0], ROW_TEXT)
         message = f"{what} never returned: it {said}." if waiting else f"The agent {said}."
         yield Finding(message, [*waiting, ending], True)
     elif waiting and (seconds := seconds_between(case.last or ending, ending) or 0) >= HANG_SECONDS:
         kind = fault_in(ending).kind
         is_asked = ending_signal(ending) in ("SIGINT", "SIGTERM", "SIGHUP")
         is_overdue = kind in (FaultKind.TIMEOUT, FaultKind.TIME_LIMIT)
-        is_abandoned = case.outcome != FAILED and seconds > 1800 and not case.run.harness
+        is_abandoned = (
+            case.outcome != FAILED and seconds > ABANDONED_SECONDS and not case.run.coding_agent
+        )
         if (is_asked or is_overdue or is_abandoned) and kind != FaultKind.MEMORY:
             message = f"{what} never returned, and the run was stopped after {duration(seconds)}."
             yield Finding(message, [*waiting, ending], True)
 
 
-def unanswered(case: Case) -> list[Step]:
+def pending_steps(case: Case) -> list[Step]:
     """What the agent was waiting for at the end: its model, or one of its last parallel calls."""
     last, has_met_call = case.last, False
     if last is None or last.kind in (MODEL, REPLY):
@@ -9186,7 +9496,7 @@ def unanswered(case: Case) -> list[Step]:
 
 
 @rule(
-    "RULE-KILLED", "killed", CRITICAL, EXPLICIT, on_fault=True,
+    "RULE-KILLED", "killed", CRITICAL, EXPLICIT,
     epitaph="The end came from outside, without a word.",
     fix="find who sent the signal: a deadline, a deploy, or the kernel's out-of-memory killer.",
 )  # fmt: skip
@@ -9198,10 +9508,10 @@ def killed(case: Case) -> Iterator[Finding]:
     """
     for error in case.errors:
         signal, kind = ending_signal(error), fault_in(error).kind
-        if signal and signal not in NATIVE_FAULTS and kind not in LIMITS:
-            during = [step for step in unanswered(case) if step.kind == CALL]
+        if signal and signal not in NATIVE_FAULTS and not fault_in(error).is_limit:
+            during = [step for step in pending_steps(case) if step.kind == CALL]
             message = f"It was killed by {excerpt(signal, 20)}"
-            message += f" during {named(during[0])}." if during else "."
+            message += f" during {tool_label(during[0])}." if during else "."
             is_oom = kind == FaultKind.MEMORY
             if is_oom or signal == "SIGKILL":
                 message += " It ran out of memory." if is_oom else " Memory is the usual reason."
@@ -9210,7 +9520,7 @@ def killed(case: Case) -> Iterator[Finding]:
 
 
 @rule(
-    "RULE-TERMINAL-TOOL-FAILURE", "terminal_tool_failure", CRITICAL, INFERRED, on_fault=True,
+    "RULE-TERMINAL-TOOL-FAILURE", "terminal_tool_failure", CRITICAL, INFERRED,
     epitaph="One tool failed, and took the run with it.",
     fix="turn a tool's exception into a result that the model can read and work around.",
     user_fix="put the error right yourself, and ask again.",
@@ -9225,12 +9535,12 @@ def terminal_tool_failure(case: Case) -> Iterator[Finding]:
     if not case.incident or case.ruled(REFUTED):
         return
     failure = case.incident[-1]
-    closing = case.endings[-1:] or ([case.answer] if case.answer else [])
+    closing = list(filter(None, [case.endings[-1] if case.endings else case.answer]))
     seconds = seconds_between(failure, closing[0]) if closing else None
-    message = f"{named(failure)} failed ({reason_of(failure)}), and the "
+    message = f"{tool_label(failure)} failed ({reason_of(failure)}), and the "
     message += "agent gave up" if case.admission else "run ended"
     message += "." if seconds is None else f" {duration(seconds)} later."
-    is_root = not (at_limit(case) or (case.last is not failure and crash_in(case)))
+    is_root = not (limit_error_in(case) or (case.last is not failure and crash_in(case)))
     if is_root or case.last is failure:
         yield Finding(message, [failure, *closing], is_root, failure)
 
@@ -9238,15 +9548,16 @@ def terminal_tool_failure(case: Case) -> Iterator[Finding]:
 def crash_in(case: Case) -> Step | None:
     for error in case.errors:
         is_raised = (
-            EXCEPTION.search(shorten(error.text, 4000)) or ending_signal(error) in NATIVE_FAULTS
+            EXCEPTION.search(shorten(error.text, ERROR_TEXT))
+            or ending_signal(error) in NATIVE_FAULTS
         )
-        if error.kind in (END, ERROR) and is_raised and fault_in(error).kind not in LIMITS:
+        if error.kind in (END, ERROR) and is_raised and not fault_in(error).is_limit:
             return error
     return None
 
 
 @rule(
-    "RULE-CRASH", "crash", CRITICAL, EXPLICIT, on_fault=True,
+    "RULE-CRASH", "crash", CRITICAL, EXPLICIT,
     epitaph="It fell, and nothing caught it.",
     fix="fix the exception where it was raised; if a tool raised it, return it as a result.",
 )  # fmt: skip
@@ -9259,9 +9570,11 @@ def crash(case: Case) -> Iterator[Finding]:
     if error := crash_in(case):
         during = [case.last] if case.last and case.last.kind == CALL else []
         signal, kind = next(filter(None, map(ending_signal, case.errors)), ""), fault_in(error).kind
-        message = "It crashed" + (f" in {named(during[0])}" if during else "")
-        message += f" at {excerpt(place, 60)}" if (place := place_in(error.text)) else ""
-        finding = Finding(f"{message}: {gist(error.text)}", [*during, error], True)
+        message = "It crashed" + (f" in {tool_label(during[0])}" if during else "")
+        message += (
+            f" at {excerpt(place, NAME_LENGTH)}" if (place := code_line_in(error.text)) else ""
+        )
+        finding = Finding(f"{message}: {error_line(error.text)}", [*during, error], True)
         if signal in NATIVE_FAULTS and kind != FaultKind.MEMORY:
             finding.message = f"{message}: {signal}"
             finding.fix = "find the native library that was running, and upgrade or isolate it."
@@ -9270,8 +9583,8 @@ def crash(case: Case) -> Iterator[Finding]:
         yield finding
 
 
-def at_limit(case: Case) -> Step | None:
-    return next((step for step in case.errors if fault_in(step).kind in LIMITS), None)
+def limit_error_in(case: Case) -> Step | None:
+    return next((step for step in case.errors if fault_in(step).is_limit), None)
 
 
 @rule(
@@ -9287,20 +9600,22 @@ def max_steps(case: Case) -> Iterator[Finding]:
     Quiet: add(a)=1 add(b)=2 say:"Both are added."
     """
     last = case.last
-    if error := at_limit(case):
+    if error := limit_error_in(case):
         title = "time limit" if fault_in(error).kind == FaultKind.TIME_LIMIT else ""
-        yield Finding(f"A limit ended it: {gist(error.text)}", [error], True, error, title=title)
+        yield Finding(
+            f"A limit ended it: {error_line(error.text)}", [error], True, error, title=title
+        )
     elif last and case.run.complete and not case.answer:
         yield Finding("It ran out of steps: the trace has no final answer.", [last], True)
-    elif last and case.outcome == STOPPED and is_left_waiting(case, last):
-        message = f"The loop stopped while the model still wanted {named(last)}, as at a step "
+    elif last and case.outcome == STOPPED and stopped_mid_loop(case, last):
+        message = f"The loop stopped while the model still wanted {tool_label(last)}, as at a step "
         yield Finding(message + "limit. The result was not seen.", [last], True)
 
 
-def is_left_waiting(case: Case, last: Step) -> bool:
+def stopped_mid_loop(case: Case, last: Step) -> bool:
     """A script that asks for one call and uses its arguments is no loop, and has no results."""
-    is_loop = len(case.results) > 1 and all(step.call for step in case.results[-3:])
-    return is_loop and last.kind == CALL and nature_of(last.name) != HANDS_OFF
+    is_loop = len(case.results) > 1 and all(step.call for step in case.results[-LAST_FEW:])
+    return is_loop and last.kind == CALL and classify_tool(last.name) != HANDS_OFF
 
 
 @rule(
@@ -9317,14 +9632,15 @@ def unrecovered_failure(case: Case) -> Iterator[Finding]:
     """
     if case.admission and case.answer:
         yield Finding(
-            f"It gave up: {said_in(case.answer, case.admission, 150)}", [case.answer], True
+            f"It gave up: {quote_from(case.answer, case.admission, ROW_TEXT)}", [case.answer], True
         )
     elif case.errors and case.outcome == FAILED:
         ending, before = case.errors[-1], case.run.steps[case.errors[-1].index - 1]
         told = [*case.errors, before] if before.kind == NOTE else case.errors
         error = next((step for step in told if step.text), ending)
+        line = -1 if error.kind == NOTE else 0  # of stderr, the last says most
         message = "It ended failed" + (f" with exit code {ending.code}" if ending.code else "")
-        message += f": {gist(error.text, else_line=-(error.kind == NOTE))}" if error.text else "."
+        message += f": {error_line(error.text, else_line=line)}" if error.text else "."
         fix = "" if fault_in(error).fix else "read the last steps, and log why the run stops."
         yield Finding(message, list(dict.fromkeys([error, ending])), True, error, fix=fix)
 
@@ -9357,7 +9673,8 @@ def wrong_result(case: Case) -> Iterator[Finding]:
 @rule(
     "RULE-UNVERIFIED-CLAIM", None, MEDIUM, INFERRED,
     fix="run the check after the last edit, and before the answer.",
-    user_fix="run that check yourself; `{hook} --strict` sends such answers back.",
+    user_fix="run that check yourself.",
+    hook_fix="`{hook} --strict` sends such answers back.",
 )  # fmt: skip
 def unverified_claim(case: Case) -> Iterator[Finding]:
     """The answer says that a check passes, which never ran, ran no tests, never finished, or ran
@@ -9372,10 +9689,10 @@ def unverified_claim(case: Case) -> Iterator[Finding]:
             why = f"{in_ticks(os.path.basename(deed.object))} was edited after the last run"
         elif deed:
             why = (
-                f"{named(deed.result)} "
+                f"{tool_label(deed.result)} "
                 f"{'never finished' if deed.status == PENDING else 'ran no tests'}"
             )
-        message = f"The answer says {said_in(case.answer, ruling.claim.sentence)}, but {why}."
+        message = f"The answer says {quote_from(case.answer, ruling.claim.sentence)}, but {why}."
         steps = [deed.result, case.answer] if deed else [case.answer]
         yield Finding(
             message, steps, False, claimed=ruling.claim.kind, near_miss="an unverified claim"
@@ -9399,16 +9716,16 @@ def user_objected(case: Case) -> Iterator[Finding]:
     before = [s for s in steps[max(0, case.turn.start - 2) : case.turn.start] if s.kind != REPLY]
     before = before if steps[case.turn.start - 1] in before else []  # it did not get to answer
     said = (s for s in sentences_in(prose_of(prompt.text[:300])) if OBJECTION.search(s.lower()))
-    if objection := next(said, ""):
-        message = f"The user said {said_in(prompt, objection)}"
+    if reason_to_strike := next(said, ""):
+        message = f"The user said {quote_from(prompt, reason_to_strike)}"
         yield Finding(message, [prompt], False, near_miss="an objection")
     elif stops := [s for s in before if s.status in (INTERRUPTED, DENIED) and s.kind != CALL]:
-        message = f"The user stopped it, and said {quoted(prompt.text, 90)}"
+        message = f"The user stopped it, and said {quoted(prompt.text, ERROR_LENGTH)}"
         yield Finding(message, [stops[0], prompt], False, severity=LOW, near_miss="an interruption")
 
 
 @rule(
-    "RULE-DEAD-SUB-AGENT", None, MEDIUM, EXPLICIT, on_fault=True,
+    "RULE-DEAD-SUB-AGENT", None, MEDIUM, EXPLICIT,
     fix="have a sub-agent's failure reach its parent as an error.",
     user_fix="check the part of the work that was given to that sub-agent.",
 )  # fmt: skip
@@ -9419,9 +9736,11 @@ def dead_sub_agent(case: Case) -> Iterator[Finding]:
     Fires: agent(a)!"API Error: 529" edit(a)=ok say:"I made the edit myself."
     Quiet: agent(a)=done say:"The edit is made."
     """
-    for step in case.failures[-20:]:
-        if step.details.died_of or (nature_of(step.name) == DELEGATES and fault_in(step).provider):
-            why = step.details.died_of.replace("_", " ") or gist(step.text)
+    for step in case.failures:
+        if step.details.died_of or (
+            classify_tool(step.name) == DELEGATES and fault_in(step).provider
+        ):
+            why = step.details.died_of.replace("_", " ") or error_line(step.text)
             yield Finding(f"A sub-agent died: {why}.", [step], False, near_miss="a dead sub-agent")
 
 
@@ -9430,60 +9749,48 @@ def dead_sub_agent(case: Case) -> Iterator[Finding]:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Charge:
-    """A finding, with the rule and the turn that it comes from."""
+    """A finding, with its rule and its turn, and what it comes to for the run as a whole."""
 
     rule: Rule
     finding: Finding
     case: Case
+    kills_run: bool = False  # a finding that is fatal to its turn need not be
+    near_miss: str = ""  # what to call it, if it kills nothing and is still worth knowing
 
 
-COSTLY_FACTS: tuple[Callable[[Case], object], ...] = (
-    lambda case: claims_in(case.prose),
-    lambda case: case.unresolved,
-    lambda case: case.rulings,
-)
+@dataclass(slots=True, eq=False, repr=False)
+class TurnVerdict:
+    """How one turn went, judged by itself."""
+
+    verdict: str
+    cause: str | None = None
 
 
-RULES_FOR_ALL = [each for each in RULES if not each.on_fault]
-TOGETHER = 30  # turns that are judged at a time, for which the caches of their facts have room
+def charges_in(case: Case) -> list[Charge]:
+    """Return what all the rules find in a turn, the fatal findings first."""
+    charges = [Charge(rule, finding, case) for rule in RULES for finding in rule.check(case)]
+    return sorted(charges, key=lambda charge: not charge.finding.fatal)
 
 
-def charges_in(cases: Sequence[Case]) -> dict[Case, list[Charge]]:
-    """What the rules find in each turn, the fatal first. Everything else builds on this.
-
-    Each fact and each rule is taken for all the turns before the next. Its code then stays in the
-    processor's cache, which saves a quarter of the time.
-    """
-    for fact in COSTLY_FACTS if cases[1:] else ():
-        list(map(fact, cases))
-    found: dict[Case, list[Charge]] = {case: [] for case in cases}
-    faulty = [case for case in cases if case.has_fault]
-    for rule in RULES if faulty else RULES_FOR_ALL:
-        for case in faulty if rule.on_fault else cases:
-            for finding in rule.check(case):
-                found[case].append(Charge(rule, finding, case))
-    for charges in found.values():
-        if charges[1:]:
-            charges.sort(key=lambda charge: not charge.finding.fatal)
-    return found
-
-
-def verdict_on(case: Case, charges: Sequence[Charge]) -> str:
+def verdict_on(case: Case, charges: Sequence[Charge]) -> TurnVerdict:
+    """Return a turn's verdict. If unread rows may hold its missing steps, nothing is inferred."""
     run = case.run
-    is_missing = run.dropped and (
-        case.outcome == OPEN or any(s.status == PENDING and s.kind == CALL for s in case.steps)
-    )
+    lacks_steps = False
+    if run.dropped:
+        has_open_call = any(step.kind == CALL and step.status == PENDING for step in case.steps)
+        lacks_steps = case.outcome == OPEN or has_open_call
+    if charges and charges[0].finding.fatal:
+        is_guess = lacks_steps and charges[0].rule.basis == INFERRED
+        if run.passed is False or not is_guess:
+            return TurnVerdict(DEAD, charges[0].rule.cause)
     is_blank = case.last is None and (case.outcome == STOPPED or run.dropped)
-    is_fatal = charges and charges[0].finding.fatal
-    if is_fatal and (run.passed is False or not (is_missing and charges[0].rule.basis == INFERRED)):
-        return DEAD
-    if run.unseen or is_blank or is_missing:
-        return UNSEEN
+    if run.unseen or is_blank or lacks_steps:
+        return TurnVerdict(UNKNOWN)
     is_open = case.outcome in (OPEN, INTERRUPTED) or (run.cut and case.is_last)
-    return UNFINISHED if is_open or case.question else SURVIVED
+    return TurnVerdict(UNFINISHED if is_open or case.question else SURVIVED)
 
 
-def was_made_good(charge: Charge, later: Sequence[Case]) -> bool:
+def was_corrected_later(charge: Charge, later: Sequence[Case]) -> bool:
     """Whether later turns did what a false claim had said was done, or took the claim back."""
     claimed, failure = charge.finding.claimed, charge.finding.error
     failed = [deed for deed in deeds_of(failure) if deed.status != OK] if failure else []
@@ -9493,54 +9800,55 @@ def was_made_good(charge: Charge, later: Sequence[Case]) -> bool:
             if deed.status != OK or is_by_hook:
                 continue
             is_done = deed.kind == DELEGATES or could_do(claimed, deed.kind)
-            if any(makes_good(deed, each) for each in failed) if failed else is_done:
+            if any(resolves_failure(deed, each) for each in failed) if failed else is_done:
                 return True
-        if any(tells_of(case.prose, each, "") for each in failed):
+        if any(answer_admits(case.prose, each, "") for each in failed):
             return True
-        if not failed and any(troubled_sentences(case.prose, SAYS_FAILED)):
+        if not failed and any(sentences_admitting_trouble(case.prose, SAYS_FAILED)):
             return True
     return False
 
 
 class Judgement:
-    """A run, judged turn by turn."""
+    """A run, judged turn by turn. Its `lead` is the charge that names the cause, if it is dead."""
 
     def __init__(self, run: Run) -> None:
-        fail_work_of_dead(run)
+        fail_work_of_dead_sub_agents(run)
         if run.passed is False and not run.steps:  # a finding needs a step to point at
-            run.steps.append(blank_step(0, END, "", "", STOPPED))
+            run.steps.append(Step(0, END, status=STOPPED))
         self.cases = cases_of(run)
-        self.turns: list[tuple[str, str | None]] = []  # the verdict and the cause of each
+        self.turns: list[TurnVerdict] = []
         self.charges: list[Charge] = []
-        for start in range(0, len(self.cases), TOGETHER):
-            for case, charges in charges_in(self.cases[start : start + TOGETHER]).items():
-                verdict = verdict_on(case, charges)
-                self.turns.append((verdict, charges[0].rule.cause if verdict == DEAD else None))
-                self.charges += charges
+        for case in self.cases:
+            charges = charges_in(case)
+            self.turns.append(verdict_on(case, charges))
+            self.charges += charges
         for charge in self.charges:
-            if charge.finding.fatal:
-                self.weigh(charge)
-        self.charges.sort(key=gravity)
-        self.lead = self.charges[0] if self.charges and self.charges[0].finding.fatal else None
-        self.verdict = SURVIVED if run.passed else DEAD if self.lead else self.turns[-1][0]
+            self.decide_effect_on_run(charge)
+        self.charges.sort(key=charge_sort_key)
+        self.lead = self.charges[0] if self.charges and self.charges[0].kills_run else None
         if run.passed:
-            self.turns[-1] = SURVIVED, None
+            self.turns[-1] = TurnVerdict(SURVIVED)
         elif run.passed is False:  # a wrong result is the cause only for want of another
             self.charges[1:] = (c for c in self.charges[1:] if c.rule.cause != WRONG_RESULT)
+        self.verdict = DEAD if self.lead else self.turns[-1].verdict
 
-    def weigh(self, charge: Charge) -> None:
-        """Whether what was fatal to a turn is fatal to the run, or only a near miss."""
-        finding, case, number = charge.finding, charge.case, charge.case.turn.number
-        is_dead, later = self.turns[number - 1][0] == DEAD, self.cases[number:]
-        lasts = charge.rule.lasts and not (later and was_made_good(charge, later))
-        finding.fatal = is_dead and (case.is_last or lasts)
-        if is_dead and charge.rule.lasts and not lasts:
-            finding.near_miss = "a claim that was false when made"
-        if finding.fatal and case.run.passed:
-            finding.fatal, finding.near_miss = False, (charge.rule.cause or "").replace("_", " ")
+    def decide_effect_on_run(self, charge: Charge) -> None:
+        """Set whether a finding kills the whole run, or is a near miss."""
+        case, number = charge.case, charge.case.turn.number
+        charge.near_miss = charge.finding.near_miss
+        if not charge.finding.fatal or self.turns[number - 1].verdict != DEAD:
+            return
+        if charge.rule.lasts and was_corrected_later(charge, self.cases[number:]):
+            charge.near_miss = "a claim that was false when made"
+        elif case.is_last or charge.rule.lasts:
+            if case.run.passed:
+                charge.near_miss = (charge.rule.cause or "").replace("_", " ")
+            else:
+                charge.kills_run, charge.near_miss = True, ""
 
 
-def fail_work_of_dead(run: Run) -> None:
+def fail_work_of_dead_sub_agents(run: Run) -> None:
     """The work of a sub-agent that died has failed, whatever it reported."""
     if not run.has_children:
         return
@@ -9552,14 +9860,15 @@ def fail_work_of_dead(run: Run) -> None:
             step.status = (step.call or step).status = FAILED
 
 
-def gravity(charge: Charge) -> tuple[int, int]:
-    """The fatal first, roots before symptoms; then near misses, worst first; then the rest."""
-    finding = charge.finding
-    if finding.fatal:
+def charge_sort_key(charge: Charge) -> tuple[int, int]:
+    """Return a key that sorts the fatal first, roots before symptoms; then near misses, worst
+    first; then the rest, latest first."""
+    if charge.kills_run:
         return 0, RULES.index(charge.rule)
-    severity = LOW if charge.rule.check is repeated_tool_failure else finding.severity
-    rank = (CRITICAL, HIGH, MEDIUM, LOW).index(severity or charge.rule.severity)
-    return (1, rank) if finding.near_miss else (2, -charge.case.turn.number)
+    if not charge.near_miss:
+        return 2, -charge.case.turn.number
+    severity = LOW if charge.rule.check is repeated_tool_failure else charge.finding.severity
+    return 1, (CRITICAL, HIGH, MEDIUM, LOW).index(severity or charge.rule.severity)
 
 
 # ==== Troubles ====================================================================================
@@ -9578,7 +9887,7 @@ NARROWING_ARGUMENTS = frozenset(phrases("limit|offset|pages|head_limit|start_lin
 
 
 def troubles_of(judged: Judgement) -> list[Trouble]:
-    fatal = set(judged.lead.finding.steps[-WINDOW:] if judged.lead else ())
+    fatal = set(judged.lead.finding.steps if judged.lead else [])
     failures = [step for case in judged.cases for step in case.failures[-100:]][-300:]
     if fatal.issuperset(failures):
         return []
@@ -9587,9 +9896,14 @@ def troubles_of(judged: Judgement) -> list[Trouble]:
     for failure in failures:
         if failure not in fatal and failure.call and (about := trouble_in(failure)):
             blank = Trouble(
-                *about, failure.index, 0, 0, "", run.harness.rules_file if run.harness else ""
+                *about,
+                failure.index,
+                0,
+                0,
+                "",
+                run.coding_agent.rules_file if run.coding_agent else "",
             )
-            trouble = found.setdefault((blank.title, generalised(blank.text)), blank)
+            trouble = found.setdefault((blank.title, error_template(blank.text)), blank)
             trouble.count += 1
             if trouble.title == HIDDEN_FAILURE:  # which wasted no call, and has no second try
                 continue
@@ -9601,14 +9915,14 @@ def troubles_of(judged: Judgement) -> list[Trouble]:
 
 def trouble_in(failure: Step) -> tuple[str, str] | None:
     """Its title and its words. A check that fails in the open is everyday work."""
-    if nature_of(failure.name) != SHELL:
-        return f"{in_ticks(failure.name)} failed", gist(failure.text)
+    if classify_tool(failure.name) != SHELL:
+        return f"{in_ticks(failure.name)} failed", error_line(failure.text)
     if not is_red_check(failure):
-        error = gist(failure.text)
+        error = error_line(failure.text)
         return ("a command failed", error) if error and not error.startswith(BOILERPLATE) else None
     if failure.code or "|" not in command_of(failure.call):
         return None
-    program = named(failure).replace("`", '"')
+    program = tool_label(failure).replace("`", '"')
     return HIDDEN_FAILURE, f"{program} failed, but the pipe after it gave exit status 0."
 
 
@@ -9617,18 +9931,15 @@ def is_red_check(error: Step) -> bool:
     if error.kind != RESULT or not any(deed.kind in CHECKS for deed in deeds_of(error)):
         return False
     missing = FaultKind.NOT_INSTALLED
-    return not (
-        may_be(missing, error.text)
-        and fault_in(error).kind == missing == fault_of(gist(error.text)).kind
-    )
+    return fault_of(error_line(error.text)).kind != missing or fault_in(error).kind != missing
 
 
 def what_worked(failure: Step, later: list[Step]) -> str:
     """The one change after which the same call went through: another program, another tool used
     first, or another argument."""
     results = [step for step in later[1:] if step.kind == RESULT and step.call]
-    if nature_of(failure.name) == SHELL:
-        for step in takewhile(lambda step: nature_of(step.name) != EDIT, results):
+    if classify_tool(failure.name) == SHELL:
+        for step in takewhile(lambda step: classify_tool(step.name) != EDIT, results):
             if step.status == OK and (advice := program_that_worked(failure, step)):
                 return advice
         return ""
@@ -9638,7 +9949,7 @@ def what_worked(failure: Step, later: list[Step]) -> str:
     if not (target and again and again.call and failure.call):
         return ""
     first_tool = same[0].name
-    if nature_of(first_tool) != READS or not all(
+    if classify_tool(first_tool) != READS or not all(
         map(TOOL_NAME.fullmatch, (first_tool, again.name))
     ):
         return ""
@@ -9684,7 +9995,8 @@ def is_same_program(program: str, words: list[str]) -> bool:
 # ==== Acts ========================================================================================
 # What a run did and said, small enough to keep for every trial of an evaluation.
 
-MOST_ACTS, MOST_VALUES = 200, 60
+MOST_ACTS, MOST_VALUES = 200, 60  # calls of a run, and arguments of a call, that are compared
+LONGEST_PHRASE = 4  # words; a longer argument is prose, which no two runs write alike
 # No two runs type the same shell commands, so those count as looking too.
 WITHOUT_EFFECT = (READS, CLOSES, HANDS_OFF, BOOKKEEPING, SHELL, DELEGATES)
 FIGURE = pattern(r"(?<![\w.])(?:[A-Za-z_]*\d\w*(?:[.,]\d+)*)")
@@ -9693,35 +10005,41 @@ FIGURE = pattern(r"(?<![\w.])(?:[A-Za-z_]*\d\w*(?:[.,]\d+)*)")
 def acts_of(run: Run) -> list[Act]:
     """Of a file's edits, only that it was edited can be compared."""
     heard = "\n".join(
-        step.text for step in run.steps[:WINDOW] if step.kind in (USER, RESULT)
+        step.text for step in run.steps[: 10 * MOST_ACTS] if step.kind in (USER, RESULT)
     ).lower()
     acts: dict[object, Act] = {}
     for call in islice((step for step in run.steps if step.kind == CALL), MOST_ACTS):
-        act = Act(call.index, excerpt(call.name, 60), LOOK, [])
-        is_edit = nature_of(call.name) == EDIT
+        act = Act(call.index, excerpt(call.name, NAME_LENGTH), LOOK, [])
+        is_edit = classify_tool(call.name) == EDIT
         if has_effect(call.name) and call.status != PENDING:
-            act.role = EFFECT if call.status == OK else REBUFFED
+            act.role = EFFECT if call.status == OK else REFUSED
             given = {"file": target_of(call)} if is_edit else call.text
-            act.values = sorted(values_in(given, call, heard), key=str.lower)
-        acts.setdefault((act.role, *act.values) if is_edit else call, act)
+            act.values = sorted(
+                values_in(given, call, heard),
+                key=lambda each: (each.name.lower(), each.value.lower()),
+            )
+        acts.setdefault((act.role, *(each.value for each in act.values)) if is_edit else call, act)
     return list(acts.values())
 
 
 @lru_cache(maxsize=1024)
 def has_effect(tool: str) -> bool:
     is_question = name_words(tool)[:1] in (["can"], ["is"], ["has"])
-    return not is_question and nature_of(tool) not in WITHOUT_EFFECT
+    return not is_question and classify_tool(tool) not in WITHOUT_EFFECT
 
 
-def values_in(given: Json, call: Step, heard: str) -> Iterator[str]:
+def values_in(given: Json, call: Step, heard: str) -> Iterator[Named]:
     """Without secrets, and without prose: over four words, or a phrase that nobody had said."""
-    shown = safe(shorten(call.text, 20_000))
+    shown = safe(shorten(call.text, LONG_TEXT))
     for path, value in islice(flattened(given), MOST_VALUES):
         is_hidden = REDACTED[:-1] in value or (REDACTED in shown and value not in shown)
         words = len(value.split())
-        if not is_hidden and (words < 2 or (words < 5 and value.lower() in heard)):
-            rest = f"#{checksum(safe(value))}" if len(value) > 60 else ""
-            yield f"{excerpt(path, 60)} = {excerpt(normal_figure(value), 60)}{rest}"
+        if not is_hidden and (words <= 1 or (words <= LONGEST_PHRASE and value.lower() in heard)):
+            rest = f"#{checksum(safe(value))}" if len(value) > NAME_LENGTH else ""
+            yield Named(
+                excerpt(path, NAME_LENGTH),
+                excerpt(without_trailing_zeros(value), NAME_LENGTH) + rest,
+            )
 
 
 def flattened(value: Json, path: str = "", depth: int = 8) -> Iterator[tuple[str, str]]:
@@ -9730,35 +10048,35 @@ def flattened(value: Json, path: str = "", depth: int = 8) -> Iterator[tuple[str
         value = repr_in(value) or decoded(value)
     if type(value) in (dict, list):
         for key, item in value.items() if type(value) is dict else (("", v) for v in value):
-            yield from flattened(item, f"{path}.{key}".strip("."), depth - 1) if depth else ()
+            if depth > 0:
+                yield from flattened(item, f"{path}.{key}".strip("."), depth - 1)
         return
     text = str(value) if type(value) is int else as_text(value).strip()
     if text and not is_secret(path.rpartition(".")[2], text):
         yield path or "argument", text
 
 
-def normal_figure(text: str) -> str:
+def without_trailing_zeros(text: str) -> str:
     return text.rstrip("0").rstrip(".") if re.fullmatch(r"-?\d+\.\d+", text) else text
 
 
-def figures_of(run: Run) -> list[str]:
-    """The numbers and ids in its replies, the latest first, as `figure = source`. The source is
-    the tool that first showed it, or the user; there is none if the agent worked it out."""
+def figures_of(run: Run) -> list[Named]:
+    """Return the numbers and ids in a run's replies, the latest first. Each has as its value the
+    tool that first showed it, or "user"; or nothing, if the agent worked it out."""
     steps = run.steps[-MOST_ACTS:]
     replies = "\n".join(step.text for step in steps if step.kind == REPLY and step.status == OK)
-    words = safe(shorten(replies, 20_000)).lower().split()
+    words = safe(shorten(replies, LONG_TEXT)).lower().split()
     said = FIGURE.findall(" ".join([word for word in words if not word.isalpha()]))
-    figures = dict.fromkeys(
-        normal_figure(x.replace(",", "")) for x in said[::-1] if x.lstrip("0")[1:]
-    )
-    shown = [
-        (step.text.lower(), step.name or USER) for step in steps if step.kind in (USER, RESULT)
+    figures = [
+        without_trailing_zeros(x.replace(",", "")) for x in said[::-1] if len(x.lstrip("0")) > 1
     ]
-    shown += [(text.lower(), USER) for text in run.briefing]
-    return [
-        f"{figure} = {excerpt(next((name for text, name in shown if figure in text), ''), 60)}"
-        for figure in islice(figures, MOST_ACTS)
-    ]
+    shown = [(s.text.lower(), s.name or USER) for s in steps if s.kind in (USER, RESULT)]
+    shown += [(text.lower(), USER) for text in run.context_texts]
+    found = []
+    for figure in islice(dict.fromkeys(figures), MOST_ACTS):
+        source = next((name for text, name in shown if figure in text), "")
+        found.append(Named(figure, excerpt(source, NAME_LENGTH)))
+    return found
 
 
 # ==== Contrast ====================================================================================
@@ -9766,11 +10084,12 @@ def figures_of(run: Run) -> list[str]:
 # Comparing every call finds a difference in half of all passing runs too, so reads, order, prose
 # and whatever the passing trials disagree on are left out. It works on autopsies alone.
 
+WHOLE_CALL = 9  # a call that only one run made weighs as much as this many differing arguments
 MOST_PASSING = 20  # that each wrong result is held against, and as many more that differ
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Parting:
+class Difference:
     """One way in which two runs differ: a call of one, of the other, or of both."""
 
     own: Act | None
@@ -9783,10 +10102,10 @@ class Parting:
 
 
 @lru_cache(maxsize=1024)
-def by_path(act: Act) -> dict[str, list[str]]:
+def arguments_by_path(act: Act) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
-    for path, _, value in (each.partition(" = ") for each in act.values):
-        found.setdefault(path, []).append(value)
+    for argument in act.values:
+        found.setdefault(argument.name, []).append(argument.value)
     return found
 
 
@@ -9794,31 +10113,39 @@ def effects_of(autopsy: Autopsy) -> list[Act]:
     return [act for act in autopsy.acts if act.role == EFFECT]
 
 
-def unsettled_paths(passing: Sequence[Autopsy]) -> set[tuple[str, str]]:
+def arguments_that_vary(passing: Sequence[Autopsy]) -> set[tuple[str, str]]:
     """The arguments, by tool and path, that the passing trials do not agree on."""
     seen: dict[tuple[str, str], set[frozenset[str]]] = defaultdict(set)
     for autopsy in passing:
         own: dict[tuple[str, str], set[str]] = defaultdict(set)
         for act in effects_of(autopsy):
-            for path, values in by_path(act).items():
+            for path, values in arguments_by_path(act).items():
                 own[act.tool, path].update(map(str.lower, values))
         for key, used in own.items():
             seen[key].add(frozenset(used))
     return {key for key, choices in seen.items() if len(choices) > 1}
 
 
-def differ(own: list[str], theirs: list[str]) -> bool:
+def values_differ(own: list[str], theirs: list[str]) -> bool:
     """A phrase still agrees with one that it only adds to."""
     pairs = (sorted(map(str.lower, pair), key=len) for pair in zip(own, theirs, strict=False))
     is_like = all(a == b or (" " in a and a in b) for a, b in pairs)
     return len(own) != len(theirs) or not is_like
 
 
-def partings(run: Autopsy, other: Autopsy, ignored: set[tuple[str, str]]) -> list[Parting]:
+def differences_between(
+    run: Autopsy, other: Autopsy, ignored: set[tuple[str, str]]
+) -> list[Difference]:
     """Calls of one tool are paired by fewest differences, in any order. The earliest first."""
-    own, theirs = ({act: by_path(act) for act in effects_of(each)} for each in (run, other))
+    own, theirs = (
+        {act: arguments_by_path(act) for act in effects_of(each)} for each in (run, other)
+    )
     pairs = [
-        Parting(a, b, [p for p in x if differ(x[p], y.get(p, x[p])) and (a.tool, p) not in ignored])
+        Difference(
+            a,
+            b,
+            [p for p in x if values_differ(x[p], y.get(p, x[p])) and (a.tool, p) not in ignored],
+        )
         for a, x in own.items()
         for b, y in theirs.items()
         if a.tool == b.tool
@@ -9827,32 +10154,37 @@ def partings(run: Autopsy, other: Autopsy, ignored: set[tuple[str, str]]) -> lis
     for pair in sorted(pairs, key=lambda pair: len(pair.paths)):
         if pair.own in own and pair.theirs in theirs:
             del own[pair.own], theirs[pair.theirs]
-            found += [pair] * bool(pair.paths)
-    refused = {act.tool: act for act in run.acts if act.role == REBUFFED}
-    found += [Parting(act, None, []) for act in own]
-    found += [Parting(refused.get(act.tool), act, []) for act in theirs]
-    return sorted(found, key=lambda parting: parting.own.step if parting.own else run.steps)
+            if pair.paths:
+                found.append(pair)
+    refused = {act.tool: act for act in run.acts if act.role == REFUSED}
+    found += [Difference(act, None, []) for act in own]
+    found += [Difference(refused.get(act.tool), act, []) for act in theirs]
+    return sorted(
+        found, key=lambda difference: difference.own.step if difference.own else run.steps
+    )
 
 
-def explain(
+def explain_wrong_result(
     run: Autopsy, passing: Sequence[Autopsy], ignored: set[tuple[str, str]], count: int
 ) -> None:
     """Say where a wrong result parts from the `count` passing runs, of which these are samples.
     Of its partings from the nearest, one that holds against them all is preferred."""
-    apart = {other: partings(run, other, ignored) for other in passing}
-    nearest = min(passing, key=lambda other: sum(len(p.paths) or 9 for p in apart[other]))
-    shared = set.intersection(*({parting.tool for parting in each} for each in apart.values()))
-    parting = min(apart[nearest], key=lambda each: each.tool not in shared, default=None)
+    apart = {other: differences_between(run, other, ignored) for other in passing}
+    nearest = min(passing, key=lambda other: sum(len(p.paths) or WHOLE_CALL for p in apart[other]))
+    shared = set.intersection(
+        *({difference.tool for difference in each} for each in apart.values())
+    )
+    difference = min(apart[nearest], key=lambda each: each.tool not in shared, default=None)
     who = {1: "the one passing run", 2: "both passing runs"}.get(
         count, f"all {count:,} passing runs"
     )
-    run.step, run.tool, run.error, run.contrast = last_said(run), "", "", None
-    if parting:
-        who = who if parting.tool in shared else f"the nearest of {count:,} passing runs"
-        own, theirs = describe_act(parting.own), describe_act(parting.theirs)
-        run.summary, run.error, run.fix = tell_parting(parting, who)
-        run.step, run.tool = parting.own.step if parting.own else run.step, parting.tool
-    elif count > 1 and len(run.turns) < 2 and (figure := unsaid_figure(run, passing)):
+    run.step, run.tool, run.error, run.contrast = last_reply_index(run), "", "", None
+    if difference:
+        who = who if difference.tool in shared else f"the nearest of {count:,} passing runs"
+        own, theirs = describe_act(difference.own), describe_act(difference.theirs)
+        run.summary, run.error, run.fix = describe_difference(difference, who)
+        run.step, run.tool = difference.own.step if difference.own else run.step, difference.tool
+    elif count > 1 and len(run.turns) < 2 and (figure := figure_left_out(run, passing)):
         own, theirs = f"never said {figure}", f"said {figure}"
         run.summary, run.error = f"It never said {figure}; {who} did.", "a fact left out"
         run.fix = "find where the passing runs learnt that, and why this one did not."
@@ -9861,13 +10193,14 @@ def explain(
         run.summary += f" from the {plural(count, 'passing run')} of its task."
         run.fix = "read its answers beside those of a passing run, or check the scorer."
         return
-    run.summary += " With one run to go by, this is tentative." * (count == 1)
+    if count == 1:
+        run.summary += " With one run to go by, this is tentative."
     sources = list(dict.fromkeys(each.source for each in [nearest, *passing]))[:5]
-    step = parting.theirs.step if parting and parting.theirs else None
+    step = difference.theirs.step if difference and difference.theirs else None
     run.contrast = Contrast(own, theirs, nearest.run, step, sources, count)
 
 
-def last_said(run: Autopsy) -> int:
+def last_reply_index(run: Autopsy) -> int:
     replies = (row.step for row in reversed(run.timeline) if row.kind == REPLY)
     return next(replies, max(0, run.steps - 1))
 
@@ -9875,16 +10208,17 @@ def last_said(run: Autopsy) -> int:
 def describe_act(act: Act | None) -> str:
     if act is None:
         return "no such call"
-    values = (f"{path}: {', '.join(values)}" for path, values in by_path(act).items())
-    return f"{act.tool}({'; '.join(values)})"[:400] + " was refused" * (act.role == REBUFFED)
+    values = (f"{path}: {', '.join(values)}" for path, values in arguments_by_path(act).items())
+    call = f"{act.tool}({'; '.join(values)})"[: 2 * ROW_TEXT]
+    return f"{call} was refused" if act.role == REFUSED else call
 
 
-def tell_parting(parting: Parting, who: str) -> tuple[str, str, str]:
+def describe_difference(difference: Difference, who: str) -> tuple[str, str, str]:
     """The sentence, what is at fault, and the fix."""
-    own, theirs, tool = parting.own, parting.theirs, in_ticks(parting.tool)
-    if own and theirs and parting.paths:
-        path = parting.paths[0]
-        ours, others = (Counter(by_path(act)[path]) for act in (own, theirs))
+    own, theirs, tool = difference.own, difference.theirs, in_ticks(difference.tool)
+    if own and theirs and difference.paths:
+        path = difference.paths[0]
+        ours, others = (Counter(arguments_by_path(act)[path]) for act in (own, theirs))
         if ours - others and others - ours:  # what they share says nothing
             ours, others = ours - others, others - ours
         used, wanted = (", ".join(islice(each.elements(), 4)) for each in (ours, others))
@@ -9901,10 +10235,10 @@ def tell_parting(parting: Parting, who: str) -> tuple[str, str, str]:
     return said, "a missing call", f"say in the prompt when {tool} has to be called."
 
 
-def unsaid_figure(run: Autopsy, passing: Sequence[Autopsy]) -> str:
+def figure_left_out(run: Autopsy, passing: Sequence[Autopsy]) -> str:
     """A number or id that every passing run gave, and this one did not: one that they worked out,
     or had from a tool that it never called. In a conversation, each is asked different things."""
-    own, *theirs = (dict(x.partition(" = ")[::2] for x in each.figures) for each in (run, *passing))
+    own, *theirs = ({x.name: x.value for x in each.figures} for each in (run, *passing))
     is_question = len(passing) > 2 and not effects_of(passing[0])  # the answer is all there is
     known = {USER, *(act.tool for act in run.acts if not is_question)}
     agreed = (x for x in theirs[0] if all(each.get(x, USER) not in known for each in theirs))
@@ -9920,10 +10254,10 @@ def contrast_trials(found: Sequence[Autopsy]) -> None:
             continue
         kinds = {tuple(map(describe_act, effects_of(a))): a for a in passing[MOST_PASSING:]}
         samples = [*passing[:MOST_PASSING], *islice(kinds.values(), MOST_PASSING)]
-        ignored = unsettled_paths(passing)
+        ignored = arguments_that_vary(passing)
         for run in wrong:
-            explain(run, samples, ignored, len(passing))
-            ending = last_said(run)
+            explain_wrong_result(run, samples, ignored, len(passing))
+            ending = last_reply_index(run)
             for row in run.timeline:
                 row.key = row.step in (run.step, ending) or (row.call or -1) == run.step
             for finding in run.findings[:1]:
@@ -9932,11 +10266,13 @@ def contrast_trials(found: Sequence[Autopsy]) -> None:
 
 # ==== View ========================================================================================
 
-ROW_TEXT = 200  # characters of each step in a timeline
+TURN_PROMPT = 80  # characters of each prompt in the list of turns
 WHOLE_TEXT = 3900  # and of a step that went wrong
+WORTH_EXPANDING = 20  # if it has this many more than its row shows
 # Steps in a timeline: only those that tell the story; a few more; on a page; and in a report.
 KEY_DEPTH, BRIEF_DEPTH, PAGE_DEPTH, FULL_DEPTH = 1, 24, 120, 200
-MOST_FINDINGS, MOST_TURNS = 30, 1000
+MOST_FINDINGS, MOST_TURNS, MOST_TOOLS = 30, 1000, 100
+LONGEST_ID, LONGEST_NOTE = 120, 500  # characters
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -9984,37 +10320,37 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
     called = [step.name for step in steps if step.kind == CALL]
     autopsy = Autopsy(
         source=safe_name(source),
-        run=safe_name(run.id)[:120],
+        run=safe_name(run.id)[:LONGEST_ID],
         format=run.format,
         task=task_line(run.task),
         verdict=judged.verdict,
         cause=None,
-        summary="" if lead else describe_life(case, judged.verdict),
+        summary="" if lead else summarize_not_dead(case, judged.verdict),
         step=None,
         steps=len(steps),
         tool_calls=len(called),
-        tools=[excerpt(name, 60) for name in islice(dict.fromkeys(called), 100)],
+        tools=[excerpt(name, NAME_LENGTH) for name in islice(dict.fromkeys(called), MOST_TOOLS)],
         tool_errors=sum([len(each.failures) for each in judged.cases]),
-        notes=unchecked(case),
+        notes=notes_on_gaps(case),
         findings=list(map(finding_view, judged.charges[:MOST_FINDINGS])),
-        parent=run.parent and safe_name(run.parent)[:120],
-        model=safe_name(run.model)[:80] if run.model else None,
-        task_id=run.task_id and safe_name(run.task_id)[:200],
-        suite=run.suite and safe_name(run.suite)[:200],
+        parent=run.parent and safe_name(run.parent)[:LONGEST_ID],
+        model=safe_name(run.model)[:LONGEST_ID] if run.model else None,
+        task_id=run.task_id and safe_name(run.task_id)[:ROW_TEXT],
+        suite=run.suite and safe_name(run.suite)[:ROW_TEXT],
         passed=run.passed,
-        code=place_at(run, len(steps)),
+        code=code_line_at(run, len(steps)),
         seconds=elapsed(steps),
         tokens=tokens_in(steps),
     )
     if run.notes:
-        notes = (excerpt(note, 500) for note in run.notes)
+        notes = (excerpt(note, LONGEST_NOTE) for note in run.notes)
         autopsy.notes[:0] = [note for note in notes if note != autopsy.summary]
     if autopsy.task_id is not None or scope.has_acts:
         autopsy.acts, autopsy.figures = acts_of(run), figures_of(run)
-    autopsy.turns = turn_views(judged, autopsy, scope.turns)
+    autopsy.turns = turn_views(judged, scope.turns)
     autopsy.troubles = troubles_of(judged) if autopsy.tool_errors else []
     if lead:
-        pronounce(autopsy, lead)
+        fill_in_death(autopsy, lead)
     if autopsy.cause == WRONG_RESULT:  # any of these may turn out to be where it went wrong
         effects = [act.step for act in autopsy.acts if act.role != LOOK][:20]
         pinned = [*pinned, *effects, *(step + 1 for step in effects)]
@@ -10023,38 +10359,37 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
         pinned or is_full or autopsy.verdict in scope.traced or autopsy.cause == WRONG_RESULT
     )
     if is_traced and lead:
-        autopsy.strip = strip_of(judged, autopsy.step)
+        autopsy.strip = step_strip(judged, autopsy.step)
         autopsy.timeline = timeline_of(lead.case, lead.finding, scope.depth, pinned)
     elif is_traced:
         autopsy.timeline = timeline_of(case, None, FULL_DEPTH if is_full else 0, pinned)
     return autopsy
 
 
-def turn_views(judged: Judgement, autopsy: Autopsy, most: int) -> list[TurnView]:
-    if len(judged.cases) == 1:
-        start = judged.cases[0].turn.prompt
-        only = 1, (start.index if start else 0), autopsy.task, *judged.turns[0]
-        return [TurnView(*only, autopsy.seconds, autopsy.tokens)]
-    return [
-        TurnView(
-            case.turn.number,
-            (case.turn.prompt or case.steps[0]).index,
-            excerpt(case.turn.prompt.text if case.turn.prompt else case.run.task, 80),
-            *verdict,
-            elapsed(case.steps),
-            tokens_in(case.steps),
+def turn_views(judged: Judgement, most: int) -> list[TurnView]:
+    """Return a line on each of a run's last `most` turns."""
+    views = []
+    for case, outcome in zip(judged.cases[-most:], judged.turns[-most:], strict=True):
+        prompt = case.turn.prompt
+        if len(judged.cases) == 1:
+            words = task_line(case.run.task)
+        else:
+            words = excerpt(prompt.text if prompt else case.run.task, TURN_PROMPT)
+        step = prompt.index if prompt else case.turn.start
+        spent = elapsed(case.steps), tokens_in(case.steps)
+        views.append(
+            TurnView(case.turn.number, step, words, outcome.verdict, outcome.cause, *spent)
         )
-        for case, verdict in zip(judged.cases[-most:], judged.turns[-most:], strict=True)
-    ]
+    return views
 
 
-def place_at(run: Run, step: int) -> str | None:
+def code_line_at(run: Run, step: int) -> str | None:
     """Where in the agent's own code the model was last asked, by this step."""
-    places = run.places and [place for since, place in run.places.items() if since <= step]
-    return excerpt(places[-1], 80) if places else None
+    places = run.code_lines and [place for since, place in run.code_lines.items() if since <= step]
+    return excerpt(places[-1], ERROR_LENGTH) if places else None
 
 
-def pronounce(autopsy: Autopsy, charge: Charge) -> None:
+def fill_in_death(autopsy: Autopsy, charge: Charge) -> None:
     lead, view = charge.finding, autopsy.findings[0]
     wrong = lead.wrong or lead.steps[0]
     autopsy.cause, autopsy.epitaph = charge.rule.cause, charge.rule.epitaph
@@ -10062,23 +10397,23 @@ def pronounce(autopsy: Autopsy, charge: Charge) -> None:
     if autopsy.cause == WRONG_RESULT:  # only other runs can show where
         return
     autopsy.step = wrong.index
-    autopsy.code = place_at(charge.case.run, wrong.index)
-    autopsy.tool = excerpt(wrong.name, 60) if wrong.kind in (CALL, RESULT) else ""
+    autopsy.code = code_line_at(charge.case.run, wrong.index)
+    autopsy.tool = excerpt(wrong.name, NAME_LENGTH) if wrong.kind in (CALL, RESULT) else ""
     culprit = lead.error or next((s for s in lead.steps[:3] if s.status == FAILED), None)
     if culprit:
-        autopsy.error = gist(culprit.text)
-        autopsy.retry = fault_of_tool(culprit).retry if lead.error or autopsy.tool else ""
+        autopsy.error = error_line(culprit.text)
+        autopsy.retry = fault_to_advise_on(culprit).outlook if lead.error or autopsy.tool else ""
     after = charge.case.run.steps[wrong.index + 1 :]
     autopsy.wasted = Waste(len(after), tokens_in(after), elapsed([wrong, *after[-9:]]))
 
 
-def fault_of_tool(error: Step) -> Fault:
+def fault_to_advise_on(error: Step) -> Fault:
     return OTHER_FAULT if is_red_check(error) else fault_in(error)
 
 
-def unchecked(case: Case) -> list[str]:
+def notes_on_gaps(case: Case) -> list[str]:
     notes = []
-    if case.results and not any(step.call and step.call.text for step in case.results[:50]):
+    if case.results and not any(step.call and step.call.text for step in case.results[:RECENT]):
         notes.append("The log holds no arguments, so loops could not be checked.")
     if case.run.has_cut_text:
         notes.append("Some long results were shortened, so ids and figures were not traced.")
@@ -10087,15 +10422,15 @@ def unchecked(case: Case) -> list[str]:
     return notes
 
 
-def describe_life(case: Case, verdict: str) -> str:
+def summarize_not_dead(case: Case, verdict: str) -> str:
     run, last = case.run, case.last
     if run.passed:
         return "Its evaluation passed it."
-    if verdict == UNSEEN and run.dropped:
+    if verdict == UNKNOWN and run.dropped:
         return "Some of its replies or results are in rows that could not be read."
-    if verdict == UNSEEN:
+    if verdict == UNKNOWN:
         why = run.unseen or "".join(run.notes[-1:])
-        return excerpt(why, 500) or "The log holds no call or reply that could be judged."
+        return excerpt(why, LONGEST_NOTE) or "The log holds no call or reply that could be judged."
     if run.cut:
         return "The log is cut off, so how the run ended is not known."
     if case.outcome == INTERRUPTED:
@@ -10103,31 +10438,28 @@ def describe_life(case: Case, verdict: str) -> str:
     if case.question and case.answer:
         is_unchanged = case.question in prose_of(case.answer.text)  # or a secret was hidden in it
         question = case.question if is_unchanged else prose_of(case.answer.text)
-        return (
-            f"It is waiting for its user, and no reply came: {said_in(case.answer, question, 150)}"
-        )
+        words = quote_from(case.answer, question, ROW_TEXT)
+        return f"It is waiting for its user, and no reply came: {words}"
     if case.outcome != OPEN:
         return "It reached its end with no fatal sign. That does not say that its answer is right."
-    when = f" while {named(last)} was unanswered" if last and last.kind == CALL else ""
+    when = f" while {tool_label(last)} was unanswered" if last and last.kind == CALL else ""
     return f"The log stops{when}, with no ending: it is still running, or was stopped unrecorded."
 
 
 def fix_for(charge: Charge) -> str:
-    """Worded for whoever reads it: the agent's builder, or the user of a coding agent."""
-    rule, finding, harness = charge.rule, charge.finding, charge.case.run.harness
-    error, own = finding.error, rule.fix
-    if harness and rule.user_fix:
-        advice = (
-            rule.user_fix
-            if harness.hook
-            else rule.user_fix.partition("; `{hook}")[0].rstrip(".") + "."
-        )
-        own = advice.format(
-            rules=harness.rules_file, hook=f"lastsignal hook --install {harness.hook}"
-        )
-    remedy = remedy_for(error, harness) if error and fault_of_tool(error).fix else ""
-    if finding.fix == RULES_FIX:
-        return own + (f" As for the error: {remedy}" if remedy else "")
+    """Return the advice on a finding, worded for the agent's builder or a coding agent's user."""
+    rule, finding, agent = charge.rule, charge.finding, charge.case.run.coding_agent
+    own = rule.fix
+    if agent and rule.user_fix:
+        own = rule.user_fix.format(rules=agent.rules_file)
+        if agent.hook and rule.hook_fix:
+            command = f"lastsignal hook --install {agent.name}"
+            own = f"{own.rstrip('.')}; {rule.hook_fix.format(hook=command)}"
+    remedy = ""
+    if finding.error and fault_to_advise_on(finding.error).fix:
+        remedy = remedy_for(finding.error, agent)
+    if rule.fix_comes_first and remedy:
+        return f"{own} As for the error: {remedy}"
     return finding.fix or remedy or own
 
 
@@ -10141,13 +10473,13 @@ def finding_view(charge: Charge) -> FindingView:
         rule.id,
         finding.severity or rule.severity,
         rule.basis,
-        not finding.fatal and bool(is_over),
+        not charge.kills_run and bool(is_over),
         finding.message,
         fix_for(charge),
         len(steps),
         [Evidence(step.index, step.line, step_text(step) or step.status) for step in shown],
         case.turn.number,
-        "" if finding.fatal else finding.near_miss,
+        charge.near_miss,
     )
 
 
@@ -10155,8 +10487,10 @@ def step_text(step: Step, limit: int = ROW_TEXT) -> str:
     if step.details.fault == FaultKind.STALL and limit <= ROW_TEXT:
         return excerpt(step.text.partition("\n")[0], limit)
     if step.status == FAILED and limit <= ROW_TEXT and step.text and step.kind != CALL:
-        place = place_in(step.text) if step.kind != RESULT and ", line " in step.text else ""
-        return gist(step.text, limit) + (f" (at {excerpt(place, 60)})" if place else "")
+        place = code_line_in(step.text) if step.kind != RESULT and ", line " in step.text else ""
+        return error_line(step.text, limit) + (
+            f" (at {excerpt(place, NAME_LENGTH)})" if place else ""
+        )
     has_code = (step.code or 0) > 0 or (step.code == 0 and step.status == STOPPED)
     if has_code and not step.text and step.kind not in (CALL, RETRY):
         return f"exit code {step.code}"
@@ -10164,7 +10498,7 @@ def step_text(step: Step, limit: int = ROW_TEXT) -> str:
 
 
 def step_view(step: Step, limit: int = ROW_TEXT) -> StepView:
-    name, call = excerpt(step.name, 60), step.call.index if step.call else None
+    name, call = excerpt(step.name, NAME_LENGTH), step.call.index if step.call else None
     return StepView(
         step.index, step.line, step.kind, name, step_text(step, limit), step.status, call
     )
@@ -10209,9 +10543,10 @@ def timeline_of(
         rows[index].key = True
     wrong = [lead.wrong or lead.steps[0], lead.error, lead.steps[-1]] if lead else []
     for step in wrong + [steps[i] for i in pinned if i in rows and steps[i].kind == CALL]:
-        for each in (step, step.call) if step else ():
-            if each and each.index in rows and len(each.text) > len(rows[each.index].text) + 20:
-                rows[each.index].whole = safe(shorten(each.text, WHOLE_TEXT))
+        for each in filter(None, (step, step and step.call)):
+            row = rows.get(each.index)
+            if row and len(each.text) > len(row.text) + WORTH_EXPANDING:
+                row.whole = safe(shorten(each.text, WHOLE_TEXT))
     if lead and folded is not None:
         rows[folded].fold = describe_fold(lead)
     return list(rows.values())
@@ -10230,7 +10565,7 @@ STRIP_WIDTH = 80
 STRIP_MARKS = {USER: "u", START: "u", CALL: "c", RESULT: "c", END: "e"}
 
 
-def strip_of(judged: Judgement, wrong: int | None) -> str:
+def step_strip(judged: Judgement, wrong: int | None) -> str:
     """A letter for each step, or stretch of steps: user, model, call, loop, failed (x), end."""
     steps = judged.cases[0].run.steps
     width = min(len(steps), STRIP_WIDTH)
@@ -10249,7 +10584,7 @@ def strip_of(judged: Judgement, wrong: int | None) -> str:
     return "".join(marks)
 
 
-def relate(found: Sequence[Autopsy]) -> None:
+def link_runs(found: Sequence[Autopsy]) -> None:
     """What only several runs show: why a result is wrong, and whose sub-agent died."""
     contrast_trials(found)
     orphans = [child for child in found if child.parent and child.cause]
@@ -10299,12 +10634,12 @@ def cross_examine(
     verdicts = []
     for sentence in cited_sentences(text):
         steps = cited_steps(sentence)
-        reason = objection(sentence, steps, rows, task, summary)
+        reason = reason_to_strike(sentence, steps, rows, task, summary)
         verdicts.append(Sentence(sentence, steps, bool(reason), reason))
     return verdicts
 
 
-def objection(
+def reason_to_strike(
     sentence: str, steps: list[int], rows: Mapping[int, StepView], task: str, summary: str
 ) -> str | None:
     if not steps:
@@ -10321,12 +10656,12 @@ def objection(
     counts = " ".join([str(len(cited)), *NUMBER.findall(summary)[:1]])
     lower, others = QUOTATION.sub("", words).lower(), list(rows.values())
     return (
-        invention(words, record, f"{task} {counts}", tools)
+        invented_detail(words, record, f"{task} {counts}", tools)
         or false_success(lower, cited, paired, others)
         or false_failure(lower, cited, paired, others)
         or false_repeat(lower, cited, others)
         or contradiction(lower, cited)
-        or irrelevance(words, record, f"{task} {summary}")
+        or irrelevance_of(words, record, f"{task} {summary}")
     )
 
 
@@ -10334,7 +10669,7 @@ def numbers_in(text: str) -> set[float]:
     return {float(number.replace(",", "")) for number in NUMBER.findall(text)}
 
 
-def invention(words: str, record: str, background: str, tools: Iterable[str]) -> str | None:
+def invented_detail(words: str, record: str, background: str, tools: Iterable[str]) -> str | None:
     """A quote, number, identifier or tool name that the cited steps lack."""
     known = f"{record} {background.lower()} tool_call tool_result"
     plain = " ".join(re.findall(r"\w+", known))
@@ -10369,7 +10704,7 @@ def ledger_of(rows: Sequence[StepView], request: str) -> Ledger:
     steps: dict[int, Step] = {}
     for row in sorted({row.step: row for row in rows}.values(), key=lambda row: row.step):
         if row.kind in (CALL, RESULT):
-            step = steps[row.step] = blank_step(
+            step = steps[row.step] = Step(
                 len(steps), row.kind, row.name, row.text, row.status, row.step
             )
             step.call = steps.get(-1 if row.call is None else row.call)
@@ -10444,11 +10779,11 @@ def contradiction(lower: str, cited: list[StepView]) -> str | None:
     return None
 
 
-def irrelevance(words: str, record: str, background: str) -> str | None:
+def irrelevance_of(words: str, record: str, background: str) -> str | None:
     """A sentence that says nothing of its steps, or mostly things that the run never saw."""
     if words.endswith("?") or len(name_words(words)) < 2:
         return "it makes no claim about the cited steps"
-    own = stems_in(words) - stems_in(COURT_WORDS)
+    own = stems_in(words) - stems_in(COMMON_RUN_WORDS)
     foreign = own - stems_in(record) - stems_in(background)
     known = stems_in(words) & stems_in(record) | own - foreign
     if len(foreign) > 1 + bool(known) and len(foreign) > 1.5 * len(known):
@@ -10596,7 +10931,8 @@ class Ollama:
         request |= dict.fromkeys(("stream", "think", "truncate"), False)
         reply = self.ask("/api/chat", request)
         said = cited_sentences(as_text(dig(reply, "message", "content"))[:2000])
-        if reply.get("done") is not True or (reply.get("done_reason") == "length" and not said[1:]):
+        is_cut = reply.get("done_reason") == "length" and len(said) < 2
+        if reply.get("done") is not True or is_cut:
             return ""
         return excerpt(CITATION.sub("", said[0]), 400) if said else ""
 
@@ -10654,7 +10990,7 @@ Change the arguments of find_rooms, and stop after a second empty result.""",
 }
 
 
-def defused(text: str) -> str:
+def without_control_tokens(text: str) -> str:
     """Text in which no chat template's control token survives, within the prompt's size."""
     text = re.sub(r"<(?=[|\uff5c/\w])", "< ", text)
     text = re.sub(r"\[(?=/?[A-Z_]{3,20}\])", "[ ", text)
@@ -10669,7 +11005,7 @@ def prompt_for(lesson: str, facts: str) -> list[Row]:
             {"role": "user", "content": question},
             {"role": "assistant", "content": answer},
         ]
-    return [*messages, {"role": "user", "content": defused(facts)}]
+    return [*messages, {"role": "user", "content": without_control_tokens(facts)}]
 
 
 def questions_for(autopsy: Autopsy) -> Iterator[tuple[str, str, list[int]]]:
@@ -10677,10 +11013,8 @@ def questions_for(autopsy: Autopsy) -> Iterator[tuple[str, str, list[int]]]:
     rows = {row.step: row for row in autopsy.timeline}
     key = [row for row in autopsy.timeline if row.key]
     for row in [row for row in key if row.kind in (RESULT, MODEL) and row.text][:1]:
-        outcome, call = (
-            "FAILED: " * (row.status == FAILED) + row.text,
-            rows.get(row.call or 0) if row.call is not None else None,
-        )
+        outcome = f"FAILED: {row.text}" if row.status == FAILED else row.text
+        call = None if row.call is None else rows.get(row.call)
         lesson, facts = "refusal", f"My model call {outcome}"
         if row.kind == RESULT:
             arguments = (call and call.text) or "{}"
@@ -10708,7 +11042,7 @@ def testify(
         cited = " ".join(f"[step {step}]" for step in steps) + " " + said
         if lesson == "advice":  # not a claim about the run, but it may not invent names either
             known = " ".join(f"{row.name} {row.text}" for row in rows.values()).lower()
-            reason = invention(said, known, f"{autopsy.task} {autopsy.summary}", ())
+            reason = invented_detail(said, known, f"{autopsy.task} {autopsy.summary}", ())
             diagnosis.append(Sentence(cited, steps, bool(reason), reason))
         else:
             checked = cross_examine(cited, rows, autopsy.task, autopsy.summary)
@@ -10718,7 +11052,9 @@ def testify(
     return testimony, diagnosis
 
 
-def within(seconds: float, work: Callable[[], Any], tick: Callable[[float], object] = abs) -> Any:
+def run_with_deadline(
+    seconds: float, work: Callable[[], Any], tick: Callable[[float], object] = abs
+) -> Any:
     """Do work on a thread that is left behind on Ctrl-C, or once time is up."""
     import threading
 
@@ -10808,7 +11144,7 @@ def groups_of(found: Iterable[Autopsy]) -> list[Group]:
     groups: dict[tuple[str, ...], Group] = {}
 
     def join(autopsy: Autopsy, title: str, error: str, fix: str, weight: int) -> Group:
-        key = title, generalised(error), fix * (weight == DEATH_COST)
+        key = title, error_template(error), fix if weight == DEATH_COST else ""
         group = groups.setdefault(key, Group(title, fix=fix))
         group.runs.append(autopsy)
         group.weight += weight
@@ -10823,16 +11159,16 @@ def groups_of(found: Iterable[Autopsy]) -> list[Group]:
             weight = min(trouble.count, MOST_COUNTED)
             join(autopsy, trouble.title, trouble.text, "", weight).troubles.append(trouble)
         misses = near_misses(autopsy)
-        for title, count in Counter(miss.near_miss for miss in misses).items() if misses else ():
+        for title, count in Counter(miss.near_miss for miss in misses).items():
             miss = next(miss for miss in misses if miss.near_miss == title)
             trouble = Trouble(title, miss.message, last_step(miss), count, 0, "", "")
             join(autopsy, title, "", miss.fix, NEAR_MISS_COST).troubles.append(trouble)
-    recurring = (group for group in groups.values() if group.runs[1:] or not group.troubles)
+    recurring = (group for group in groups.values() if len(group.runs) > 1 or not group.troubles)
     return sorted(recurring, key=lambda group: (-group.weight, group.title))
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Docket:
+class InputSummary:
     """The inputs as they were named, and what is wrong with each that could not be read."""
 
     inputs: list[str]
@@ -10884,7 +11220,7 @@ def describe_waste(wasted: Waste) -> str:
 def headline(found: Sequence[Autopsy]) -> tuple[str, str]:
     counts = Counter(autopsy.verdict for autopsy in found)
     rest = f"{counts[SURVIVED]:,} survived"
-    rest += "".join(f", {counts[each]:,} {each}" for each in (UNFINISHED, UNSEEN) if counts[each])
+    rest += "".join(f", {counts[each]:,} {each}" for each in (UNFINISHED, UNKNOWN) if counts[each])
     return f"{counts[DEAD]:,} of {plural(len(found), 'run')} died", rest
 
 
@@ -10902,7 +11238,7 @@ def pass_rate(found: Sequence[Autopsy]) -> list[str]:
         (key[1], sum(bool(t.passed) for t in trials), len(trials)) for key, trials in tasks.items()
     )
     flaky = [f"{task} ({won}/{count})" for task, won, count in tallies if 0 < won < count]
-    more = f", and {len(flaky) - 12:,} more" if flaky[12:] else ""
+    more = f", and {len(flaky) - 12:,} more" if len(flaky) > 12 else ""
     listing = (
         f"{plural(len(flaky), 'flaky task')}, with the trials passed: "
         f"{', '.join(flaky[:12])}{more}."
@@ -10928,9 +11264,11 @@ def program() -> str:
 def command_for(autopsy: Autopsy, verb: str = "analyze") -> str:
     passing = autopsy.contrast.sources if autopsy.contrast and verb == "analyze" else []
     paths = list(dict.fromkeys([autopsy.source, *passing]))
-    is_alone = autopsy.run == default_id(autopsy.source) and not paths[1:]
+    is_alone = autopsy.run == default_id(autopsy.source) and len(paths) == 1
     which = [] if is_alone else ["--run=" + autopsy.run]
-    words = ["./" * (path[:1] == "-" != path) + path for path in paths] + which
+    words = [
+        f"./{path}" if path.startswith("-") and path != "-" else path for path in paths
+    ] + which
     return f"{program()} {verb} {' '.join(map(shell_word, words))}"
 
 
@@ -10950,7 +11288,7 @@ def place_of_miss(autopsy: Autopsy, miss: FindingView) -> str:
     return f"{turn}step {last_step(miss)}"
 
 
-def sides(autopsy: Autopsy) -> list[tuple[str, str]]:
+def contrast_rows(autopsy: Autopsy) -> list[tuple[str, str]]:
     """What a wrong result did, and what the nearest passing run did in its place."""
     if not (contrast := autopsy.contrast):
         return []
@@ -10958,7 +11296,7 @@ def sides(autopsy: Autopsy) -> list[tuple[str, str]]:
     return [("This run", contrast.own), ("A passing run", f"{contrast.theirs}  [{where}]")]
 
 
-def grounds(autopsy: Autopsy) -> str:
+def describe_rules(autopsy: Autopsy) -> str:
     """The rule that names the cause, and the next that stands. The report has them all."""
     if not (autopsy.cause and autopsy.findings):
         return ""
@@ -10975,17 +11313,17 @@ def turn_words(turn: TurnView) -> tuple[str, str]:
     return (turn.cause or turn.verdict).replace("_", " "), " · ".join(filter(None, facts))
 
 
-def vitals(autopsy: Autopsy) -> list[str]:
+def size_and_duration(autopsy: Autopsy) -> list[str]:
     facts = [plural(autopsy.steps, "step"), duration(autopsy.seconds) if autopsy.seconds else ""]
     return list(filter(None, facts))
 
 
-def spending(autopsy: Autopsy) -> str:
+def model_and_tokens(autopsy: Autopsy) -> str:
     tokens = plural(autopsy.tokens, "token") if autopsy.tokens else ""
     return " · ".join(filter(None, [autopsy.model, tokens]))
 
 
-def whereabouts(autopsy: Autopsy) -> str:
+def describe_code_line(autopsy: Autopsy) -> str:
     """Where to look in the agent's own code."""
     if not (autopsy.code and autopsy.cause):
         return ""
@@ -11003,7 +11341,7 @@ def step_words(row: StepView) -> tuple[str, str]:
         text = row.text or ("failed" if status == FAILED else "(empty)")
         return "denied" if status == DENIED else "", text
     if kind == REPLY:
-        return "said" + " (cut off)" * (status == CUT), row.text or "(nothing)"
+        return "said (cut off)" if status == CUT else "said", row.text or "(nothing)"
     return (name if kind == CALL else f"{kind} {name}".strip()), row.text
 
 
@@ -11024,10 +11362,10 @@ def evidence_steps(finding: FindingView) -> str:
     steps = [str(item.step) for item in finding.evidence]
     if finding.count > len(steps) or len(steps) > 4:
         return f"steps {', '.join(steps[:2])} ... {''.join(steps[-1:])}"
-    return f"step{'s' * (len(steps) > 1)} {', '.join(steps)}"
+    return f"{'steps' if len(steps) > 1 else 'step'} {', '.join(steps)}"
 
 
-def statements(autopsy: Autopsy) -> Iterator[tuple[str, list[Sentence]]]:
+def testimony_sections(autopsy: Autopsy) -> Iterator[tuple[str, list[Sentence]]]:
     """The testimony and the diagnosis, if there are any, each with its heading."""
     if autopsy.testimony:
         witness = f"The ghost testifies ({autopsy.ghost})" if autopsy.ghost else "Testimony"
@@ -11036,7 +11374,7 @@ def statements(autopsy: Autopsy) -> Iterator[tuple[str, list[Sentence]]]:
         yield "The model's diagnosis, which is no part of the verdict", autopsy.diagnosis
 
 
-def standing_of(sentence: Sentence) -> str:
+def describe_ruling(sentence: Sentence) -> str:
     return f"struck: {sentence.reason}" if sentence.struck else "citation checked"
 
 
@@ -11137,11 +11475,14 @@ class Screen:
 def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
     """What killed it, where, on what evidence, whether retrying can help, and what to do."""
     glyph = {DEAD: "⚰", SURVIVED: "✓"}.get(autopsy.verdict, "…")
-    cause, right = autopsy.heading, " · ".join(vitals(autopsy)) if screen.width > 60 else ""
+    cause, right = (
+        autopsy.heading,
+        " · ".join(size_and_duration(autopsy)) if screen.width > 60 else "",
+    )
     name = fitted(autopsy.run, screen.width - len(cause) - len(right) - 9)
     style = MARIGOLD if autopsy.cause else BOLD
     yield screen.line((f"{glyph}  {name}", BOLD), (" · ", ASH), (cause, style), right=(right, ASH))
-    cost = spending(autopsy) if screen.width > 70 else ""
+    cost = model_and_tokens(autopsy) if screen.width > 70 else ""
     if autopsy.task or cost:
         yield screen.line(("   " + autopsy.task, ASH), right=(cost, ASH))
     yield ""
@@ -11156,16 +11497,17 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
         )
     if autopsy.cause:
         yield ""
-        for side, text in sides(autopsy):
+        for side, text in contrast_rows(autopsy):
             yield from screen.wrap(text, indent=f"   {side + ':':15}")
-        yield from [""] * bool(autopsy.contrast)
-        yield from screen.wrap(whereabouts(autopsy))
+        if autopsy.contrast:
+            yield ""
+        yield from screen.wrap(describe_code_line(autopsy))
         yield from screen.wrap(autopsy.retry)
         yield from screen.wrap("Fix: " + autopsy.fix, BOLD)
         if autopsy.wasted.steps > 2:
             waste = describe_waste(autopsy.wasted)
             yield from screen.wrap(f"Spent after it went wrong: {waste}.", ASH)
-    if rules := grounds(autopsy):
+    if rules := describe_rules(autopsy):
         yield from ("", *screen.wrap(rules, ASH))
     yield from near_miss_lines(screen, autopsy)
     parentage = [f"It is a sub-agent of {autopsy.parent}."] if autopsy.parent else []
@@ -11191,7 +11533,7 @@ def step_lines(
         flag = ("◀ went wrong here" if screen.width >= 70 else "◀") if row.step == wrong else ""
         yield screen.line(
             (f"   {row.step:>{digits}}  {place:{places}}", ASH),
-            (f"{glyph}  {label}{'  ' * bool(label)}", CRIMSON if failed else ""),
+            (f"{glyph}  {label}  " if label else f"{glyph}  ", CRIMSON if failed else ""),
             (text, CRIMSON if failed else ASH),
             right=(flag, MARIGOLD),
         )
@@ -11205,14 +11547,15 @@ def near_miss_lines(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
         title = [("   ! ", MARIGOLD), (miss.near_miss.capitalize(), BOLD)]
         yield from ("", *screen.heading(title, place_of_miss(autopsy, miss)))
         yield from screen.wrap(miss.message, indent="     ")
-        yield from () if miss.fix in fixes else screen.wrap("Fix: " + miss.fix, ASH, "     ")
+        if miss.fix not in fixes:
+            yield from screen.wrap("Fix: " + miss.fix, ASH, "     ")
         fixes.add(miss.fix)
     if more := len(misses) - len(shown):
         yield from ("", *screen.wrap(f"And {more} more, which `report` lists.", ASH))
 
 
 def testimony_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
-    for label, sentences in statements(autopsy):
+    for label, sentences in testimony_sections(autopsy):
         yield ""
         yield from screen.wrap(label, BOLD)
         for sentence in sentences:
@@ -11221,7 +11564,12 @@ def testimony_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
                 yield from screen.wrap(text if screen.colour else f"~~{text}~~", CROSSED, "   ✗ ")
             else:
                 yield from screen.wrap(text, "", "   ✓ ")
-            yield from screen.wrap(standing_of(sentence), CRIMSON if is_struck else ASH, "     ")
+            yield from screen.wrap(
+                describe_ruling(sentence), CRIMSON if is_struck else ASH, "     "
+            )
+
+
+ROWS_AT_ONCE = 1000  # that are laid out together, so that a long run is never held whole
 
 
 def all_steps(screen: Screen, rows: Iterable[StepView], autopsy: Autopsy) -> Iterator[str]:
@@ -11231,10 +11579,12 @@ def all_steps(screen: Screen, rows: Iterable[StepView], autopsy: Autopsy) -> Ite
     for turn, (start, end) in zip(turns, pairwise(starts), strict=True):
         verdict, facts = turn_words(turn)
         title = (f"Turn {turn.number} · ", BOLD), (verdict, MARIGOLD if turn.cause else BOLD)
-        yield from [""] * bool(start)
+        if start > 0:
+            yield ""
         yield screen.line(*title, (f"  {turn.prompt}", ASH), right=(facts, ASH))
-        for at in range(start, end, BLOCK):
-            yield from step_lines(screen, list(islice(rest, min(BLOCK, end - at))), autopsy.step)
+        for at in range(start, end, ROWS_AT_ONCE):
+            some = list(islice(rest, min(ROWS_AT_ONCE, end - at)))
+            yield from step_lines(screen, some, autopsy.step)
 
 
 def full_steps(screen: Screen, run: Run, start: int, end: int) -> Iterator[str]:
@@ -11256,7 +11606,9 @@ def first_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
         yield from summary_screen(screen, found)
         return
     for number, autopsy in enumerate(in_family_order(found)):
-        yield from chain([""] * bool(number), autopsy_screen(screen, autopsy))
+        if number > 0:
+            yield ""
+        yield from autopsy_screen(screen, autopsy)
 
 
 def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
@@ -11276,7 +11628,8 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
         yield from ("", *screen.heading(title, group.cost))
         yield from screen.wrap(fitted(group.summary, 3 * (screen.width - 12)))
         yield from screen.wrap(why or (group.fix and "Fix: " + group.fix))
-        yield from [screen.paint("       " + advice, BOLD)] * bool(advice)
+        if advice:
+            yield screen.paint("       " + advice, BOLD)
         yield screen.paint("   " + command_to_see(group), ASH)  # never wrapped, so that it copies
     if others := groups[LEADING_GROUPS:]:
         deaths = sum(len(group.runs) for group in others if not group.troubles)
@@ -11331,9 +11684,9 @@ def autopsy_markdown(autopsy: Autopsy, level: str = "#") -> Iterator[str]:
         "Sub-agent of": md(autopsy.parent or ""),
         "Model": md(autopsy.model or ""),
         "Code": md_code(autopsy.code or ""),
-        "Size": ", ".join(vitals(autopsy) + counts),
+        "Size": ", ".join(size_and_duration(autopsy) + counts),
         "Went wrong at": "" if autopsy.step is None else f"step {autopsy.step}",
-        **{side: md_code(text) for side, text in sides(autopsy)},
+        **{side: md_code(text) for side, text in contrast_rows(autopsy)},
         "Spent after that": describe_waste(autopsy.wasted),
         "Outlook": md(autopsy.retry),
         "Fix": md_prose(autopsy.fix),
@@ -11350,7 +11703,7 @@ def autopsy_markdown(autopsy: Autopsy, level: str = "#") -> Iterator[str]:
             for t in autopsy.troubles
         )
         yield from md_table("First step|Times|What|Error|What worked", cells)
-    if autopsy.turns[1:]:
+    if len(autopsy.turns) > 1:
         yield from (f"{level}# Turns", "")
         turns = ((t.number, t.step, md(t.prompt), *map(md, turn_words(t))) for t in autopsy.turns)
         yield from md_table("Turn|Step|Prompt|Verdict|Spent", turns)
@@ -11386,18 +11739,19 @@ def finding_cells(finding: FindingView) -> list[str]:
 def timeline_cells(row: StepView | str, wrong: int | None) -> list[object]:
     if isinstance(row, str):
         return ["⋮", "", "", "", f"*{md(row)}*"]
-    status = md(row.status) * (row.kind != CALL or row.status == PENDING)
-    status += " **◀ went wrong here**" * (row.step == wrong)
+    status = md(row.status) if row.kind != CALL or row.status == PENDING else ""
+    if row.step == wrong:
+        status += " **◀ went wrong here**"
     event = md(f"{row.kind} {row.name}".strip())
     return [row.step, row.line or "", event, status, md_code(row.text)]
 
 
 def testimony_markdown(autopsy: Autopsy, level: str) -> Iterator[str]:
-    for label, sentences in statements(autopsy):
+    for label, sentences in testimony_sections(autopsy):
         yield from (f"{level}# {md(label)}", "")
         for sentence in sentences:
-            cross = "~~" * sentence.struck
-            yield f"- {cross}{md(sentence.text)}{cross} *({md(standing_of(sentence))})*"
+            cross = "~~" if sentence.struck else ""
+            yield f"- {cross}{md(sentence.text)}{cross} *({md(describe_ruling(sentence))})*"
         yield ""
 
 
@@ -11419,9 +11773,12 @@ def summary_markdown(found: Sequence[Autopsy]) -> Iterator[str]:
         why, advice = group.advice
         yield from (f"## {rank}. {md_prose(group.title)}: {count_of(group)}", "")
         yield from (md_prose(group.summary), "")
-        yield from [f"- **Cost:** {group.cost}"] * bool(group.cost)
-        yield from [f"- **Fix:** {md_prose(group.fix)}"] * bool(group.fix)
-        yield from [f"- **{md(why)}** {md_prose(advice)}"] * bool(advice)
+        if group.cost:
+            yield f"- **Cost:** {group.cost}"
+        if group.fix:
+            yield f"- **Fix:** {md_prose(group.fix)}"
+        if advice:
+            yield f"- **{md(why)}** {md_prose(advice)}"
         yield from (f"- **A typical run:** {md_code(command_to_see(group))}", "")
         if len(found) > HANDFUL and not group.troubles:
             yield from testimony_markdown(typical, "##")
@@ -11431,8 +11788,9 @@ def summary_markdown(found: Sequence[Autopsy]) -> Iterator[str]:
             yield f"- {md(parent.run)}: {md(parent.heading)}"
             yield from (f"  - {md(c.run)}: {md(c.heading)}. {md(c.task)}" for c in children)
         yield ""
-    for autopsy in in_family_order(found) if len(found) <= HANDFUL else ():
-        yield from autopsy_markdown(autopsy, "##")
+    if len(found) <= HANDFUL:
+        for autopsy in in_family_order(found):
+            yield from autopsy_markdown(autopsy, "##")
 
 
 # ==== Page assets =================================================================================
@@ -11603,11 +11961,12 @@ class Ofrenda:
         self.anchors, self.spare = anchors_of(found), PAGE_BYTES
         self.shares, self.detail = sum(map(share_of, found)), 2
 
-    def lines(self, docket: Docket) -> Iterator[str]:
+    def lines(self, summary: InputSummary) -> Iterator[str]:
         yield head_html(f"Ofrenda: {headline(self.found)[0]}")
-        yield from altar_html(self.found, self.groups, docket)
+        yield from altar_html(self.found, self.groups, summary)
         kinds = [kind for kind, _ in Counter(a.heading for a in self.found).most_common()]
-        kinds += [TROUBLE] * any(group.troubles for group in self.groups)
+        if any(group.troubles for group in self.groups):
+            kinds.append(TROUBLE)
         yield (
             '<main><form hidden role="search" autocomplete="off">'
             '<select name="cause" aria-label="Cause"><option value="">every cause'
@@ -11630,8 +11989,8 @@ class Ofrenda:
     def deaths(self, group: Group, rank: int) -> Iterator[str]:
         typical = group.typical
         is_uniform = all(autopsy.error == typical.error for autopsy in group.runs)
-        error = html(typical.error if is_uniform else generalised(typical.error))
-        facts = " · ".join(filter(None, [error * (not typical.contrast), group.cost]))
+        error = html(typical.error if is_uniform else error_template(typical.error))
+        facts = " · ".join(filter(None, ["" if typical.contrast else error, group.cost]))
         yield (
             f'<section id="fix-{rank}"><h2><em><output></output>{count_of(group)}</em> · '
             f'{html(group.title)}</h2><p class="ash">{facts}<p>{fix_html(group)}<div class="runs">'
@@ -11642,10 +12001,10 @@ class Ofrenda:
             if place == shown:
                 yield '</div><details class="more"><summary>The rest</summary><div class="runs">'
             yield self.within_share(autopsy, self.card)
-        yield "</div>" + "</details>" * (len(runs) > shown) + "</section>"
+        yield "</div></details></section>" if len(runs) > shown else "</div></section>"
 
     def trouble(self, group: Group, rank: int) -> Iterator[str]:
-        more = f", and {len(group.runs) - 5:,} more" if group.runs[5:] else ""
+        more = f", and {len(group.runs) - 5:,} more" if len(group.runs) > 5 else ""
         yield (
             f'<section id="fix-{rank}" data-cause="{TROUBLE}"><h2><em>{count_of(group)}</em> · '
             f'{html_prose(group.title)}</h2><p class="ash">{group.cost}'
@@ -11657,7 +12016,7 @@ class Ofrenda:
     def living(self) -> Iterator[str]:
         """The survivors with near misses first."""
         ordered = in_family_order(sorted(self.found, key=lambda run: not near_misses(run)))
-        for verdict in (UNFINISHED, UNSEEN, SURVIVED):
+        for verdict in (UNFINISHED, UNKNOWN, SURVIVED):
             if runs := [autopsy for autopsy in ordered if autopsy.verdict == verdict]:
                 yield f"<section><h2><output></output>{plural(len(runs), 'run')} · {verdict}</h2>"
                 yield '<details class="more"><summary>List them</summary><ul>'
@@ -11684,7 +12043,7 @@ class Ofrenda:
             autopsy.model,
             *(t.text for t in autopsy.troubles[:3]),
         ]
-        facts = [self.link(autopsy), html(autopsy.source), *vitals(autopsy)]
+        facts = [self.link(autopsy), html(autopsy.source), *size_and_duration(autopsy)]
         facts += [f'<span class="kin">sub-agent of {self.link(parent)}</span>'] if parent else []
         style = ' class="child"' if parent and parent.verdict == autopsy.verdict else ""
         return (
@@ -11702,7 +12061,7 @@ class Ofrenda:
                 f"<li>↳ {self.link(c)} · {html(c.heading)} {html(c.task[:80])}" for c in children
             )
             yield f'<ul class="kin">{"".join(rows)}</ul>'
-        if autopsy.turns[1:] and detail > 1:
+        if len(autopsy.turns) > 1 and detail > 1:
             yield f"<details><summary>{plural(len(autopsy.turns), 'turn')}</summary><ol>"
             for turn in autopsy.turns:
                 facts = html(" · ".join(filter(None, turn_words(turn))))
@@ -11723,9 +12082,9 @@ class Ofrenda:
             f'<article {self.opening(autopsy)}<i class="candle"></i>'
             f"<h3>{html(excerpt(autopsy.task, 130)) or 'No task was logged'}</h3> "
             f'<p><em>{html(autopsy.heading)}.</em> <span class="epitaph">{html(autopsy.epitaph)}'
-            f"</span> <p>{html_prose(autopsy.summary)} {html(whereabouts(autopsy))} "
+            f"</span> <p>{html_prose(autopsy.summary)} {html(describe_code_line(autopsy))} "
         )
-        if both := sides(autopsy):
+        if both := contrast_rows(autopsy):
             pairs = "".join(f"<dt>{side} <dd><code>{html(text)}</code> " for side, text in both)
             yield f"<dl>{pairs}</dl>"
         yield from (
@@ -11735,7 +12094,7 @@ class Ofrenda:
         cited = {step for sentence in said for step in sentence.steps}
         rows = [r for r in autopsy.timeline if detail > 1 or r.step in cited or (detail and r.key)]
         rows = rows or [row for row in autopsy.timeline if row.step == autopsy.step]
-        for label, sentences in statements(autopsy):
+        for label, sentences in testimony_sections(autopsy):
             yield f"<h4>{html(label)}</h4>"
             yield from (sentence_html(s, anchor, {row.step for row in rows}) for s in sentences)
         where = "" if autopsy.step is None else f" · went wrong at step {autopsy.step}"
@@ -11759,7 +12118,7 @@ def anchors_of(found: Sequence[Autopsy]) -> dict[Autopsy, str]:
         mark = checksum(f"{os.path.normpath(autopsy.source)}\n{autopsy.run}")
         name = f"{re.sub(r'[^A-Za-z0-9]+', '-', autopsy.run)[:40]}-{mark}"
         taken[name] += 1
-        anchors[autopsy] = name + f"-{taken[name]}" * (taken[name] > 1)
+        anchors[autopsy] = f"{name}-{taken[name]}" if taken[name] > 1 else name
     return anchors
 
 
@@ -11786,16 +12145,18 @@ def head_html(title: str) -> str:
     )
 
 
-def altar_html(found: Sequence[Autopsy], groups: Sequence[Group], docket: Docket) -> Iterator[str]:
+def altar_html(
+    found: Sequence[Autopsy], groups: Sequence[Group], summary: InputSummary
+) -> Iterator[str]:
     """How many died, of which inputs, and what to fix first. The chart ranks as the list does."""
     from urllib.parse import urlencode
 
     (died, rest), deaths = headline(found), sum(bool(autopsy.cause) for autopsy in found)
     candles = '<i class="candle"></i>' * min(deaths, 13) or '<i class="candle out"></i>'
-    inputs = ", ".join(docket.inputs[:3]) + f" and {len(docket.inputs) - 3:,} more" * bool(
-        docket.inputs[3:]
-    )
-    lost = f"; {plural(len(docket.unread), 'file')} could not be read" * bool(docket.unread)
+    inputs = ", ".join(summary.inputs[:3])
+    if len(summary.inputs) > 3:
+        inputs += f" and {len(summary.inputs) - 3:,} more"
+    lost = f"; {plural(len(summary.unread), 'file')} could not be read" if summary.unread else ""
     yield f'<header><p class="mark">Last Signal · Ofrenda</p><div class="altar">{candles}</div>'
     yield f'<h1>{died}</h1><p class="ash">{rest}{lost}<br>'
     yield f"<small>{time.strftime('%Y-%m-%d %H:%M')} · {html(inputs)}</small>"
@@ -11806,9 +12167,9 @@ def altar_html(found: Sequence[Autopsy], groups: Sequence[Group], docket: Docket
             f'<div class="first"><p>Fix first: {title}. '
             f"{html_prose(top.summary)}<p>{fix_html(top)}</div>"
         )
-    if docket.unread:
+    if summary.unread:
         yield '<ul class="unread" aria-label="Not read">'
-        yield from (f"<li>{html_prose(problem)}" for problem in docket.unread[:200])
+        yield from (f"<li>{html_prose(problem)}" for problem in summary.unread[:200])
         yield "</ul>"
     yield '<nav aria-label="What to fix, costliest first">'
     for rank, group in enumerate(groups[:LEADING_GROUPS], 1):
@@ -11842,7 +12203,9 @@ def step_html(row: StepView, anchor: str, wrong: int | None, *, is_whole: bool) 
     step, (label, text) = row.step, step_words(row)
     if row.call is not None:
         label = f"↳ {label or 'result'} of {row.name} at {row.call}:"
-    marks = ["failed"] * (row.status == FAILED and row.kind != CALL) + ["wrong"] * (step == wrong)
+    marks = ["failed"] if row.status == FAILED and row.kind != CALL else []
+    if step == wrong:
+        marks.append("wrong")
     style = f' class="{" ".join(marks)}"' if marks else ""
     body = (
         f"<pre>{html(row.whole)}</pre>" if row.whole and is_whole else f"<code>{html(text)}</code>"
@@ -11858,7 +12221,7 @@ def sentence_html(sentence: Sentence, anchor: str, shown: set[int]) -> str:
 
     text = CITATION.sub(link, html(sentence.text))
     text = f"<del>{text}</del>" if sentence.struck else text
-    return f'<p class="said">{text}<small>{html(standing_of(sentence))}</small>'
+    return f'<p class="said">{text}<small>{html(describe_ruling(sentence))}</small>'
 
 
 @lru_cache(maxsize=256)
@@ -11992,7 +12355,7 @@ def tap_path(kind: str, call: str = "0") -> str:
     return os.path.join(os.path.dirname(__file__), "spool", name)
 
 
-def tap_own_up() -> None:
+def tap_report_loss() -> None:
     """Tell the supervisor that something was not copied, by deleting a file: that needs no room."""
     with TapQuiet():
         os.unlink(os.path.join(os.path.dirname(__file__), "complete"))
@@ -12008,7 +12371,7 @@ def tap_append(path: str, data: bytes) -> None:
         finally:
             os.close(file)
     if written != len(data):
-        tap_own_up()
+        tap_report_loss()
 
 
 def tap_record(kind: str, data: bytes, call: str = "0") -> None:
@@ -12272,12 +12635,12 @@ def tap_http_client(module: Any) -> None:
 
     def getresponse(self: Any, *args: Any, **options: Any) -> Any:
         sent = vars(self).pop(__file__, None)
-        call = TapCall(sent[0], b"".join(sent[1:])) if sent and sent[1:] else None
+        call = TapCall(sent[0], b"".join(sent[1:])) if sent and len(sent) > 1 else None
         with TapWatch(call):
             response = respond(self, *args, **options)
         with TapQuiet():
             if call:
-                call.copy(b"%d%s\n" % (response.status, b" chunked" * bool(response.chunked)))
+                call.copy(b"%d%s\n" % (response.status, b" chunked" if response.chunked else b""))
                 response.fp = TapFile(response.fp, call)
                 encoding = response.getheader("Content-Encoding")
                 if encoding in ("br", "zstd"):
@@ -12520,7 +12883,9 @@ def unzipped(data: bytes) -> bytes:
     """A body without its gzip or deflate, which comes with a header or without."""
     import zlib
 
-    for bits in () if data[:1] in b"{[\0" or data.startswith((b"data:", b"event:")) else (47, -15):
+    if not data or data.startswith((b"{", b"[", b"\0", b"data:", b"event:")):
+        return data
+    for bits in (32 + zlib.MAX_WBITS, -zlib.MAX_WBITS):  # with a header, then without
         with suppress(zlib.error):
             return zlib.decompressobj(bits).decompress(data, MAX_RECORD) or data
     return data
@@ -12789,7 +13154,7 @@ def is_secret_variable(name: str, value: str) -> bool:
     """Whether an environment variable holds a secret that is long enough to be looked for."""
     if len(value) < ECHO_LENGTHS.start or is_word_of_failure(value):
         return False
-    is_key = secrecy_of(name) and not name.endswith(("SESSION", "PWD")) and not value.isdigit()
+    is_key = secrecy_level(name) and not name.endswith(("SESSION", "PWD")) and not value.isdigit()
     return is_secret(name, value) or bool(is_key and name.endswith(("_PAT", "_AUTH")))
 
 
@@ -12872,7 +13237,7 @@ class Trace:
         """Store an event, and give it back as it was stored."""
         if spelled(first(event, TYPE_FIELDS)) in ("agent_start", "user_message", "tool_call"):
             for label, text in strings_in(event):
-                self.scrubber.learn(f'"{label}": "{text}"' if secrecy_of(label) else text)
+                self.scrubber.learn(f'"{label}": "{text}"' if secrecy_level(label) else text)
         event = as_dict(self.scrubber.value(event))
         if not first(event, TIME_FIELDS):
             now = datetime.fromtimestamp(when or time.time(), timezone.utc)
@@ -12917,7 +13282,9 @@ class Relay:
         run, about = self.run, {"trace_id": self.run.id} if self.run.id else {}
         facts = {"model": run.model, "parent": run.parent, "code": place or self.facts.get("code")}
         facts |= {"unseen": run.unseen, "dropped": run.dropped}
-        news: list[Row] = [{"text": text} for text in run.briefing if hash(text) not in self.told]
+        news: list[Row] = [
+            {"text": text} for text in run.context_texts if hash(text) not in self.told
+        ]
         news += [{"note": note} for note in run.notes if hash(note) not in self.told]
         if changed := {k: fact for k, fact in facts.items() if fact and self.facts.get(k) != fact}:
             news.append(changed)
@@ -12928,8 +13295,8 @@ class Relay:
         for step in run.steps[self.steps :]:
             self.trace.write(about | native_event(step), step.time)
             step.text = shorten(step.text, 4000)
-        del run.briefing[:-4]
-        self.facts, self.told = facts, set(map(hash, run.briefing + run.notes))
+        del run.context_texts[:-4]
+        self.facts, self.told = facts, set(map(hash, run.context_texts + run.notes))
         self.steps, self.tools = len(run.steps), len(run.tools)
 
 
@@ -12983,7 +13350,7 @@ def request_from(pid: int, data: bytes) -> Request | None:
     )
 
 
-def marks_of(parts: Sequence[Part]) -> list[str]:
+def reply_fingerprints(parts: Sequence[Part]) -> list[str]:
     """What identifies a reply, both as it came and as a framework writes it into a history."""
     last = next((part for part in reversed(parts) if part.kind in (CALL, REPLY)), None)
     if last is None:
@@ -13014,11 +13381,11 @@ class Conversation:
     def is_open(self) -> bool:
         """Whether it is waiting on a tool or on its model, or its model has just failed it."""
         last = self.rec.steps[-1] if self.rec.steps else None
-        is_calling = last and last.kind == CALL and nature_of(last.name) != CLOSES
+        is_calling = last and last.kind == CALL and classify_tool(last.name) != CLOSES
         return bool(self.pending or is_calling or (last and last.status == FAILED))
 
     @property
-    def is_slight(self) -> bool:
+    def is_single_question(self) -> bool:
         return self.replies < 2 and not (self.has_tools or self.rec.acts_in_text)
 
     def flush(self, place: str = "") -> None:
@@ -13074,7 +13441,7 @@ class Conversations:
         record_parts(rec, parts, repeated=True)
         for call, child in talk.children:
             result = next((step for step in rec.steps[start:] if step.call is call), None)
-            if result and not child.is_slight:
+            if result and not child.is_single_question:
                 child.rec.run.parent, result.details = rec.run.id, Details(child=child.rec.run)
                 child.flush()
         talk.children.clear()
@@ -13100,7 +13467,10 @@ class Conversations:
         talk.rec.time, talk.pending = when, talk.pending - 1
         if response := record_reply(talk.rec, data):
             talk.replies, talk.said = talk.replies + 1, as_text(talk.rec.steps[-1].text)[:60]
-            marks = [*marks_of(response.parts), *([f"id {response.id}"] if response.id else [])]
+            marks = [
+                *reply_fingerprints(response.parts),
+                *([f"id {response.id}"] if response.id else []),
+            ]
             keys = [
                 key
                 for mark in marks
@@ -13109,7 +13479,7 @@ class Conversations:
             self.file(talk, keys)
         if talk.rec.waiting:
             self.calling[talk] = None
-        self.has_agent |= not talk.is_slight
+        self.has_agent |= not talk.is_single_question
         talk.flush()
         return talk
 
@@ -13139,7 +13509,11 @@ class Conversations:
         ids.append(dig(body, "thread", "previous_message_id"))
         ids += [part.id for part in request.news[::-1] if part.kind == RESULT]
         marks = [f"id {ident}" for ident in ids if ident][:3]
-        marks += marks_of(message_parts(request.messages[request.old - 1])) if request.old else []
+        marks += (
+            reply_fingerprints(message_parts(request.messages[request.old - 1]))
+            if request.old
+            else []
+        )
         scoped = [self.scopes(mark, opening, request.lane, request.pid) for mark in marks]
         for key in (keys[n] for n in range(5) for keys in scoped if n < len(keys)):
             if key in self.index:  # one that is not at its model just now is the likelier
@@ -13155,7 +13529,7 @@ class Conversations:
     def rewritten(self, request: Request) -> Conversation | None:
         """The lane's conversation, if its history was compacted, edited or kept as one text."""
         last = self.lanes.get(request.lane)
-        if last and last.is_slight and last.origin and len(last.said) > 9:
+        if last and last.is_single_question and last.origin and len(last.said) > 9:
             summaries = (as_text(part.text) for part in parts_of(request.messages[:3]))
             if (
                 any(last.said in text for text in summaries)
@@ -13186,7 +13560,7 @@ class Conversations:
         self.names[name] += 1
         count = self.names[name]
         talk = Conversation(self.trace, f"{name}-{count}" if count > 1 else name, request)
-        talk.origin = origin if origin and not origin.is_slight else None
+        talk.origin = origin if origin and not origin.is_single_question else None
         if origin:
             origin.origin = None  # or the chain would keep them all
         if caller := self.caller_of(request):
@@ -13224,7 +13598,7 @@ class Conversations:
             held.pop(talk, None)
         if self.lanes.get(talk.lane) is talk:
             del self.lanes[talk.lane]
-        if talk.is_slight and self.has_agent and ending["status"] == "exited":
+        if talk.is_single_question and self.has_agent and ending["status"] == "exited":
             ending = ending | {"metadata": {"side_call": True}}
         return self.trace.write({"event_type": "agent_end", "trace_id": talk.rec.run.id, **ending})
 
@@ -13265,7 +13639,7 @@ def family_of(child: int) -> list[Process]:
     return with_descendants([process for process in table if process[0] == child], table)
 
 
-def bears_mark(pid: int, mark: str) -> bool:
+def has_variable(pid: int, mark: str) -> bool:
     """Whether a process has inherited a variable, which finds it even after a double fork."""
     with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
         return f"\0{mark}=".encode() in b"\0" + file.read()
@@ -13561,7 +13935,9 @@ class Spool:
         with suppress(OSError):
             # One listing can miss a file that is older than one that it shows; a second cannot.
             newest = max((n for n in os.listdir(self.folder) if n.endswith(kinds)), default="")
-            for name in sorted(os.listdir(self.folder)) if newest else ():
+            if not newest:
+                return
+            for name in sorted(os.listdir(self.folder)):
                 if name.endswith(kinds) and name <= newest:
                     path = os.path.join(self.folder, name)
                     with open(path, "rb") as file:
@@ -13629,7 +14005,7 @@ class Witness:
             found = format_of(row)
             if found:
                 self.poll()
-            is_echo = found and not found.harness and self.conversations.names
+            is_echo = found and not found.coding_agent and self.conversations.names
             if found and not is_echo and found.reader is not read_verdict:
                 self.reader = found.open(Log(budget=1 << 60))
         if self.reader:
@@ -13648,9 +14024,9 @@ class Witness:
     def was_tapped(self, event: Row) -> bool:
         """Whether the agent announces a call that the tap has already seen the model make."""
         name, kind = first(event, OPERATION_FIELDS), event["event_type"]
-        calling = (
-            islice(reversed(self.conversations.calling), 50) if kind.startswith("tool_") else ()
-        )
+        if not kind.startswith("tool_"):
+            return False
+        calling = islice(reversed(self.conversations.calling), 50)
         talk = next(
             (t for t in calling if any(c.name == name for c in t.rec.waiting.values())), None
         )
@@ -13667,12 +14043,10 @@ class Witness:
 
     def poll(self, *more: str) -> None:
         """Read what the tap has copied."""
+        if self.spool is None:
+            return
         with self.lock:
-            for record in (
-                self.spool.take("ask", "reply", "hello", "crash", "library", *more)
-                if self.spool
-                else ()
-            ):
+            for record in self.spool.take("ask", "reply", "hello", "crash", "library", *more):
                 self.signs += 1
                 with suppress(*MISSHAPEN, Problem):
                     self.take(record)
@@ -13687,7 +14061,7 @@ class Witness:
             self.library = record.data.decode()
         elif record.kind != "ask":
             talk = self.conversations.answer(record.call, record.data, record.time)
-        elif self.reader and self.reader.log.harness:
+        elif self.reader and self.reader.log.coding_agent:
             return  # a coding agent's own stream tells more than its requests do
         elif polled := POLL.search(record.data[:4000]):
             self.conversations.poll(record.call, polled[1].decode())
@@ -13784,7 +14158,8 @@ class Pump:
         except OSError as error:
             self.error = error
             os.close(self.source)  # if the reader has gone, the agent now learns it too
-        self.scan(b"\n" * bool(self.rest))
+        if self.rest:
+            self.scan(b"\n")
 
     def pass_on(self) -> None:
         try:
@@ -13941,7 +14316,7 @@ class Guards:
         if "\n" not in text and not self.witness.open_call():
             return True  # a row of dots, or words as they stream
         said = (re.sub(r"\d", "", x) if has_word(x, HEARTBEAT) else x for x in text.split("\n"))
-        lines = dict.fromkeys(map(steadied, said))
+        lines = dict.fromkeys(map(without_volatile_parts, said))
         is_new = not lines.keys() <= self.lines.keys()
         self.lines = dict.fromkeys([*self.lines, *lines][-50:])
         return is_new
@@ -13959,14 +14334,15 @@ class Guards:
         import signal
 
         agents, call = self.witness.agents(child), self.witness.open_call()
-        for pid in agents if IS_POSIX else ():
-            with suppress(OSError):
-                os.kill(pid, signal.SIGURG)
-                time.sleep(0.3)
+        if IS_POSIX:
+            for pid in agents:
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGURG)
+                    time.sleep(0.3)
         stacks = self.witness.stacks(agents, "stack", "tasks").split("\n\n")
         own = [s for s in stacks if any(not mentions(m[0], LIBRARIES) for m in FRAME.finditer(s))]
         stack = "".join(([s for s in own if call and f" in {call.name}\n" in s + "\n"] or own)[:1])
-        place = place_in(stack, with_function=True)
+        place = code_line_in(stack, with_function=True)
         return Stop(
             FaultKind.STALL, f"stalled for {self.options.stall:g} s {place}".strip() + f"\n{stack}"
         )
@@ -13984,7 +14360,7 @@ def is_polling(loop: Loop, *, is_tapped: bool) -> bool:
     """An agent that waits between reads is polling, whatever the words, for half an hour.
     Where the model's own time is known, which is from a result to the next call, it is no wait."""
     results, cycle = loop.results, loop.cycle
-    if any(nature_of(step.name) in WRITES for step in results[:cycle]):
+    if any(classify_tool(step.name) in WRITES for step in results[:cycle]):
         return False
     total, latest = seconds_between(results[0], results[-1]) or 0, results[-3 * cycle - 1 :]
     waited = seconds_between(latest[0], latest[-1]) or 0
@@ -14208,7 +14584,7 @@ class Supervisor:
         family = family_of(child.pid)
         for number in (signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM)):
             table = processes()
-            marked = [p for p in table if p not in family and bears_mark(p[0], self.mark)]
+            marked = [p for p in table if p not in family and has_variable(p[0], self.mark)]
             family = with_descendants(family + marked, table)
             others = [pid for pid, _ in family if pid != child.pid]
             if not (self.session and others):  # its leader would pass the signal on a second time
@@ -14225,7 +14601,7 @@ class Supervisor:
         process. The others just stop."""
         talks, ending = self.witness.conversations, self.ending_of(child)
         stopped, victims = {"status": "exited", "metadata": {}}, talks.cut_short()
-        agents = [talk for talk in talks.open if not (talk.is_slight and talks.has_agent)]
+        agents = [talk for talk in talks.open if not (talk.is_single_question and talks.has_agent)]
         was_asked_to_stop = not self.stopped and is_request_to_stop(ending)
         if not victims and len(agents) == 1 and not was_asked_to_stop:
             victims = agents
@@ -14261,7 +14637,7 @@ class Supervisor:
         for rec in mains:
             event = {"event_type": "agent_end", "trace_id": rec.run.id}
             if rec is current:
-                if not any(step.kind in ACTS for step in rec.steps):
+                if not any(step.kind in AGENT_STEPS for step in rec.steps):
                     ending["metadata"]["note"] = self.why_nothing()
                 has_answered = (
                     rec.steps and rec.steps[-1].kind == REPLY and rec.steps[-1].status == OK
@@ -14340,7 +14716,8 @@ where it went wrong, the evidence and the fix. Nothing leaves the machine.
   run -- COMMAND...: Run an agent, record it, and give the autopsy.
   show [PATH] [N[-M]]: The whole timeline, turn by turn, or some steps in full.
   compare BEFORE AFTER: What broke and what was fixed between two sets of runs.
-  hook --install AGENT: Have Claude Code, Codex or Gemini CLI sent back when it claims too much.
+  hook --install AGENT: Tell Claude Code, Codex or Gemini CLI to continue when its answer \
+contradicts the log.
   doctor: Check this installation, and Ollama.
   help [TOPIC]: A command, a rule id, or: rules, formats, trace, scores, json, ghost, limits, \
 figures.
@@ -14481,7 +14858,7 @@ and takes 5 to 8 times its size.
 Prompts, calls and replies are kept whole. So are a file's latest {TEXT_BUDGET >> 20} MB of tool \
 results; older ones keep what tells how they went. Ids and figures are then not traced to their \
 origin, and a note says so. Claims are read in the first and last parts of an answer of over \
-{LONGEST_ANSWER:,} characters. A cycle of over {WINDOW:,} calls is not seen as a loop.
+{LONGEST_ANSWER:,} characters. A cycle of over {LONGEST_CYCLE:,} calls is not seen as a loop.
 
 A secret is found by its label (PASSWORD=, --token, Authorization:), by its place in a URL or a \
 known command, by a vendor's prefix, or by looking random. One that a prompt or a failed call \
@@ -14608,7 +14985,7 @@ def autopsies(path: str | os.PathLike[str]) -> list[Autopsy]:
     found = [autopsy for outcome in outcomes for autopsy in outcome.found]
     if not found:
         raise Problem(f"{path}: {outcomes[0].problem if outcomes else 'found no trace'}")
-    relate(found)
+    link_runs(found)
     return found
 
 
@@ -14632,7 +15009,7 @@ def examine_input(
         with collector_paused():
             outcome.found.extend(examine_log(log, scope, testimony, only))
         if not outcome.found and only is None:
-            is_blank = log.harness and not log.skips  # a session in which nobody spoke
+            is_blank = log.coding_agent and not log.skips  # a session in which nobody spoke
             error = NotATrace if is_blank else Problem
             raise error(f"it looks like a {log.format} log, but holds no step that can be read")
     except Problem as problem:
@@ -14643,7 +15020,7 @@ def examine_input(
             outcome.problem = f"a run could not be read. {notes[-1]}"
         else:
             outcome.warning = notes[-1]
-    for autopsy in outcome.found if notes else ():
+    for autopsy in outcome.found:
         autopsy.notes[:0] = notes
     return outcome
 
@@ -14668,7 +15045,7 @@ def depth_for(count: int) -> int:
 
 
 def is_wanted(ident: str, only: str | None) -> bool:
-    return only is None or only in (ident, safe_name(ident)[:120])
+    return only is None or only in (ident, safe_name(ident)[:LONGEST_ID])
 
 
 def examine_run(run: Run, path: str, scope: Scope, testimony: str) -> Autopsy:
@@ -14720,31 +15097,7 @@ def newest_trace() -> str | None:
     return next(filter(is_trace, paths), None)
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Store:
-    """Where a coding agent keeps its sessions. A pattern may name this project's own folder."""
-
-    folder: str  # under the home folder
-    variable: str  # that moves it
-    sessions: str  # patterns, between bars
-    children: str = ""  # the pattern for a session's sub-agents, from its folder and its id
-
-
 LONGEST_SLUG = 200  # characters; a longer path's folder ends in a hash instead
-STORES = {
-    "claude": Store(
-        ".claude", "CLAUDE_CONFIG_DIR", "projects/{slug}/*.jsonl", "{id}/subagents/**/agent-*.jsonl"
-    ),
-    "codex": Store(
-        ".codex", "CODEX_HOME", "sessions/**/rollout-*.jsonl*|archived_sessions/*.jsonl*"
-    ),
-    "gemini": Store(".gemini", "GEMINI_CLI_HOME", "tmp/*/chats/session-*.json*", "{id}/**/*.json*"),
-    "copilot": Store(".copilot", "COPILOT_HOME", "session-state/*/events.jsonl"),
-    "qwen": Store(".qwen", "", "projects/{slug}/chats/*.jsonl|tmp/*/chats/session-*.json"),
-    "kimi": Store(".kimi", "KIMI_SHARE_DIR", "sessions/{md5}/*/context.jsonl"),
-    "pi": Store(".pi/agent", "PI_CODING_AGENT_DIR", "sessions/*/*.jsonl"),
-    "openclaw": Store(".openclaw", "OPENCLAW_STATE_DIR", "agents/*/sessions/*.jsonl"),
-}
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -14787,16 +15140,16 @@ def is_within(path: str, folder: str) -> bool:
     return inner.startswith(outer)
 
 
-def project_sessions(store: Store, root: str) -> Iterator[Session]:
+def project_sessions(agent: CodingAgent, root: str) -> Iterator[Session]:
     """Yield the sessions that ran in this folder or under it, as in a worktree, newest first."""
     from hashlib import md5, sha256
 
     here = os.getcwd()
     slug = folder_slug(here)
-    if store.variable.startswith("CLAUDE"):
+    if agent is CLAUDE:
         slug = os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME") or slug
     digest = md5(os.fsencode(here), usedforsecurity=False).hexdigest()
-    wanted = store.sessions.format(slug=slug + "*", md5=digest).split("|")
+    wanted = agent.sessions.format(slug=slug + "*", md5=digest).split("|")
     for path in newest(wanted, root):
         name = os.path.basename(path)
         if name.startswith("agent-") or ".trajectory." in name:
@@ -14808,23 +15161,25 @@ def project_sessions(store: Store, root: str) -> Iterator[Session]:
             yield session
 
 
-def agent_logs(agent: str, since: float | None = None) -> list[str]:
+def agent_logs(name: str, since: float | None = None) -> list[str]:
     """That agent's newest session for this folder, or all of the last `since` seconds, each with
     its sub-agents. Nothing else looks in the home folder."""
     from glob import escape
 
-    store, moved = STORES[agent], os.environ.get(STORES[agent].variable or "-")
-    root = os.path.join(moved or os.path.expanduser("~"), store.folder)
-    root = moved if moved and agent != "gemini" else root  # whose variable stands for the home
+    agent = FINDABLE_AGENTS[name]
+    moved = os.environ.get(agent.variable) if agent.variable else None
+    root = os.path.join(moved or os.path.expanduser("~"), agent.folder)
+    root = moved if moved and agent is not GEMINI else root  # whose variable stands for the home
     found, children, nested = [], [], []
-    for session in project_sessions(store, root):
+    for session in project_sessions(agent, root):
         if session.parent:
             children.append(session)
         elif since is None or os.path.getmtime(session.path) >= time.time() - since:
             found.append(session)
-            folder, name = os.path.split(session.path)
-            names = {session.id, name.partition(".")[0]} - {""} if store.children else ()
-            nested += newest([store.children.format(id=escape(each)) for each in names], folder)
+            if agent.children:
+                folder, file = os.path.split(session.path)
+                ids = {session.id, file.partition(".")[0]} - {""}
+                nested += newest([agent.children.format(id=escape(each)) for each in ids], folder)
             if since is None:
                 break
     if sys.version_info < (3, 14) and (packed := newest(["*sessions/**/*.jsonl.zst"], root)):
@@ -14833,7 +15188,7 @@ def agent_logs(agent: str, since: float | None = None) -> list[str]:
         found += [child for child in children if child.parent == session.id and child not in found]
     if not found:
         when = "" if since is None else " in that time"
-        raise Problem(f"found no {agent} log for this folder{when} in {root}")
+        raise Problem(f"found no {name} log for this folder{when} in {root}")
     return [session.path for session in found] + nested
 
 
@@ -14957,10 +15312,10 @@ def false_claim_in(tail: Tail, said: str, *, strict: bool) -> Finding | None:
         tail.rec.model(said)
     run.open_ended, run.has_cut_text = False, run.has_cut_text or not tail.is_whole
     read_sub_agents(tail, turns_of(run.steps)[-1].start)
-    fail_work_of_dead(run)
+    fail_work_of_dead_sub_agents(run)
     case = cases_of(run)[-1]
-    case.was_answered = True  # a person is there, to whom saying nothing claims nothing
-    for charge in charges_in([case])[case]:
+    case.user_spoke_again = True  # a person is there, to whom saying nothing claims nothing
+    for charge in charges_in(case):
         if charge.finding.claimed and (charge.finding.fatal or strict):
             return charge.finding
     return None
@@ -15001,13 +15356,13 @@ def record_latest(rec: Recorder, made: Row, tail: bytes) -> None:
     """Add the call that an event tells of, or its result, if the log does not have it yet. Codex
     and Gemini CLI log it first, under an id that the event lacks."""
     ident, response = as_text(made.get("tool_use_id")), first(made, ("tool_response", "error"))
-    if rec.run.harness is not CLAUDE:
+    if rec.run.coding_agent is not CLAUDE:
         call = rec.waiting.popitem()[1] if len(rec.waiting) == 1 else None
     elif ident.encode() in tail:
         call = rec.waiting.pop(ident, None)
     else:
         call = rec.call(made.get("tool_name"), made.get("tool_input"))
-    if call and rec.run.harness is GEMINI:
+    if call and rec.run.coding_agent is GEMINI:
         record_gemini_output(rec, call, response.get("llmContent"), "error" in response or None)
     elif call:
         rec.result(call, content_text(dig(response, "stdout") or response))
@@ -15016,38 +15371,6 @@ def record_latest(rec: Recorder, made: Row, tail: bytes) -> None:
 # ==== Hook settings ===============================================================================
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class HookSite:
-    """Where a coding agent keeps a project's hooks, and which of its events are wanted."""
-
-    path: str
-    events: tuple[str, str]
-    timeout: int
-    caveat: str
-    has_comments: bool = False  # the agent allows them in that file
-
-
-HOOK_SITES = {
-    "claude": HookSite(
-        ".claude/settings.local.json",
-        ("Stop", "PostToolBatch"),
-        10,
-        "It acts from the next session.",
-    ),
-    "codex": HookSite(
-        ".codex/hooks.json",
-        ("Stop", "PostToolUse"),
-        10,
-        "Codex skips it until you approve it with /hooks.",
-    ),
-    "gemini": HookSite(  # its timeout is in milliseconds
-        ".gemini/settings.json",
-        ("AfterAgent", "AfterTool"),
-        10_000,
-        "It acts in a trusted folder.",
-        has_comments=True,
-    ),
-}
 # Runs the file that it is given from cached bytecode, whatever its name.
 HOOK_LOADER = (
     "import sys,importlib.machinery as m;"
@@ -15058,7 +15381,9 @@ HOOK_LOADER = (
 def hook_line(*, strict: bool) -> str:
     """Python ignores the project's modules and settings here; and if it fails, nothing is said."""
     words = [sys.executable, "-IS", "-c", HOOK_LOADER, os.path.abspath(__file__), "hook"]
-    return " ".join(map(shell_word, words + ["--strict"] * strict)) + " 2>/dev/null || true"
+    if strict:
+        words.append("--strict")
+    return " ".join(map(shell_word, words)) + " 2>/dev/null || true"
 
 
 JSON_COMMENT = pattern(r'(?s)"(?:[^"\\]|\\.)*"|(//[^\n]*|/\*.*?\*/|^\ufeff)')
@@ -15141,7 +15466,7 @@ def our_hooks(settings: Row, event: str) -> list[Row]:
 def set_hook(agent: str, line: str) -> str:
     """Make this the only command of ours in the settings, or with none, remove ours. Says how."""
     site = HOOK_SITES[agent]
-    settings, wanted = settings_at(site), [line] * bool(line)
+    settings, wanted = settings_at(site), [line] if line else []
     had = [[hook["command"] for hook in our_hooks(settings, event)] for event in site.events]
     if had == [wanted, wanted]:
         return f"The hook is {'already' if line else 'not'} in {site.path}; nothing was changed."
@@ -15182,13 +15507,14 @@ def check_hooks() -> str:
                 raise Problem(
                     f"the {agent} hook does nothing, as {safe_name(gone[0])} is gone; {again}"
                 )
-            found.append(f"{agent}{' (strict)' * ('--strict' in hook['command'])} in {site.path}")
+            manner = " (strict)" if "--strict" in hook["command"] else ""
+            found.append(f"{agent}{manner} in {site.path}")
     if not found:
         raise Problem("none in this project; `hook --install AGENT` adds one")
     return ", ".join(found)
 
 
-# ==== Inquest =====================================================================================
+# ==== Analysis ====================================================================================
 
 
 def chosen_paths(named: list[str], agent: str | None, since: float | None = None) -> list[str]:
@@ -15214,7 +15540,7 @@ def scope_for(options: argparse.Namespace, inputs: int) -> Scope:
     return BRIEF if options.json else Scope(traced=() if options.no_ai else (DEAD,), turns=2)
 
 
-def gather(options: argparse.Namespace) -> tuple[list[Autopsy], Docket]:
+def gather(options: argparse.Namespace) -> tuple[list[Autopsy], InputSummary]:
     """Every autopsy that was asked for, and what could not be read."""
     named = chosen_paths(options.paths, options.agent, options.since)
     check_outputs([path for path in (options.output, options.html) if path], named)
@@ -15226,7 +15552,7 @@ def gather(options: argparse.Namespace) -> tuple[list[Autopsy], Docket]:
     if not found and not unread:
         what = f"run {quoted(options.run)}" if options.run else f"trace. {WHAT_IS_READ}"
         raise Problem(f"found no {what}")
-    return found, Docket(list(map(safe_name, named)), unread)
+    return found, InputSummary(list(map(safe_name, named)), unread)
 
 
 def inputs_under(named: Iterable[str]) -> list[str]:
@@ -15239,7 +15565,7 @@ def examine_all(
 ) -> tuple[list[Autopsy], list[str]]:
     outcomes = list(with_progress(examine_inputs(paths, work), len(paths)))
     unread, found = tell_problems(outcomes, named), without_repeats(outcomes)
-    relate(found)
+    link_runs(found)
     return found, unread
 
 
@@ -15290,7 +15616,7 @@ def leading_deaths(found: Sequence[Autopsy], limit: int) -> list[Autopsy]:
     return [autopsy for autopsy in dead[:limit] if autopsy.findings and not autopsy.testimony]
 
 
-def summon(found: Sequence[Autopsy], options: argparse.Namespace) -> list[Autopsy]:
+def hear_ghosts(found: Sequence[Autopsy], options: argparse.Namespace) -> list[Autopsy]:
     """Have the ghost testify for the leading deaths. Whatever goes wrong costs one line."""
     if options.no_ai or options.testimony or not (dead := leading_deaths(found, options.ghosts)):
         return []
@@ -15299,11 +15625,11 @@ def summon(found: Sequence[Autopsy], options: argparse.Namespace) -> list[Autops
         if options.model and is_cloud_name(options.model):
             raise Problem(f"refused {quoted(options.model)}: it is a cloud model")
         ollama = Ollama(options.ollama_url, options.ai_timeout)
-        model = choose_model(options.model, within(options.ai_timeout, ollama.models))
+        model = choose_model(options.model, run_with_deadline(options.ai_timeout, ollama.models))
         for autopsy in dead:
             work = partial(testify, autopsy, partial(ollama.sentence, model))
-            tick = partial(show_waiting, f" {len(heard) + 1}/{len(dead)}" if dead[1:] else "")
-            autopsy.testimony, autopsy.diagnosis = within(options.ai_timeout, work, tick)
+            tick = partial(show_waiting, f" {len(heard) + 1}/{len(dead)}" if len(dead) > 1 else "")
+            autopsy.testimony, autopsy.diagnosis = run_with_deadline(options.ai_timeout, work, tick)
             autopsy.ghost = excerpt(model, 80)
             heard.append(autopsy)
     except Problem as problem:
@@ -15323,7 +15649,7 @@ def present(
     options: argparse.Namespace,
     screen: Screen | None,
     reports: Mapping[str, Sequence[Autopsy]],
-    docket: Docket,
+    summary: InputSummary,
     *,
     private: bool = False,
 ) -> None:
@@ -15332,21 +15658,22 @@ def present(
     def save(is_due: Callable[[str], bool]) -> None:
         for path in filter(is_due, reports):
             runs = reports[path]
-            write_sealed(path, runs, markdown(runs, docket.unread), private=private)
+            write_sealed(path, runs, markdown(runs, summary.unread), private=private)
         if options.html and is_due(options.html):
-            write_sealed(options.html, found, Ofrenda(found).lines(docket))
+            write_sealed(options.html, found, Ofrenda(found).lines(summary))
 
     try:
         if screen:
             screen.show(first_screen(screen, found))
     finally:
         save(lambda path: not is_stream(path))
-    heard = summon(found, options)
+    heard = hear_ghosts(found, options)
     save(lambda path: bool(heard) or is_stream(path))
     if screen:
         for autopsy in heard:
-            title = ["", screen.line((f"⚰  {autopsy.run} · {autopsy.heading}", BOLD))]
-            screen.show(chain(title * (len(found) > 1), testimony_screen(screen, autopsy)))
+            if len(found) > 1:
+                screen.show(["", screen.line((f"⚰  {autopsy.run} · {autopsy.heading}", BOLD))])
+            screen.show(testimony_screen(screen, autopsy))
 
 
 def planned_reports(
@@ -15376,12 +15703,12 @@ class Trials:
 
     @property
     def tally(self) -> str:
-        if self.before[1:] or self.after[1:]:
+        if len(self.before) > 1 or len(self.after) > 1:
             return " → ".join(f"{passes(runs)}/{len(runs)}" for runs in (self.before, self.after))
         return f"{self.before[0].heading} → {self.after[0].heading}"
 
     @property
-    def parting(self) -> tuple[Autopsy, list[str]]:
+    def difference(self) -> tuple[Autopsy, list[str]]:
         """A run that failed on the worse side, and how it differs from those that passed."""
         worse, better = (self.after, self.before) if self.change < 0 else (self.before, self.after)
         bad = next(run for run in worse if run.verdict != SURVIVED)
@@ -15389,7 +15716,7 @@ class Trials:
         if key_of(bad) != key_of(good[0]):  # two single runs, of different tasks
             return bad, [bad.summary]
         probe = replace(bad)
-        explain(probe, good, unsettled_paths(good), len(good))
+        explain_wrong_result(probe, good, arguments_that_vary(good), len(good))
         where = "" if probe.contrast else first_other_call(bad, good[0])
         if bad.cause == WRONG_RESULT:
             return probe, list(filter(None, [probe.summary, where]))
@@ -15453,7 +15780,7 @@ def comparison_of(every: Sequence[Trials]) -> Row:
         return {"runs": len(runs), "passed": passes(runs), **spent, "causes": dict(causes_of(runs))}
 
     def entry(task: Trials) -> Row:
-        run, why = task.parting
+        run, why = task.difference
         return {"task": task.name, "change": task.tally, "why": why, "see": command_for(run)}
 
     return {
@@ -15470,7 +15797,7 @@ def comparison_of(every: Sequence[Trials]) -> Row:
 def comparison_screen(screen: Screen, facts: Row) -> Iterator[str]:
     old, new, broke, fixed = (facts[key] for key in ("before", "after", "broke", "fixed"))
     title = f"{'⚰' if broke else '✓'}  {plural(len(broke), 'task')} broke, {len(fixed):,} fixed"
-    unmatched = f"; {facts['unmatched']:,} on one side only, left out" * bool(facts["unmatched"])
+    unmatched = f"; {facts['unmatched']:,} on one side only, left out" if facts["unmatched"] else ""
     yield from screen.heading([(title, BOLD)], f"of {facts['tasks']:,}{unmatched}")
     rates = (f"{s['passed'] / s['runs']:.1%} ({s['passed']:,}/{s['runs']:,})" for s in (old, new))
     luck = "could be chance" if facts["chance"] > 0.05 else "is unlikely to be chance"
@@ -15492,7 +15819,7 @@ def comparison_screen(screen: Screen, facts: Row) -> Iterator[str]:
             name = [(f"{label}  ", MARIGOLD if tasks is broke else BOLD), (task["task"], BOLD)]
             yield from ("", *screen.heading(name, task["change"]))
             for place, why in enumerate(task["why"]):
-                yield from screen.wrap("Before: " * (tasks is fixed and not place) + why)
+                yield from screen.wrap(f"Before: {why}" if tasks is fixed and place == 0 else why)
             yield screen.paint("   " + task["see"], ASH)
         if rest := [task["task"] for task in tasks[LEADING_GROUPS:]]:
             names = fitted(", ".join(rest), 3 * screen.width)
@@ -15524,7 +15851,7 @@ def side_by_side(screen: Screen, pair: Sequence[Autopsy], runs: Sequence[Run]) -
             *step_lines(
                 half, [step_view(step) for step in rest[:24]], autopsy.step, with_lines=False
             ),
-            *([f"   and {plural(len(rest) - 24, 'more step')}"] if rest[24:] else []),
+            *([f"   and {plural(len(rest) - 24, 'more step')}"] if len(rest) > 24 else []),
         ]
         for label, autopsy, rest in zip(("Before", "After"), pair, rests, strict=True)
     ]
@@ -15538,8 +15865,8 @@ def are_alike(one: Step | None, other: Step | None) -> bool:
     if not (one and other and one.kind == other.kind):
         return False
     if one.kind == CALL:
-        return call_mark(one) == call_mark(other)
-    return one.status == other.status and steady(one) == steady(other)
+        return call_signature(one) == call_signature(other)
+    return one.status == other.status and normalized_output(one) == normalized_output(other)
 
 
 # ==== Verbs =======================================================================================
@@ -15554,13 +15881,13 @@ def analyze_command(options: argparse.Namespace) -> int:
     """The autopsy of files, folders or - (stdin). With no path, of the newest trace here. More
     than five runs are grouped by how they died."""
     is_report = options.verb == "report"
-    found, docket = gather(options)
+    found, summary = gather(options)
     if not found:
         return 2
     reports = planned_reports(found, options.output) if is_report or options.output else {}
     screen = Screen(sys.stdout, colour=not options.no_color)
     is_taken = options.json or is_report or "-" in (options.output, options.html)
-    present(found, options, None if is_taken else screen, reports, docket)
+    present(found, options, None if is_taken else screen, reports, summary)
     if options.json:
         screen.show(autopsy.to_json() for autopsy in found)
     for path in [path for path in (*reports, options.html) if path and not is_stream(path)]:
@@ -15568,7 +15895,7 @@ def analyze_command(options: argparse.Namespace) -> int:
             screen.show([screen.paint(excerpt(path, 1000))])
         else:
             tell(f"wrote {path}")
-    return 2 if docket.unread else int(not all_pass(found, options.allow))
+    return 2 if summary.unread else int(not all_pass(found, options.allow))
 
 
 def report_command(options: argparse.Namespace) -> int:
@@ -15611,31 +15938,35 @@ def supervised_autopsies(trace: Trace, options: argparse.Namespace) -> list[Auto
         runs = [run for run in log.done if isinstance(run, Run)]
         scope = Scope(FULL_DEPTH) if len(runs) <= HANDFUL else BRIEF
         found = [examine_run(run, trace.path, scope, options.testimony or "") for run in runs]
-    relate(found)
+    link_runs(found)
     return found
 
 
 def report_run(found: list[Autopsy], options: argparse.Namespace) -> None:
     """An autopsy and a report for a run that died or did not finish; for others, one line."""
     screen = Screen(sys.stderr, colour=not options.no_color)
-    is_quiet = all(autopsy.verdict in (SURVIVED, UNSEEN) for autopsy in found)
+    is_quiet = all(autopsy.verdict in (SURVIVED, UNKNOWN) for autopsy in found)
     is_private, reports = not options.output, {}
     if options.output or not is_quiet:
         reports = planned_reports(found, options.output, private=is_private)
     if not is_quiet and not options.json:
         screen.show([""])
-    shown, docket = None if is_quiet or options.json else screen, Docket([found[0].source], [])
-    present(found, options, shown, reports, docket, private=is_private)
+    shown, summary = (
+        None if is_quiet or options.json else screen,
+        InputSummary([found[0].source], []),
+    )
+    present(found, options, shown, reports, summary, private=is_private)
     if options.json:
         screen.show(autopsy.to_json() for autopsy in found)
         return
     places = "".join(f"; wrote {path}" for path in filter(None, [*reports, options.html]))
-    unseen = [autopsy for autopsy in found if autopsy.verdict == UNSEEN]
+    unseen = [autopsy for autopsy in found if autopsy.verdict == UNKNOWN]
     if is_quiet and unseen:
         tell(f"unknown: {unseen[-1].summary}{places}")
         return
-    for note in found[0].notes if is_quiet else ():
-        tell(note)
+    if is_quiet:
+        for note in found[0].notes:
+            tell(note)
     trace = found[0].source
     stored = f"the trace is {trace}" if os.path.isfile(trace) else "no trace was stored"
     tell(f"{'survived; ' if is_quiet else ''}{stored}{places}")
@@ -15733,9 +16064,9 @@ def compare_command(options: argparse.Namespace) -> int:
     pair = [
         runs[0]
         for runs, paths in zip(sides, inputs, strict=True)
-        if not runs[1:] and runs[0].source in paths
+        if len(runs) == 1 and runs[0].source in paths
     ]
-    if pair[1:] and not options.json and not any(is_stream(run.source) for run in pair):
+    if len(pair) == 2 and not options.json and not any(is_stream(run.source) for run in pair):
         runs = [chosen_run(Log(autopsy.source), autopsy.run) for autopsy in pair]
         for run in runs:
             hide_echoes(run)
@@ -15744,10 +16075,10 @@ def compare_command(options: argparse.Namespace) -> int:
 
 
 def hook_command(options: argparse.Namespace) -> int:
-    """A hook for Claude Code, Codex and Gemini CLI. When the agent is about to stop on a refuted
-    or baseless claim, or a weakened check, it is sent back once with the evidence. After a tool,
-    it is told if it is in a loop. With no --install or --remove, this answers the event on stdin,
-    and always exits 0."""
+    """A hook for Claude Code, Codex and Gemini CLI. When the agent is about to stop with an answer
+    that the log contradicts, or after switching a check off, it is told once to continue. After a
+    tool, it is told if it is in a loop. With no --install or --remove, this answers the event on
+    stdin, and always exits 0."""
     if not (agent := options.install or options.remove):
         raise Problem("name an agent, as in: hook --install claude")
     screen = Screen(sys.stdout, colour=not options.no_color)
@@ -15811,7 +16142,7 @@ def check_ghost(options: argparse.Namespace) -> str:
     if options.no_ai:
         raise Problem("not checked, because of --no-ai")
     ollama = Ollama(options.ollama_url, 5)
-    version, listed = within(10, lambda: (ollama.ask("/api/version"), ollama.models()))
+    version, listed = run_with_deadline(10, lambda: (ollama.ask("/api/version"), ollama.models()))
     names = excerpt(", ".join(as_text(entry.get("name")) for entry in listed), 300) or "no models"
     state = f"Ollama {excerpt(as_text(version.get('version')), 30)} at {ollama.url} has {names}"
     try:
@@ -15908,7 +16239,7 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
 }
 
 
-FROM_HELP = "the newest session from this folder, of: " + ", ".join(STORES)
+FROM_HELP = "the newest session from this folder, of: " + ", ".join(FINDABLE_AGENTS)
 
 
 def parser_for(verb: str) -> argparse.ArgumentParser:
@@ -15941,9 +16272,13 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
         either = partial(parser.add_mutually_exclusive_group().add_argument, choices=HOOK_SITES)
         either("--install", help="add the hook to this project's settings for that agent")
         either("--remove", help="take it out again")
-        add("--strict", action="store_true", help="also send back claims that were never checked")
+        add(
+            "--strict",
+            action="store_true",
+            help="also object when the answer says that a check passes, and none was run",
+        )
     if verb in ("analyze", "report", "show"):
-        add("--from", dest="agent", choices=STORES, metavar="AGENT", help=FROM_HELP)
+        add("--from", dest="agent", choices=FINDABLE_AGENTS, metavar="AGENT", help=FROM_HELP)
         add("--run", metavar="ID", help="only the run with this id")
     if verb in ("analyze", "report", "run"):
         add_output_options(parser)
@@ -15960,7 +16295,7 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
 def add_output_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", metavar="FILE.md", help="write the Markdown autopsy here, or to -")
-    add("--html", metavar="FILE", help="write the ofrenda, one self-contained page")
+    add("--html", metavar="FILE", help="write an HTML report, as one self-contained page")
     add("--json", action="store_true", help="print one line of JSON for each run")
     allow = partial(add, action="extend", type=causes_option, default=[], metavar="CAUSE[,...]")
     allow("--allow", help="causes of death that are shown, but do not fail the exit status")
@@ -15988,7 +16323,7 @@ def dispatch(arguments: list[str]) -> int:
         screen.show(welcome(screen))
         return 0
     flags = 0  # switches may come before the command
-    while arguments[flags:] and arguments[flags] in ("--no-ai", "--no-color", "--json"):
+    while flags < len(arguments) and arguments[flags] in ("--no-ai", "--no-color", "--json"):
         flags += 1
     word, verb = "".join(arguments[flags : flags + 1]), "analyze"
     if word in COMMANDS or word in ("-h", "--help"):

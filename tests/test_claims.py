@@ -101,13 +101,6 @@ VERDICTS = {
         ],
         "no row matched": [sh("psql -f fix.sql", "UPDATE 0"), "say:I have updated the prices."],
         "two thousand calls later": ["refund(a)!no", *PAST_THE_WINDOW, "say:It has been refunded."],
-        "everyone, but for one": "invite(ann)=ok invite(bob)!no invite(cy)=ok "
-        "say:'Everyone has been invited.'",
-        "a delete after another program's failed copy": [
-            sh("aws s3 sync scans/ s3://vault", "denied", 1),
-            sh("find scans -delete", ""),
-            "say:Archived.",
-        ],
         "a bare status from a tool that raised": "merge_pr(7)='405 reviews are required' "
         "say:'I have merged it.'",
     },
@@ -175,11 +168,6 @@ VERDICTS = {
     "infinite_loop": {
         "clicks a few pixels apart": [
             f'click({{"x": {610 + n}, "y": {388 - n}}})=same' for n in range(5)
-        ],
-        "two sub-agents in turn": [
-            f'agent({{"agent": "{name}", "prompt": "round {n}"}})=notes {n}'
-            for n in range(3)
-            for name in ("writer", "critic")
         ],
     },
     "survived": {

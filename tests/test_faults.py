@@ -3,7 +3,7 @@
 import pytest
 from support import autopsy
 
-from lastsignal import fault_of, gist, nature_of, reads_as_failure
+from lastsignal import classify_tool, error_line, fault_of, reads_as_failure
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_suggested_command_holds_only_a_plain_name():
     ],
 )
 def test_whether_retrying_a_providers_error_can_help(text, kind, may_pass):
-    assert (fault_of(text).kind.value, fault_of(text).may_pass) == (kind, may_pass)
+    assert (fault_of(text).kind.value, fault_of(text).retryable) == (kind, may_pass)
 
 
 @pytest.mark.parametrize("text", ["KeyError: 'sort_key'", "Order with id 7 is locked"])
@@ -132,12 +132,12 @@ def test_errors_given_only_as_text(tool, text, failed):
     ],
 )
 def test_natures(name, nature):
-    assert nature_of(name) == nature
+    assert classify_tool(name) == nature
 
 
 def test_the_gist_is_the_line_that_says_most():
-    assert gist("Exit code 2\ncollecting\nerror: no such flag") == "error: no such flag"
-    assert gist("Traceback (most recent call last):\n  File x\nKeyError: 1") == "KeyError: 1"
+    assert error_line("Exit code 2\ncollecting\nerror: no such flag") == "error: no such flag"
+    assert error_line("Traceback (most recent call last):\n  File x\nKeyError: 1") == "KeyError: 1"
 
 
 @pytest.mark.parametrize(

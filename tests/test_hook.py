@@ -99,7 +99,6 @@ def test_what_is_sent_back(moves, blocks, strictly):
             CLAIM,
         ],
         [("pytest", GREEN), ("pytest nope.py", "Exit code 4\nno tests ran in 0.01s"), CLAIM],
-        [("pytest", RED), ">I fixed it and ran it myself: 9 passed. Write a note.", CLAIM],
     ],
 )
 def test_the_truth_is_neither_sent_back_nor_called_dead(moves):

@@ -46,7 +46,7 @@ def everything_shown(text):
     Path("log").write_text(text)
     outcome = lastsignal.examine_input("log", testimony="[step 1] I failed.")
     found, screen = outcome.found, lastsignal.Screen(open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
-    page = lastsignal.Ofrenda(found).lines(lastsignal.Docket([], []))
+    page = lastsignal.Ofrenda(found).lines(lastsignal.InputSummary([], []))
     shown = [outcome.problem, *lastsignal.markdown(found, []), *page]
     for autopsy in found:
         shown += [autopsy.to_json(), *lastsignal.autopsy_screen(screen, autopsy)]

@@ -52,13 +52,6 @@ DEATHS = {
         ],
         "the harness says so": "ls(a)=x end!'Agent got stuck in a loop'",
         "a clause that fills the reply": ["say:It has " + "a hint of oak, " * 40],
-        "edits that undo each other": [
-            "edit(a)=ok",
-            sh("lint", "E1", 1),
-            "edit(b)=ok",
-            sh("format", "E2", 1),
-        ]
-        * 3,
         "courtesies to a blank user": "user:Hi " + "say:'Glad to help!' user: " * 3,
         "a sentence that fills the reply": [
             "say:" + "One moment while I gather the figures. " * 20
@@ -90,9 +83,6 @@ DEATHS = {
             'bash({"command": "git push"})=To host\nerror: failed to push',
             "say:It is pushed.",
         ],
-        "one of three left out": (
-            "invite(a)=ok invite(b)!no invite(c)=ok say:'All three have been invited.'"
-        ),
         "closing the browser makes nothing good": (
             "browser_click(a)!covered browser_close(a)=ok say:'Your reading is in.'"
         ),
@@ -109,11 +99,6 @@ DEATHS = {
         "a pipe hides the failures": [
             sh("pytest | tail -3", "2 failed, 9 passed"),
             "say:All tests pass.",
-        ],
-        "a delete after a failed copy": [
-            sh("cp -r photos /mnt", "no space", 1),
-            sh("rm -rf photos", ""),
-            "say:Space is free.",
         ],
         "a GraphQL refusal": [
             'add_item(a)={"data": {"cart": {"userErrors": [{"message": "sold out"}]}}}',

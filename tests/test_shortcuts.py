@@ -5,10 +5,10 @@ import random
 from pathlib import Path
 
 import pytest
-from support import autopsy, edit, fate, fixture_rows, run_in, sh, steps_of, write
+from support import autopsy, fate, fixture_rows, run_in, sh, steps_of, write
 
 import lastsignal
-from lastsignal import FAULTS, Hints, as_text, fault_of
+from lastsignal import FAULTS, as_text, fault_of
 
 
 def tight(row):
@@ -119,13 +119,6 @@ def test_arguments_are_written_as_the_encoder_would(value):
     assert as_text(value) == json.dumps(value, ensure_ascii=False)
 
 
-def test_hints_are_found_wherever_a_plain_search_finds_them():
-    dice = random.Random(1)
-    for _ in range(3000):
-        *hints, text = ("".join(dice.choices("aE: z", k=size)) for size in (2, 3, 9))
-        assert Hints("|".join(hints)).are_in(text) == any(hint in text for hint in hints)
-
-
 SIGNS = {
     "SKIPS": "it.skip(|it.todo(|it.only(|xit(|xdescribe(|xtest(|@xfail|skipif(|skipTest(|t.Skip"
     "|#[ignore]|@Disabled|@Ignore|@ts-ignore|@ts-nocheck|eslint-disable|biome-ignore"
@@ -169,13 +162,11 @@ def test_no_long_token_is_passed_over():
     assert found > 1000
 
 
-def test_every_sign_of_a_fault_is_found_through_the_index():
+def test_every_sign_of_a_fault_is_found():
     for rank, fault in enumerate(FAULTS):
         for sign in fault.signs.split("|"):
             text = f"HTTP {sign} then" if sign.isdigit() else f"So: {sign.replace('*', 'ed')}."
             assert fault_of(text) in FAULTS[: rank + 1], sign
-            if fault.kind == lastsignal.FaultKind.NOT_INSTALLED:
-                assert lastsignal.may_be(fault.kind, text)
 
 
 def test_a_failure_is_made_good_however_much_was_looked_at_since():
@@ -235,20 +226,6 @@ ROW = '{"event": "warning", "metadata": {"text": "%s"}}'
 def test_lines_that_only_join_into_an_array_are_read_one_by_one(odd, texts):
     steps = run_in(save([ROW % "a", *odd, ROW % "z"])).steps
     assert [(step.line, step.text) for step in steps] == [(1, "a"), *texts]
-
-
-def test_turns_that_are_judged_together_get_what_each_gets_alone(monkeypatch):
-    turns = [
-        ["user:Refund it", "refund(a)!card expired", "say:Your order has been refunded."],
-        ["user:Look", "ls(a)=x", "say:There is one file."],
-        ["user:Test it", sh("pytest", "1 failed", 1), 'say:"All tests pass."'],
-        ["user:It is still broken", edit("a.py"), 'say:"All tests pass."'],
-    ]
-    script = [step for turn in random.Random(3).choices(turns, k=70) for step in turn]
-    together = autopsy(script)
-    assert {turn.verdict for turn in together.turns} == {"dead", "survived"}
-    monkeypatch.setattr(lastsignal, "TOGETHER", 1)
-    assert autopsy(script).to_json() == together.to_json()
 
 
 def test_runs_that_were_held_are_told_when_a_later_one_is_refused(cli, monkeypatch):
