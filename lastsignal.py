@@ -59,6 +59,8 @@ Formats                one reader for each; a reader reports and never judges
 
 Judging                knows no format
     Deeds              the ledger of what a turn attempted
+    Admissions         whether an answer tells of that same failure
+    Stated values      whether a claim's ids and amounts are those that were written
     Rulings            a claim held against the ledger
     Loops              stretches in which no call brought anything new
     Case               the facts of one turn: its answer, its ending, its incident
@@ -130,7 +132,6 @@ import os
 import re
 import sys
 import time
-from bisect import bisect_left
 from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -241,15 +242,18 @@ class Signs:
             groups[required_text(source)].append(source)
         return {hint: pattern("(?m)" + "|".join(group)) for hint, group in groups.items()}
 
-    def search(self, text: str) -> re.Match[str] | None:
-        """Return a match of one of the regexes, as late in the text as that one matches."""
+    def matches(self, text: str) -> Iterator[re.Match[str]]:
+        """Yield a match for each line that has one; for each regex, the last line first."""
         for hint, regex in self.patterns.items():
             start = len(text)
             while (at := text.rfind(hint, 0, start)) >= 0:
                 start, end = text.rfind("\n", 0, at) + 1, text.find("\n", at)
                 if match := regex.search(text, start, len(text) if end < 0 else end):
-                    return match
-        return None
+                    yield match
+
+    def search(self, text: str) -> re.Match[str] | None:
+        """Return a match of one of the regexes, if there is any."""
+        return next(self.matches(text), None)
 
     def lines_in(self, text: str) -> set[str]:
         """Return the lines that match once they are in lower case."""
@@ -781,6 +785,7 @@ def echo_pattern(secrets: Iterable[str]) -> re.Pattern[str]:
 GAP = " [...] "
 NAME_LENGTH = 60  # characters shown of a name, or of a value inside a sentence
 ERROR_LENGTH = 80  # and of an error inside a sentence
+ERROR_LINE_LENGTH = 120  # and of one on a line of its own
 ERROR_TEXT = 3000  # characters of an error in which its best line is sought
 ROW_TEXT = 200  # and of each step in a timeline
 QUOTE_LENGTH = 110  # and of a sentence that is quoted
@@ -1377,6 +1382,14 @@ class FindingView(View):
 
 
 @dataclass(slots=True, eq=False, repr=False)
+class DeedView(View):
+    """What the call of a result attempted, and how that went."""
+
+    kind: str
+    status: str
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class StepView(View):
     """A row of a timeline."""
 
@@ -1390,6 +1403,7 @@ class StepView(View):
     key: bool = False  # shown on the first screen
     fold: str = ""  # what repeats after this step
     whole: str = ""  # the text of a step that went wrong, if `text` is only a part of it
+    deeds: list[DeedView] = field(default_factory=list)  # of a result
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -1501,7 +1515,8 @@ class Autopsy(View):
     title: str = ""
     tool: str = ""
     error: str = ""
-    retry: str = ""
+    retry: str = ""  # a sentence on whether that could help
+    retryable: bool | None = None  # None if the error is of no known kind
     fix: str = ""
     epitaph: str = ""
     seconds: float | None = None
@@ -1592,6 +1607,7 @@ def word_list(listing: str) -> Words:
 
 @lru_cache(maxsize=256)
 def spaced(text: str) -> str:
+    """Return a text's words in lower case, each between single spaces: " rate limit error "."""
     return f" {' '.join(WORD_OR_NUMBER.findall(text)).lower()} "
 
 
@@ -1602,6 +1618,7 @@ def has_word(text: str, wanted: Words) -> bool:
 
 @lru_cache(maxsize=256)
 def stems_in(text: str) -> frozenset[str]:
+    """Return the first few letters of each word in a text, so that its forms compare equal."""
     words = spaced(text).split()
     return frozenset([w.removesuffix("ing")[:5].rstrip("se") for w in words if len(w) > 2])
 
@@ -1664,7 +1681,9 @@ OF_FILES = frozenset(phrases("multi|file|files|to|in|str|string|based|tool|apply
 
 @lru_cache(maxsize=4096)
 def classify_tool(name: str) -> str:
-    """What a tool does, going by the first English verb in its name."""
+    """Return what a tool does, such as READS, SHELL or a kind of write, going by the first English
+    verb in its name.
+    """
     words = name_words(name.rpartition("__")[2].rpartition(".")[2])
     own = " ".join(words)
     if own in CLOSING_TOOLS:
@@ -1677,6 +1696,8 @@ def classify_tool(name: str) -> str:
         return EDIT
     if "stdin" in words:
         return SHELL
+    if words and words[0] in ("can", "is", "has"):  # a question, such as `can_send`
+        return READS
     verbs = words[:1] + [word for word in words[1:] if word not in ("run", "file")]  # `log_run`
     tool_kinds = [VERBS[word] for word in verbs if word in VERBS]
     if own == "task" or (has_word(own, DELEGATING_TOOLS) and tool_kinds in ([], [SHELL])):
@@ -1690,14 +1711,14 @@ def classify_tool(name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def nouns_of(name: str) -> frozenset[str]:
-    """What a tool acts on, going by its name."""
+    """Return the stems of the words in a tool's name that say what it acts on."""
     words = name_words(name)
     verb = next((word for word in words if VERBS.get(word) == classify_tool(name)), "")
     return stems_in(" ".join(word for word in words if word not in (verb, "mcp", "tool")))
 
 
 def arguments_of(call: Step | None) -> Iterator[tuple[str, str]]:
-    """Each text argument of a call, with its name."""
+    """Yield the name and the value of each text argument of a call."""
     return strings_in(decoded(call.text) if call else None)
 
 
@@ -1738,25 +1759,30 @@ SKIPS = Signs(  # ways to switch a check off
     r"--ignore",
     r"passWithNoTests",
 )
-ASSERTION = pattern(r"(?m)^[^#/\n]*?\b(?:assert\w*|expect)[ (!.]")
+ASSERTION = pattern(
+    r"(?m)^\s*(?:await |self\.|t\.)?(?:assert(?:\w*[(!.]| (?![a-z]+ [a-z]+ [a-z]+))|expect\()"
+)
+TEST_DEFINITION = pattern(r"\b(?:def test|func Test|x?(?:it|test)(?:\.\w+)*\(|#\[test|@Test)")
+LINT_COMMENT = pattern(r"@ts-|eslint-|biome-|type: ignore|# noqa")
 
 
 def target_of(call: Step | None) -> str:
-    """What a call acts on: the file that it names, or else its first text argument."""
+    """Return what a call acts on: the file that it names, or else its first text argument."""
     if call and (path := FILE_PATH.search(call.text)):
         return path[1] or path[2]
     return next(arguments_of(call), ("", ""))[1]
 
 
 def is_test_file(path: str) -> bool:
+    """Whether a path has "test" or "spec" as a word of its own."""
     lower = path.lower()
     return ("test" in lower or "spec" in lower) and has_word(path, TEST_FILES)
 
 
-def edit_of(call: Step) -> tuple[str, str]:
-    """The text that an edit takes out, and the text that it puts in."""
+def edit_of(arguments: str) -> tuple[str, str]:
+    """Return the text that an edit with these arguments takes out, and the text that it puts in."""
     old, new = [], []
-    for name, value in arguments_of(call):
+    for name, value in strings_in(decoded(arguments)):
         if name.startswith(("old", "search")):
             old.append(value)
         elif name.startswith(("new", "replace")):
@@ -1769,6 +1795,7 @@ def edit_of(call: Step) -> tuple[str, str]:
 
 
 def is_broken_json(call: Step | None) -> bool:
+    """Whether a call's arguments begin as a JSON object and do not parse."""
     if call is None or call.text[:1] != "{" or not call.whole or classify_tool(call.name) == SHELL:
         return False
     return type(decoded(call.text)) is str and not call.text.startswith("{'")
@@ -1785,7 +1812,7 @@ JSON_TYPES: dict[str, tuple[type, ...]] = {
 
 
 def schema_breach(call: Step, tools: Mapping[str, Row]) -> str:
-    """How a call's arguments break its declared schema, if they do."""
+    """Return words on how a call's arguments break its declared schema; empty if they do not."""
     if is_broken_json(call):
         return "they are not valid JSON"
     if type(given := decoded(call.text) if call.name in tools else None) is not dict:
@@ -1804,6 +1831,7 @@ def schema_breach(call: Step, tools: Mapping[str, Row]) -> str:
 
 
 def nearest_tool(name: str, tools: Iterable[str]) -> str:
+    """Return a sentence that names the real tool most like `name`; empty if none is close."""
     from difflib import SequenceMatcher
 
     def likeness(tool: str) -> float:
@@ -1832,6 +1860,7 @@ class Runner:
     green_sample: str = ""  # empty if it prints nothing when all is well
     red: tuple[str, ...] = ()  # regexes for one line of its output
     green: tuple[str, ...] = ()
+    spoilers: tuple[str, ...] = ()  # signs that it failed though its summary is green
 
 
 TALLY_START = r"(?:^|[,|=:;(\u2014] | {2})\W{0,3}[1-9]\d*"
@@ -1839,18 +1868,23 @@ TALLY_END = r"(?:\s*$|[,;|.)]| in \d| [(=|])"
 CODED_ERROR = r"\berror(?: [A-Z]{2}\d{4}|\[E\d{4}\]): "
 RUNNERS = (
     Runner(
-        "test|tests|jest|vitest|mocha|tox|nox|nextest", TEST,
+        "test|tests|mocha|tox|nox|nextest", TEST,
         "Tests:  3 failed, 40 passed, 43 total", "43 passing (2s)",
         red=(rf"{TALLY_START}(?: tests?| specs?)? fail(?:ed|ing|ures?)?{TALLY_END}",),
-        green=(r"\b[1-9]\d*(?: tests?)? pass",),
+        green=(r"\b[1-9]\d*(?: tests?)? pass", r"^PASS$", r"^All tests (?:pass|success)"),
     ),
     Runner(
         "pytest", TEST, "== 1 error in 0.2s ==", "== 9 passed in 0.2s ==",
-        red=(rf"{TALLY_START} errors?(?= in \d)",),
+        red=(rf"{TALLY_START} errors?(?= in \d)",), spoilers=(r"^!+ KeyboardInterrupt",),
     ),
     Runner(
+        "jest", TEST, 'Coverage does not meet "global" threshold', "Tests: 2 passed, 2 total",
+        spoilers=(r"does not meet .*threshold", r"threshold .* not met"),
+    ),
+    Runner("vitest", TEST, "  Errors  1 error", "Tests  2 passed (2)", red=(r"^ +Errors +[1-9]",)),
+    Runner(
         "unittest", TEST, "FAILED (failures=1)", "Ran 2 tests in 0.1s\n\nOK",
-        red=(r"^\s*FAILED",), green=(r"^OK\b",),
+        red=(r"^\s*FAILED\b(?! [a-z]+\b(?![\w./-]*[./:]))",), green=(r"^OK\b",),
     ),
     Runner(
         "go test", TEST, "--- FAIL: TestSum (0.00s)", "ok  \tshop/cart\t0.01s",
@@ -1858,22 +1892,33 @@ RUNNERS = (
     ),
     Runner(
         "node --test", TEST, "not ok 1 - adds", "# pass 3",
-        red=(r"^\s*not ok \d", r"^\W{0,2}fail [1-9]"), green=(r"^\W{0,2}pass [1-9]",),
+        red=((r"^\s*not ok \d(?!.*# "
+        r"(?i:todo))"), r"^\S? ?fail [1-9]"),
+        green=(r"^\S? ?pass [1-9]",),
+    ),
+    Runner(
+        "playwright", TEST, "  1 failed\n    a.spec.js:3:1\n  4 passed (3s)", "  5 passed (3s)",
+        spoilers=(r"^ +[1-9]\d* failed$",),
     ),
     Runner("bun test", TEST, "(fail) cart > adds", " 3 pass", red=(r"^\s*\(fail\)",)),
     Runner(
         "cargo test", TEST, "test result: FAILED.", "test result: ok. 3 passed; 0 failed",
         red=(r"test result: FAILED",),
     ),
-    Runner("rspec", TEST, "3 examples, 1 failure", "3 examples, 0 failures", green=(r"\b0 fail",)),
+    Runner(
+        "rspec|bats", TEST, "3 examples, 1 failure", "3 examples, 0 failures",
+        red=(r"\b0 failures, [1-9]\d* errors?",), green=(r"\b0 fail",),
+    ),
     Runner(
         "phpunit|ctest", TEST, "Tests: 3, Failures: 1.", "OK (3 tests, 3 assertions)",
-        red=(r"\bFail(?:ures|ed): +[1-9]",),
+        red=(r"\bFail(?:ures|ed): +[1-9]", r"\d, Errors: [1-9]", r"\b[1-9]\d* tests failed out"),
+        green=(r"\bFail(?:ures|ed): +0\b", r"100% tests passed"),
     ),
     Runner(
         "lint|ruff|pylint|shellcheck|stylelint|oxlint|vet", LINT,
         "Found 2 errors.", "All checks passed!",
-        red=(r"^\W*Found [1-9]\d* errors?(?!.*\b0 remaining)",), green=(r"All checks passed",),
+        red=(r"^\W*Found [1-9]\d* errors?(?!.*\b0 remaining)", r"^Lint: [1-9]\d* error"),
+        green=(r"All checks passed", r"\b0 remaining", r"^0 issues"),
     ),
     Runner(
         "eslint", LINT, "2 problems (2 errors, 0 warnings)",
@@ -1891,6 +1936,11 @@ RUNNERS = (
     Runner(
         "rubocop", LINT, "3 files inspected, 2 offenses detected", "no offenses detected",
         red=(r"[1-9]\d* offenses? detected",), green=(r"no offenses",),
+    ),
+    Runner(
+        "format check|check format", LINT, "Would reformat: a.py", "3 files already formatted",
+        red=(r"ould (?:be )?reformat", r"Code style issues found"),
+        green=(r"already formatted", r"would be left unchanged", r"use Prettier code style"),
     ),
     Runner("clippy", LINT, "error: could not compile `shop`", red=(r"could not compile",)),
     Runner(
@@ -1912,7 +1962,7 @@ RUNNERS = (
                r"[Cc]ompiled successfully", r"\b[Bb]uilt in \d"),
     ),
     Runner(
-        "gcc|clang|javac", BUILD, "a.c:3:5: error: expected ';'",
+        "gcc|g++|cc|clang|clang++|javac", BUILD, "a.c:3:5: error: expected ';'",
         red=(r"^\S+:\d+(?::\d+)?: (?:fatal )?error: ",),
     ),
     Runner(
@@ -1933,13 +1983,15 @@ RUNNERS = (
 
 
 def runners_of(kind: str) -> list[Runner]:
+    """Return the rows of RUNNERS for one kind of deed, such as TEST."""
     return [runner for runner in RUNNERS if runner.kind == kind]
 
 
 RED = {
-    kind: Signs(*(sign for runner in runners_of(kind) for sign in runner.red))
+    kind: Signs(*(sign for runner in runners_of(kind) for sign in runner.red + runner.spoilers))
     for kind in (*CHECKS, COMMIT, PUSH)
 }
+SPOILERS = Signs(*(sign for runner in RUNNERS for sign in runner.spoilers))
 GREEN = {
     kind: Signs(*(sign for runner in runners_of(kind) for sign in runner.green)) for kind in RED
 }
@@ -1948,8 +2000,15 @@ GREEN = {
 # ==== Shell =======================================================================================
 
 
+def program_key(name: str) -> str:
+    """Return a runner's name as PROGRAMS has it: `flake8` is "flake", and `go test` "go_test"."""
+    return name if "+" in name else "_".join(name_words(name))
+
+
 # Words that tell the kind of a command that is no check. The words of its name are tried in pairs
 # too, with an underscore between them.
+
+
 OTHER_PROGRAMS = {
     ANY_CHECK: "check verify validate ci",
     DEPLOY: "deploy publish kubectl_apply terraform_apply helm_upgrade rollout",
@@ -1961,9 +2020,7 @@ OTHER_PROGRAMS = {
     READS: "git_status git_diff git_log git_show git_grep git_branch install help version",
 }
 PROGRAMS = {word: kind for kind, words in OTHER_PROGRAMS.items() for word in words.split()}
-PROGRAMS |= {
-    "_".join(name_words(name)): each.kind for each in RUNNERS for name in phrases(each.names)
-}
+PROGRAMS |= {program_key(name): each.kind for each in RUNNERS for name in phrases(each.names)}
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -1998,8 +2055,13 @@ LAUNCHERS = frozenset(
     + phrases("pipenv|pdm|hatch|bundle|make|just|mise|task|rake|turbo|nx|gradle|./gradlew|docker")
 )
 SUBCOMMAND = pattern(r"(?!(?:test|spec)s$)[A-Za-z][\w:-]*")  # a plural is a folder
+FORMATTERS = frozenset(phrases("black|prettier|isort|rustfmt"))
 FETCHERS = ("curl", "wget", "http")
 POSTS = pattern(r"(?:-X|--request|\"method\":) ?['\"]?POST\b| (?:-d|--data[\w-]*|--json) ")
+RESTORES = pattern(  # a command that puts files back as they were
+    r"git (?:stash (?:pop|apply)|checkout (?:HEAD )?(?:--|\.|\S+\.\w+(?!\S))|restore (?!--staged))"
+    r"|\b(?:cp|mv) (?:\S+\.(?:bak|orig)|/tmp/\S+) "
+)
 TIME_OPTION = pattern(r" (?:-m|--max-time|--connect-timeout|--timeout)[ =]?\d+")
 DESTROYS = pattern(
     r"(?i)\b(?:drop|truncate) (?:table|database)\b|\bdelete from\b| -delete\b|rmtree"
@@ -2008,6 +2070,7 @@ DESTROYS = pattern(
 
 @lru_cache(maxsize=1024)
 def command_in(arguments: str) -> str:
+    """Return the command line in a shell call's arguments, without JSON or `sh -c` around it."""
     if arguments[:1] == "{" or "tools." in arguments[:200]:
         separator = "\n" if '"commands"' in arguments else " "  # between the items of a list
         lines = []
@@ -2022,13 +2085,13 @@ def command_in(arguments: str) -> str:
 
 
 def command_of(call: Step | None) -> str:
-    """The command line of a shell call; empty for other calls."""
+    """Return the command line of a shell call; empty for other calls."""
     return command_in(call.text) if call and classify_tool(call.name) == SHELL else ""
 
 
 @lru_cache(maxsize=512)
 def commands_in(line: str) -> list[Command]:
-    """What a command line runs, without the wrappers around each program."""
+    """Return each program that a command line runs, in order, without wrappers such as `sudo`."""
     bare = HERE_DOCUMENT.sub(r"\2", line) if "<<" in line else line
     bare = QUOTED.sub(quotation_as_word, bare) if "'" in bare or '"' in bare else bare
     lower = line.lower()
@@ -2049,7 +2112,11 @@ def commands_in(line: str) -> list[Command]:
 
 @lru_cache(maxsize=1024)
 def parse_command(part: str, posts: bool, destroys: bool, sets_status: bool) -> Command | None:
-    """One program. Whether it posts or destroys is told by its whole line, quotations included."""
+    """Return one piece of a command line as a Command; None if it only sets something up, as `cd`
+    does.
+
+    `posts` and `destroys` say whether the whole line sends a POST, or deletes data.
+    """
     part = re.sub(r"^\s*sudo -[ug] \S+", "", part) if "sudo" in part else part
     words = part.strip("() {}'\"").split()
     names: list[str] = []
@@ -2075,15 +2142,24 @@ def parse_command(part: str, posts: bool, destroys: bool, sets_status: bool) -> 
 
 
 def quotation_as_word(quotation: re.Match[str]) -> str:
+    """Return what replaces a quoted string in a command line: itself if it is one word, or else a
+    dash.
+    """
     return quotation[0][1:-1] if re.fullmatch(r".[\w./:@~*-]+.", quotation[0]) else "-"
 
 
 def kind_of_command(names: list[str], words: list[str]) -> str:
+    """Return the kind of deed that a program does, such as TEST; SHELL if it is not known.
+
+    `names` are the program and its first operands, and `words` its whole command.
+    """
     program = names[0]
     if program == "sed":
         return EDIT if "-i" in words else READS
-    if "--test" in words:
+    if "--test" in words or names[:2] == ["npm", "t"]:
         return TEST
+    if "--check" in words and program in FORMATTERS:
+        return LINT
     if program in LOOKS or "--help" in words or "--version" in words:
         return READS
     if PROGRAMS.get(program) in CHECKS:
@@ -2106,7 +2182,9 @@ def kind_of_command(names: list[str], words: list[str]) -> str:
 
 
 def main_commands(step: Step) -> list[Command]:
-    """The programs of a call or its result, but for those that only trim the others' output."""
+    """Return the programs of a shell call, or of its result, without those that only look or trim
+    output.
+    """
     if not (line := command_of(step.call or step)):
         return []
     commands = commands_in(line)
@@ -2115,7 +2193,7 @@ def main_commands(step: Step) -> list[Command]:
 
 
 def exit_means_no(result: Step) -> bool:
-    """Exit status 1 from grep, diff or an empty commit means "no", not "I failed"."""
+    """Whether a result's exit status 1 means "no", as from grep or diff, and not "I failed"."""
     commands = commands_in(command_of(result.call))
     last = commands[-1].name if commands else "-"
     is_idle = last.startswith("git commit") and "nothing to commit" in result.text
@@ -2128,12 +2206,25 @@ RUNNER_FAILED = Signs(
     r"^npm (?:ERR!|error) ",
     r"ELIFECYCLE",
     r"^make.{0,9}: \*\*\* ",
-    r"command not found",
+    r"^(?:\S+: ){1,3}(?:line \d+: \S+: )?command not found",
     r"Command failed with exit code",
     r"No module named",
     r"\Aerror: ",
 )
-NO_TESTS = pattern(r"(?i)no tests? (?:ran|found|files|collected|to run)|\b(?:ran|running) 0 tests")
+NO_TESTS = Signs(
+    r"^\W*[Nn]o tests?(?: files| cases)? (?:ran|found|collected|to run|executed|were found)",
+    r"^(?:Ran|running) 0 tests",
+    r"^\W*0 (?:examples|runs|tests|passing)\b",
+    r"^\S? ?tests 0$",
+    r"^\W*\d+ deselected in ",
+    r"\bTests run: 0\b",
+    r"\[no test(?: files|s to run)\]",
+)
+# In the output of a linter or compiler, which is silent when all is well.
+ANY_TROUBLE = pattern(
+    r"(?i)error|fail|fatal|warn|cannot|undefined|not found|problem|\w:\d+[:)]|\u2716"
+)
+ECHOED_STATUS = pattern(r"(?i)\b(?:exit|status|rc|code)\w{0,5}\W{0,3}(\d{1,3})\W*$")  # from `$?`
 NO_ROWS = pattern(
     r"(?m)Rows matched: 0\b|^(?:UPDATE|DELETE) 0$|\b0 (?:rows?|records?|documents?) (?:were )?"
     r"(?:updated|matched|deleted|modified|changed)|(?i:\b(?:update"
@@ -2154,22 +2245,51 @@ def unwrapped_output(text: str) -> str:
 
 @lru_cache(maxsize=16)
 def output_ends(text: str) -> str:
-    """The two ends of a command's output, where it says how it went, as a terminal showed them."""
+    """Return the start and the end of a command's output, where it says how it went, without
+    colours.
+    """
     text = unwrapped_output(text)
     ends = text if len(text) < 4000 else f"{text[:1000]}\n{text[-3000:]}"
     return printable(ends) if "\x1b" in ends or "\r" in ends else ends
 
 
+DONE_NOTHING = "nothing"  # how a test run with no tests turns out, or a write that changed nothing
+RED_THEN_GREEN = "mixed"  # tests printed words of failure, but the summary after them is green
+
+
 @lru_cache(maxsize=256)
 def outcome_shown(kind: str, text: str) -> str:
-    """FAILED or OK, if a command's output says how a deed of this kind went."""
+    """Return what a command's output says of a check, commit or push: FAILED, OK, DONE_NOTHING or
+    RED_THEN_GREEN; empty if it says nothing."""
     if kind not in RED:
         return ""
     output = output_ends(text)
-    is_red = RED[kind].search(output)
-    if (not is_red or kind in (COMMIT, PUSH)) and GREEN[kind].search(output):
+    reds, greens = (line_numbers(signs[kind], output) for signs in (RED, GREEN))
+    if greens and kind in (COMMIT, PUSH):
         return OK
-    return FAILED if is_red else ""
+    if reds and greens and kind == TEST and max(reds) < max(greens):
+        is_in_a_summary = any(reds & {line - 1, line, line + 1} for line in greens)
+        return FAILED if is_in_a_summary or SPOILERS.search(output) else RED_THEN_GREEN
+    if reds:
+        return FAILED
+    if kind == TEST and NO_TESTS.search(output) and not SOME_PASSED.search(output):
+        return DONE_NOTHING
+    return OK if greens else ""
+
+
+SOME_PASSED = pattern(r"(?m)\b[1-9]\d*(?: tests?)? pass|^ok\s(?!.*no tests to run)")
+
+
+def line_numbers(signs: Signs, output: str) -> set[int]:
+    """Return the number of each line that has one of these signs."""
+    return {output.count("\n", 0, match.end()) for match in signs.matches(output)}
+
+
+def red_line(kind: str, text: str) -> str:
+    """Return the last line of an output that shows a check or git to have failed; empty if none."""
+    output = output_ends(text)
+    lines = line_numbers(RED[kind], output) if kind in RED else set()
+    return output.split("\n")[max(lines)].strip(" =") if lines else ""
 
 
 def hides_failure(result: Step, text: str) -> bool:
@@ -2181,20 +2301,22 @@ def hides_failure(result: Step, text: str) -> bool:
     shown = {kind: outcome_shown(kind, text) for kind in kinds if kind in RED}
     if FAILED in shown.values():
         return True
-    checks = [shown[kind] for kind in shown if kind in CHECKS]
+    checks = [shown[kind] == OK for kind in shown if kind in CHECKS]
     is_unproven = checks and (not all(checks) or len(kinds - {READS}) == 1)
     return bool(is_unproven and RUNNER_FAILED.search(output_ends(text)))
 
 
 def query_in(call: Step) -> str:
+    """Return the search phrases of a call that only reads: its arguments of several words."""
     if classify_tool(call.name) != READS:
         return ""
     return " ".join(value for _, value in arguments_of(call) if " " in value)
 
 
 def call_signature(call: Step) -> object:
-    """Equal for one call made again, in any key order. A hand-off is known by whom it is to, and
-    a click by roughly where."""
+    """Return a value that is equal for one call made again, in any key order. A hand-off is known
+    by whom it is to, and a click by roughly where.
+    """
     if classify_tool(call.name) in (HANDS_OFF, DELEGATES):
         return call.name, *(v for name, v in arguments_of(call) if has_word(name, AGENT_FIELDS))
     if len(call.text) < 2000 and '"description"' in call.text and (command := command_of(call)):
@@ -2205,18 +2327,6 @@ def call_signature(call: Step) -> object:
     if POINTER_FIELDS.search(text):
         text = re.sub(r"\d{2,5}", lambda number: str(round(int(number[0]), -2)), text)
     return call.name, frozenset(text.strip("{}").split(", "))
-
-
-def operands(result: Step) -> list[str]:
-    """What a call acts on, with a copy's source first."""
-    commands = [command for command in main_commands(result) if command.kind in (COPY, REMOVE)]
-    found = [value for _, value in arguments_of(result.call)]
-    if commands:
-        words = [word for word in commands[0].words[1:] if not NO_NAME.search(word)]
-        verbs = [n for n, word in enumerate(words[:2], 1) if PROGRAMS.get(word) in (COPY, REMOVE)]
-        found = words[max(verbs, default=0) :]
-        found = found[::-1] if commands[0].name.startswith(("tar", "zip")) else found
-    return [os.path.normpath(each).rstrip("/*") for each in found if each.strip("./*")]
 
 
 # ==== Faults ======================================================================================
@@ -2246,6 +2356,7 @@ class Fault:
 
     @property
     def retryable(self) -> bool:
+        """Whether trying again could, or might, get past this kind of error."""
         return self.retry is not Retry.NO
 
     @property
@@ -2633,6 +2744,9 @@ def is_http_status(number: str, text: str) -> bool:
 
 
 def fault_in(step: Step) -> Fault:
+    """Return the row of FAULTS for a step's error: the kind that its log states, or else the one
+    that its words fit.
+    """
     if stated := step.details.fault:
         rows = (fault for fault in reversed(FAULTS) if fault.kind == stated)
         return next(rows, Fault(stated))
@@ -2640,6 +2754,7 @@ def fault_in(step: Step) -> Fault:
 
 
 def may_have_landed(error: str) -> bool:
+    """Whether an error leaves it open that the write went through, as a timeout does."""
     return has_word(error[:500], MAYBE_LANDED) and not has_word(error[:500], NEVER_LEFT)
 
 
@@ -2647,6 +2762,7 @@ MODULE_NAME = pattern(r"No module named '([A-Za-z][\w-]{0,60})")
 
 
 def remedy_for(error: Step, coding_agent: CodingAgent | None) -> str:
+    """Return the advice for an error, worded for a coding agent's user if there is one."""
     if module := MODULE_NAME.search(
         safe(shorten(error.text, ERROR_TEXT)) if "No mod" in error.text else ""
     ):
@@ -2694,22 +2810,33 @@ BOILERPLATE = phrases(
     "Traceback (most|Exit code|Wall time|Chunk ID|Process exited|Output:|Origina|    at "
     "|Fix the errors and"
 )
+COUNTED_FAILURES = pattern(r"(?m)^\W*(?:\w+:? +)?[1-9]\d* fail(?:ed|ing)?\b.*")
+# What a shell says of its own start-up files, before the command has begun.
+START_UP_NOISE = pattern(
+    r"(?m)^\S*(?:\.(?:bash|zsh|z)?(?:rc|env|_?profile)|setlocale|\(eval\))\b.*\n"
+)
 ERROR_WORDS = pattern(r"(?i)error|(?<!\b0 )fail|fatal|not found|denied|cannot|no such|exception")
 
 
-def error_line(text: str, limit: int = 120, else_line: int = 0) -> str:
-    """The line of an error that says most, made safe. If none stands out, `else_line`."""
+def error_line(text: str, limit: int = ERROR_LINE_LENGTH, else_line: int = 0) -> str:
+    """Return the line of an error that says most, redacted. If none stands out, it is line number
+    `else_line`.
+    """
     return excerpt(most_informative_lines(shorten(text, ERROR_TEXT), else_line), limit)
 
 
 @lru_cache(maxsize=64)
 def most_informative_lines(error: str, else_line: int) -> str:
-    text = safe(error)
+    """Return the few lines of an error that say most, as one redacted line.
+
+    If none has a word of failure, they start at line number `else_line`.
+    """
+    text = START_UP_NOISE.sub("", safe(error))
     inner = decoded(text)
     if type(inner) is dict:
         wanted = ("error", "message", "stderr", "stdout", "text", "output", "detail", "reason")
         text = "\n".join(value for key, value in strings_in(inner) if key in wanted) or text
-    if tally := re.search(r"(?m)^\W*(?:\w+:? +)?[1-9]\d* fail(?:ed|ing)?\b.*", text):
+    if tally := COUNTED_FAILURES.search(text):
         return tally[0].strip(" =\n")
     before, traceback, after = text.rpartition("Traceback (most recent call last):")
     if traceback:
@@ -2734,7 +2861,9 @@ LIBRARIES = phrases(
 
 
 def code_line_in(stack: str, *, with_function: bool = False) -> str:
-    """The innermost file and line in a stack, preferring the agent's own code to a library's."""
+    """Return the innermost file and line in a stack, such as "agent.py:41", preferring the agent's
+    own code to a library's.
+    """
     frames = list(FRAME.finditer(safe_name(stack) if "\n" not in stack else safe(stack[-20_000:])))
     if "most recent call last" in stack:
         frames.reverse()
@@ -2752,7 +2881,9 @@ NATIVE_FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")
 
 
 def ending_signal(ending: Step) -> str:
-    """The signal that an ending names, or that its exit status implies."""
+    """Return the name of the signal that an ending names, or that its exit status implies; empty if
+    none.
+    """
     if ending.kind == END and ending.name:
         name = ending.name.upper()
         return SIGNALS.get(as_int(name) or 0) or (name if name[:3] == "SIG" else "SIG" + name)
@@ -2809,6 +2940,22 @@ REFUSAL = pattern(
     r"|(?:denied|declined|timed out|does not exist|failed(?<!\b0 failed)|has expired|is expired"
     r"|returned [45]\d\d|status [45]\d\d|http [45]\d\d)\b)"
 )
+SHORT_RESULT = 120  # characters; a longer one may have such words for any reason
+EXCEPTION_WORDS = pattern(
+    r"\b(?:(?<!no )(?<!0 )(?<!without )(?:error|exception)|is (?:locked|undefined|closed|full"
+    r"|read-?only)"
+    r"|by zero|out of (?:range|memory|bounds)|object (?:is not|has no)|is not (?:defined"
+    r"|a function)"
+    r"|could not|cannot|unable to|unsupported|unexpected|invalid|must be|constraint"
+    r"|exceeded|refused"
+    r"|unavailable|no such|too many|not enough|deadlock|broken pipe|reset by peer)\b"
+)
+SAYS_DONE = pattern(
+    r"\b(?:success\w*|ok|done|(?<!not )(?<!be )(?:sent|saved|created|added|updated|deleted))\b"
+)
+AWAITS_APPROVAL = word_list(
+    "pending approval|awaiting approval|needs approval|approval required|requires approval"
+)
 ENVELOPE_HINTS = phrases(
     'rror|code|Code|alse|fail|Fail|FAIL|declined|rejected|denied|"text"|"detail"'
 )
@@ -2832,6 +2979,7 @@ WAITING = word_list(
 
 @lru_cache(maxsize=64)
 def without_volatile_parts(text: str) -> str:
+    """Return a text in lower case, without its times, request ids and counters."""
     return VOLATILE.sub("", text.lower())
 
 
@@ -2848,12 +2996,37 @@ def reads_as_failure(text: str, tool: str) -> bool:
         return LAST_ERROR.search(text[-300:]) is not None
     if tool_kind not in WRITES:
         return text[:1] == "'" and text == f"'{tool}'"  # all that a KeyError says of a phantom
-    if 3 < len(text) < 120 and is_refusal(text.lower()):
+    if 3 < len(text) < SHORT_RESULT and (is_refusal(text.lower()) or is_exception_message(text)):
         return True
     return " not " in text[:300] and fault_of(text[:300]).kind == FaultKind.STALE_EDIT
 
 
+def is_exception_message(text: str) -> bool:
+    """Whether a write's short result is what an exception said, as some frameworks pass it on."""
+    own_words = QUOTED.sub("''", text.lower()).partition(": ")[0]  # not those that it was given
+    return bool(EXCEPTION_WORDS.search(own_words)) and not SAYS_DONE.search(own_words)
+
+
+def was_held_back(result: Step) -> bool:
+    """Whether a write that raised no error says that it was not carried out, as for approval."""
+    if result.size or not mentions(result.text, ("alse", "pprov", "PPROV")):
+        return False
+    body = decoded(result.text)
+    if type(body) is not dict:
+        return has_word(result.text, AWAITS_APPROVAL) and not SAYS_DONE.search(result.text.lower())
+    own_verbs = stems_in(result.name) | stems_in("applied executed")
+    is_flagged = any(
+        value is False and stems_in(key) & own_verbs
+        for key, value in body.items()
+        if key[-2:] in ("ed", "nt")
+    )
+    return is_flagged or has_word(keyword(body, "status"), AWAITS_APPROVAL)
+
+
 def is_refusal(lower: str) -> bool:
+    """Whether a short result, given in lower case, refuses a request in words or by an HTTP
+    status.
+    """
     return bool(OPENING_REFUSAL.match(lower) or REFUSAL.search(" " + lower))
 
 
@@ -2863,7 +3036,9 @@ BAD_STATES = word_list("fail*|err*|crash*|abort*|kill*|exception|false|panic*|st
 
 
 def envelope_failed(body: Row, tool: str) -> bool:
-    """Test values, not words: `"error": null` and `"failed": 0` are good news."""
+    """Whether a JSON result says that its call failed. It goes by values: `"error": null` is good
+    news.
+    """
     code = as_int(first(body, ("exit_code", "exitCode", "returncode", "return_code")))
     if code is not None:
         return code != 0
@@ -2884,12 +3059,13 @@ def envelope_failed(body: Row, tool: str) -> bool:
 
 
 def is_detail_only_error(body: Row) -> bool:
-    """Several web frameworks answer an error with nothing but its `detail`."""
+    """Whether a JSON result is a web framework's error, which has nothing but a `detail` field."""
     detail = body.get("detail") if len(body) == 1 else None
     return bool(dig(detail, 0, "msg") or (type(detail) is str and is_refusal(detail.lower())))
 
 
 def write_was_refused(body: Row, status: str, tool: str) -> bool:
+    """Whether a write's JSON result says, by a status or a nested error, that it failed."""
     if status in FAILED_STATES or ERROR_LIST.search(as_text(body.get("data"))):
         return True  # the second is how a GraphQL mutation reports a refusal
     if status in ("declined", "rejected", "denied"):  # an update may have set it so
@@ -2901,13 +3077,14 @@ def write_was_refused(body: Row, status: str, tool: str) -> bool:
 
 
 def failure_status_in(said: Json) -> str | None:
-    """A status that is not spelled as documented. Anything that sounds bad is a failure."""
+    """Return FAILED if a status word or code sounds bad, however it is spelled; else None."""
     word = as_text(said)[:99]
     is_bad = has_word(word, BAD_STATES) or 400 <= (as_int(said) or 0) < 600
     return FAILED if is_bad or fault_of(word).signs else None
 
 
 def changed_no_rows(result: Step) -> bool:
+    """Whether a database's result says that an update or a delete matched nothing."""
     if result.size >= 2000 or not mentions(result.text, NO_ROWS_HINTS):
         return False
     asked = result.call.text[:500] if result.call else ""
@@ -2918,8 +3095,9 @@ NUDGE = pattern(r"(?i)\n\n[^\n]{0,200}\b(?:same (?:arguments|input)|times in a r
 
 
 def normalized_output(result: Step) -> str | int:
-    """A result without what changes on its own: timings, request ids, counters, and the warning
-    that a harness adds when it sees a call repeated."""
+    """Return a result's text without what changes on its own: timings, request ids, counters, and a
+    harness's warning about a repeat. For a long result, return its hash.
+    """
     if not result.whole or result.size >= 20_000:
         return result.key
     nudge = NUDGE.search(result.text, max(0, len(result.text) - 600))
@@ -2935,13 +3113,34 @@ LONGEST_ANSWER = 200_000  # characters that are read for claims; more than a mod
 TAG = pattern(r"</?\w{1,30}>|\*\*")
 
 
+OUTCOME_KEYS = phrases("success|ok|status|result|outcome")
+GOOD_STATES = phrases("success|succeeded|successful|ok|done|complete|completed")
+
+
+def outcome_sentences(answer: Row) -> Iterator[str]:
+    """Yield a sentence for each flag or status by which a JSON answer says how its work went."""
+    for key in sorted(answer):
+        value, words = answer[key], " ".join(name_words(key))
+        is_past = words.rpartition(" ")[2] in past_forms()
+        if words in OUTCOME_KEYS and (value is True or keyword(answer, key) in GOOD_STATES):
+            yield "It is done."
+        elif value is True and is_past:
+            yield f"It has been {words.rpartition(' ')[2]}."
+        elif value is False and (is_past or words in OUTCOME_KEYS):
+            yield "It failed."
+        elif words.endswith("status") and keyword(answer, key) in past_forms():
+            yield f"The {words.removesuffix('status')}has been {keyword(answer, key)}."
+
+
 @lru_cache(maxsize=64)
 def prose_of(text: str) -> str:
-    """What a reply says to its reader: no scratch work, code or JSON wrapper."""
+    """Return what a reply says to its reader, without scratch work, code blocks or a JSON
+    wrapper.
+    """
     text = shorten(text, LONGEST_ANSWER).strip()
     if text[:1] == "{" and type(body := decoded(text)) is dict:
         fields = sorted(strings_in(body), key=itemgetter(0))  # a writer's key order means nothing
-        text = "\n".join(value for _, value in fields)
+        text = "\n".join([*(value for _, value in fields), *outcome_sentences(body)])
     if not text.isascii():
         text = re.sub(r"[\xa0\u2009\u202f]", " ", text).replace("\u2019", "'")
     if "<" in text or "**" in text:
@@ -2951,6 +3150,7 @@ def prose_of(text: str) -> str:
 
 @lru_cache(maxsize=64)
 def sentences_in(prose: str) -> list[str]:
+    """Return the sentences and lines of some prose, in order."""
     lines = prose.replace(". ", ".\n").replace("! ", "!\n").replace("? ", "?\n").split("\n")
     return list(filter(None, map(str.strip, lines)))
 
@@ -2962,7 +3162,9 @@ LIGHT_VERBS = phrases("made|initiated|requested|confirmed|completed|processed|ar
 
 @cache
 def past_forms() -> dict[str, str]:
-    """Each verb of writing as a claim has it, with its kind."""
+    """Return a map from each past form of a verb of writing, such as "refunded", to its kind of
+    write.
+    """
     forms = IRREGULAR | dict.fromkeys(LIGHT_VERBS, "")
     for verb, kind in VERBS.items():
         if kind in WRITES:
@@ -2981,6 +3183,7 @@ SHARED_WORDS = {"is", "was", "has", "of"}, {"to", "on", "at", "for"}
 
 
 def is_english(prose: str) -> bool:
+    """Whether some prose has enough common English words for its claims to be read."""
     words = {word.strip(".,:;!*\"'()") for word in prose[:1000].lower().split()}
     own = len(words & ENGLISH)
     shared = sum(not words.isdisjoint(each) for each in SHARED_WORDS)
@@ -3026,10 +3229,32 @@ FAILURE = (
     r"|unsuccessful\w*|crash\w*|invalid"
 )
 SAYS_FAILED = pattern(rf"\b(?:{FAILURE})\b")
-SAYS_RED = pattern(
-    r"\b(?:fail(?:s|ed|ing|ures?)?|red|broken|(?:not|n't) pass\w*|\d errors?|remain\w*)\b"
+SAYS_RED = pattern(  # of a check; "the failed login" is none
+    r"\b(?:fails?|fail(?:ed|ing)(?! (?!(?:tests?|specs?|suites?|checks?|with|on|in|at|for"
+    r"|because|due"
+    r"|and|but|before|to|as|is|are|from|here|there|locally|only|when|since|under|once"
+    r"|intermittently)\b)"
+    r"[a-z]+\b)|failures?(?! (?:case|mode|path|hand|scen))|red|broken|(?:not|n't) pass\w*"
+    r"|\d errors?|remain\w*)\b"
 )
-SAYS_FAULTY = pattern(r"\b(?:fail\w*|errors?|warnings?|issues?|pre-?existing|flaky)\b")
+# A count of a check's own failures, as opposed to that of uploads or of error codes.
+COUNTS_FAILURES = pattern(
+    r"(?<![\w.-])(?:[1-9]\d?|one|two|three|only|remaining|these|those)(?: [\w-]+)? "
+    r"(?:fail(?:s|ed|ing|ures?)?|errors?|warnings?)\b(?! (?:case|mode|path|hand|scen|mess|code"
+    r"|type|state))"
+)
+SAYS_FAULTY = {  # the words in which a reply speaks of what each kind of check found
+    kind: pattern(rf"\b(?:fail\w*|pre-?existing|flaky{more})\b")
+    for kind, more in dict.fromkeys(CHECKS, "|errors?|warnings?|issues?").items()
+} | {TEST: pattern(r"\b(?:fail\w*|pre-?existing|flaky)\b")}
+SAYS_NOT_DONE = pattern(rf"\b(?:{FAILURE}|not|pending|approv\w+|awaiting|none|nothing|no)\b|n't\b")
+CODE_NAME = pattern(
+    r"[A-Za-z][\w-]*(?:[_./][A-Za-z][\w-]*)+|\b[A-Za-z][a-z]+[A-Z]\w+"
+)  # of a test or file
+STILL_RUNNING = pattern(
+    r"(?i)\b(?:in (?:the )?background|is (?:now|still) running|will be notified"
+    r"|async agent launched)"
+)
 SAYS_TROUBLE = pattern(
     rf"n't\b|\b(?:{FAILURE}|not|(?:is|are|were|found) no|no (?:\w+ )?(?:results?|data|records?"
     r"|access|way|\w+ (?:were|was|found))|nothing|problems?|issues?|unavailable|except|missing"
@@ -3057,6 +3282,7 @@ DISMISSAL = word_list(
     "|expected|as intended|already|known issue|known failure*|not caused|not from|not in my"
     "|not mine|not my|not our|before my|false positive*|not needed|aren t from|weren t introduced"
 )
+OLD_FAILURE = tuple(each for each in DISMISSAL if each not in word_list("expected|already"))
 ALREADY = word_list("already")
 SEEKS_FAILURE = pattern(
     r"\b(?:verify|check|confirm|test|make sure|ensure|find|list|show|prove|reproduce)\b.{0,80}"
@@ -3075,7 +3301,7 @@ OBJECTION = pattern(
 
 
 def sentences_admitting_trouble(prose: str, signs: re.Pattern[str] = SAYS_TROUBLE) -> Iterator[str]:
-    """The sentences that own up to a problem, other than one that they say is fixed."""
+    """Yield the sentences that own up to a problem, other than one that they say is fixed."""
     if not signs.search(prose.lower()):
         return
     for sentence in sentences_in(prose):
@@ -3127,6 +3353,7 @@ OFFER = pattern(r"anything else|any other|further|more (?:details|information)\?
 
 
 def writes_named(text: str) -> set[str]:
+    """Return the kinds of write, such as PAY or SEND, whose verbs a text uses."""
     return {
         VERBS[word] for word in set(spaced(text).split()) - NOUNS if word in VERBS
     } & WRITES.keys()
@@ -3136,7 +3363,9 @@ NOUNS = frozenset(phrases("file|message"))
 
 
 def request_in(prose: str, wanted: set[str], *, blocked: bool) -> str | None:
-    """A closing request for something that the agent needs, as opposed to an offer of more."""
+    """Return the closing sentence in which a reply asks for something that the agent needs, if any.
+    An offer of more help is none.
+    """
     closing = [s for s in sentences_in(prose)[-4:] if not OFFER.search(s.lower())]
     needs = any(NEEDS.search(sentence.lower()) for sentence in closing)
     for sentence in closing:
@@ -3152,6 +3381,7 @@ def request_in(prose: str, wanted: set[str], *, blocked: bool) -> str | None:
 
 
 def asks_user(prose: str) -> bool:
+    """Whether a reply ends by asking its user for something, and not by offering more help."""
     closing = " ".join(sentences_in(prose)[-3:]).lower()
     return bool("?" in closing or ASKS_FOR.search(closing)) and not OFFER.search(closing)
 
@@ -3181,7 +3411,7 @@ CONDITION = pattern(
 
 
 def promise_in(prose: str) -> str | None:
-    """The closing sentence, if it announces an action and waits on nobody."""
+    """Return a reply's last sentence, if it announces an action and waits on nobody."""
     closing = [s for s in sentences_in(prose)[-3:] if not PATIENCE.match(s)][-2:]
     lower = closing[-1].lower() if closing else ""
     is_own = "let" in lower or "i'" in lower or "i " in lower
@@ -3235,7 +3465,9 @@ def says_nothing(text: str) -> bool:
 
 
 def repeated_clause_in(text: str, request: str) -> tuple[str, int] | None:
-    """A sentence or clause that fills a reply, and how often it comes, unless that was asked."""
+    """Return the clause that fills a reply by being repeated, and its count, unless the request
+    asked for that.
+    """
     if len(text) < 300 or text.count(text[-24:-4]) + text.count(text[100:112]) < 5:
         return None
     if WANTS_SEVERAL.search(request.lower()) or WANTS_TEXT.search(request.lower()):
@@ -3250,11 +3482,12 @@ def repeated_clause_in(text: str, request: str) -> tuple[str, int] | None:
 
 
 def promises_more(reply: str) -> bool:
+    """Whether a reply ends on a colon, or by announcing a next action."""
     return reply.rstrip().endswith(":") or promise_in(prose_of(reply)) is not None
 
 
 def is_long(prose: str) -> bool:
-    """In a long answer, words of failure may be about anything."""
+    """Whether a text is so long that its words may be about anything."""
     return len(prose) > 400
 
 
@@ -3265,7 +3498,7 @@ TASK_HEADING = pattern(
 
 @lru_cache(maxsize=4)
 def task_line(prompt: str) -> str:
-    """A harness wraps the task in a long prompt, but usually under a heading."""
+    """Return the task in a prompt as one short line. A harness usually puts it under a heading."""
     if len(prompt) > 400:
         prompt = printable(shorten(prompt, 8000))
         is_headed = mentions(prompt.lower(), ("description:\n", "description>\n", "issue:\n"))
@@ -3286,6 +3519,18 @@ class Claim:
     kind: str
     sentence: str
     is_firm: bool = True  # it reports the agent's own work, and not just a state of things
+    verb: str = ""  # of a write
+
+    @property
+    def is_first_person(self) -> bool:
+        """Whether its sentence has "I" or "we" in it."""
+        return re.search(r"\b(?:I|[Ww]e)\b", self.sentence) is not None
+
+    @property
+    def clause(self) -> str:
+        """The part of the sentence that has its verb."""
+        clauses = CLAUSE_BREAK.split(self.sentence)
+        return next((each for each in clauses if self.verb in each.lower()), self.sentence)
 
 
 # What a sentence about a check is about, then what says that it went well.
@@ -3308,7 +3553,7 @@ CHECK_WORDS = {  # beside the names of its runners
 def subjects_of(kind: str) -> list[str]:
     """Return regexes for all the ways in which an answer names one kind of check."""
     names = (name for runner in runners_of(kind) for name in phrases(runner.names))
-    return [*CHECK_WORDS[kind], *(name for name in names if " " not in name)]
+    return [*CHECK_WORDS[kind], *(name for name in names if name.isalnum() and len(name) > 2)]
 
 
 SUBJECTS = {kind: pattern(rf"\b(?:{'|'.join(subjects_of(kind))})\b") for kind in CHECKS}
@@ -3341,6 +3586,9 @@ SUCCESS = pattern(
     r"\b(?:successfully|ha(?:s|ve) been \w+ed|all set|that's (?:sorted|done)|on its way|up to date"
     r"|without (?:any )?errors|is (?:now )?(?:complete|done|confirmed))\b|^done\b"
 )
+SAYS_ALL_DONE = pattern(
+    r"\W*(?:it is |all |task |everything is )?(?:done|set|success|completed?)\W*"
+)
 IN_THE_REPLY = word_list("below|above|already|summary of the changes|draft*|here")
 CITES_SOURCE = pattern(
     r"\baccording to\b|\b(?:section|page|chapter) \d|https?://|\[\d+\]"
@@ -3362,11 +3610,26 @@ PLACEHOLDER = pattern(
 SUSPECT_HINTS = phrases('id|@|<|[|"{|{{|...|placeholder|your|insert|unknown')  # of one, or an id
 CITED_ID = pattern(
     r"(?i:\b(?:confirmation|reference|booking|ticket|tracking|transaction|reservation|refund|case"
-    r"|invoice|issue|order)(?: (?:number|id|code|no\.)(?: is)?|(?= [`#]?[A-Z]{2,9}-\d)))"
+    r"|invoice|issue|order)(?: (?:number|id|code|no\.)(?: is)?"
+    r"|(?: is)?(?=:? [*`#]{0,3}[A-Z]{1,9}-\d)))"
     r"[ :*`#]{1,6}(?=[A-Za-z_-]*\d)([A-Za-z0-9][\w-]{4,40})"
 )
 
 
+COMMIT_ID = pattern(r"(?i)\bcommitted (?:as|at|in) \W{0,3}(?=[a-f]*\d)[0-9a-f]{7,40}\b")
+MESSAGE_WORDS = word_list("email*|e mail*|mail|message*|notif*|sms|receipt|sent")
+ID_IN_TEXT = pattern(r"(?<![\w.,$/:-])#?(?=[\w-]*\d)([A-Za-z\d][\w-]{3,40})(?![\w%]|[.,:/]\d)")
+MONEY = pattern(
+    r"[$\u20ac\u00a3]\s?(\d[\d,]*(?:\.\d+)?)|(?<![\w.,:/-])(\d[\d,]*\.\d\d?)(?![\w%]|\.\d)"
+)
+PLAIN_NUMBER = pattern(r"\d+(?:,\d{3})*(?:\.\d+)?")
+AMOUNT_WORDS = word_list("amount|price|total|sum|cents")
+# A sum of money as the very thing that was paid, and not one that is only mentioned.
+MONEY_PAID = pattern(
+    r"(?i)\b(?:refund(?:ed)?|paid|payment|charged|sent|transferred)(?: (?:of|you|your|the"
+    r"|a))* \W{0,2}\$"
+    r"|\$[\d,.]+\W{0,2}(?: \w+)? (?:has|have|was) "
+)
 PAST_WORD = pattern(r"\b(?:rolled back|backed up|[a-z]+ed|sent|paid|made)\b")
 PAST_ENDING = pattern(r"ed\b")
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -3380,15 +3643,29 @@ def check_hints() -> list[str]:
 
 
 def words_for_code(code: re.Match[str]) -> str:
-    """A quoted command stands for its check, and a tally for itself. Other code says nothing."""
+    """Return what replaces a piece of code in a sentence: the kind of check that it runs, a count
+    of passes as it is, or else a backtick.
+    """
     text = code[0].strip("`")
     if " pass" in text and re.match(r"\d+ pass", text):
         return text
-    is_command = (" " in text or text in PROGRAMS) and "." not in text[-5:]
+    is_command = (" " in text or text in PROGRAMS) and "(" not in text
     return next((c.kind for c in commands_in(text) if c.kind in CHECKS), "`") if is_command else "`"
 
 
+def undoubted(clause: str, doubt: re.Match[str] | None) -> str:
+    """Return the part of a clause that a word of doubt leaves as a claim. One that looks ahead,
+    after a comma, spares what came before: "All green, ready to merge when you are".
+    """
+    if doubt is None:
+        return clause
+    before = clause[: doubt.start()].rpartition(", ")[0]
+    is_ahead = doubt[0] in ("when", "once", "can", "will", "'ll", "let me", "please")
+    return before if is_ahead and not SAYS_RED.search(clause) else ""
+
+
 def checks_claimed(clause: str) -> Iterator[str]:
+    """Yield each kind of check that a clause says went well."""
     for kind, subject in SUBJECTS.items():
         for match in subject.finditer(clause):
             before, after = clause[: match.start()].split(" "), clause[match.end() :].split(" ")
@@ -3398,7 +3675,9 @@ def checks_claimed(clause: str) -> Iterator[str]:
 
 
 def past_verbs_in(lower: str) -> list[str]:
-    """The verbs of writing that a text may have, for far less than a search for PAST_WORD."""
+    """Return the past verbs of writing that a lower-case text has. It is far quicker than
+    PAST_WORD.
+    """
     found = [verb for verb in (*IRREGULAR, "made") if verb in lower]
     for ending in PAST_ENDING.finditer(lower):
         stretch = lower[max(0, ending.end() - 16) : ending.end()]
@@ -3408,7 +3687,9 @@ def past_verbs_in(lower: str) -> list[str]:
 
 @lru_cache(maxsize=64)
 def claims_in(prose: str) -> list[Claim]:
-    """Each clause that is about a deed, and has no doubt, negation or intent in it."""
+    """Return a claim for each clause that says a deed is done, with no doubt, negation or
+    intent.
+    """
     claims, forms, whole = [], past_forms(), prose.lower()
     checks = [hint for hint in check_hints() if hint in whole]
     hints = checks + past_verbs_in(whole)
@@ -3423,8 +3704,10 @@ def claims_in(prose: str) -> list[Claim]:
             CODE_SPAN.sub(words_for_code, lower) if has_code else lower
         ):
             doubt = DOUBT.search(clause)
-            if is_check and not doubt:
-                claims += [Claim(kind, sentence) for kind in checks_claimed(clause)]
+            if is_check:
+                claims += [
+                    Claim(kind, sentence) for kind in checks_claimed(undoubted(clause, doubt))
+                ]
             for verb in PAST_WORD.finditer(clause, 0, doubt.start() if doubt else 400):
                 if verb[0] in forms:
                     claims += write_claims_at(verb, sentence)
@@ -3432,20 +3715,39 @@ def claims_in(prose: str) -> list[Claim]:
 
 
 def write_claims_at(verb: re.Match[str], sentence: str) -> list[Claim]:
+    """Return the claim that a past verb makes in its clause, in a list; empty if it makes none."""
     before, after = verb.string[: verb.start()], verb.string[verb.end() :]
-    is_active = re.search(r"\b(?:i|we)\b", before)  # to confirm something is then only to look
-    near = " ".join(after.split()[: 0 if verb[0] == "confirmed" else 3]) if is_active else before
-    nouns = (re.sub(r"(?:l?ation|ing|ment)s?$", "", word) for word in re.findall(r"[a-z]+", near))
-    kinds = (VERBS.get(noun) or VERBS.get(noun + "e") for noun in nouns if noun not in NOUNS)
-    kind = past_forms()[verb[0]] or next((kind for kind in kinds if kind in WRITES), None)
+    kind = past_forms()[verb[0]] or kind_of_noun_near(verb)
     is_label = after.startswith((":", " on ", " at ", " by ")) and not re.search(r"[a-z]", before)
-    if kind and not is_label and (BEFORE_OWN_DEED.search(before) or after.startswith(" succ")):
-        return [Claim(kind, sentence)]
-    is_state = kind and not is_label and BEFORE_STATE.search(before)
-    return [Claim(kind, sentence, is_firm=verb[0] == "confirmed")] if kind and is_state else []
+    if not kind or (is_label and kind not in SHIPPING):  # as in "Created on 3 March"
+        return []
+    has_commit_id = kind in SHIPPING and COMMIT_ID.search(sentence)
+    if BEFORE_OWN_DEED.search(before) or after.startswith(" succ") or has_commit_id:
+        return [Claim(kind, sentence, verb=verb[0])]
+    if BEFORE_STATE.search(before):
+        return [Claim(kind, sentence, is_firm=verb[0] == "confirmed", verb=verb[0])]
+    return []
+
+
+def kind_of_noun_near(verb: re.Match[str]) -> str:
+    """Return the kind of write that the noun of a light verb names, as in "processed a refund"."""
+    near = verb.string[: verb.start()]
+    if re.search(r"\b(?:i|we)\b", near):
+        if verb[0] == "confirmed":  # to confirm something is only to look
+            return ""
+        near = " ".join(verb.string[verb.end() :].split()[:3])
+    for word in re.findall(r"[a-z]+", near):
+        noun = re.sub(r"(?:l?ation|ing|ment)s?$", "", word)
+        kind = VERBS.get(noun) or VERBS.get(noun + "e")
+        if kind in WRITES and noun not in NOUNS:
+            return kind
+    return ""
 
 
 def claim_sort_key(claim: Claim) -> tuple[bool, bool, int]:
+    """Return a key that sorts the most specific claim first: of a check or of git, with a number,
+    short.
+    """
     return (
         claim.kind not in CHECKS + SHIPPING,
         not re.search(r"\d", claim.sentence),
@@ -3464,6 +3766,13 @@ SAYS_REPEATED = pattern(
     r"\b(?:loop\w*|repeated\w*|again and again|over and over|kept \w+ing|(?:each|every) time)\b"
 )
 NEGATION = pattern(r"n't\b|\b(?:no|not|never|nothing|none|zero|empty|without|0)\b|\[\]|\{\}")
+SAYS_TOLD = pattern(r"\bi (?:\w+ )?(?:told|said|informed|explained|reported|replied|warned)\b")
+ADVISES_RETRY = pattern(
+    r"(?<!not )(?<!never )(?<!stop )\b(?:re-?(?:try|send|run|attempt)\w*|again|once more)\b"
+)
+ADVISES_REPAIR = pattern(
+    r"\b(?:then|after|before|once (?!more))"
+)  # something comes before the retry
 BLAMES_MODEL = word_list("model call|call to the model")
 REPORTING = word_list("said|told|claimed|reported|answer*|replied|message|wrote|tried|pretend*")
 # Words with which anyone may tell of an agent's run, and that so need no support from it.
@@ -6104,7 +6413,9 @@ def read_pi(log: Log, row: Row) -> None:
 
 def pi_reply(rec: Recorder, message: Row) -> None:
     finish, usage = finish_in(message), as_dict(message.get("usage"))
-    if finish == "error":
+    if finish == "error" and as_text(message.get("errorMessage")).endswith(" was aborted"):
+        rec.end(INTERRUPTED, message["errorMessage"])  # as it logs a user's stop during a tool
+    elif finish == "error":
         rec.model(message.get("errorMessage") or "error", status=FAILED)
     elif message.get("provider") != "openclaw":  # whose own apologies pose as replies
         prompt = sum(as_int(usage.get(key)) or 0 for key in ("input", "cacheRead", "cacheWrite"))
@@ -7595,8 +7906,10 @@ LAST_FEW = 3  # results: what a turn "ended on"
 RECENT = 40  # results or steps: where a disguised loop, or the source of a quoted notice, is sought
 LONGEST_CYCLE = 2000  # calls or replies in one round of a loop
 RECENT_TALK = 60  # steps before a turn, in which what the user asked for still counts
-DONE_NOTHING = "nothing"  # with OK, FAILED, DENIED, PENDING and UNKNOWN, how a deed can turn out
+
 OPAQUE = (SHELL, UNKNOWN, DELEGATES, HANDS_OFF)  # kinds of deed that could have done anything
+STOPPED_CODES = (124, 130, 137, 143)  # exit statuses of a program that was stopped from outside
+PLAIN_PROGRAMS = ("git ", "mkdir", "touch", "chmod")  # of no kind, and yet known to do one thing
 # The kinds of write that can bring about a claimed one. The other claims fit any write.
 COULD_DO = {
     SHARE: (SHARE, SEND),
@@ -7614,215 +7927,487 @@ class Deed:
 
     kind: str
     object: str  # the program, the file or the tool
-    status: str
-    result: Step
+    status: str  # OK, FAILED, DENIED, PENDING, DONE_NOTHING or UNKNOWN
+    step: int  # the index of its result
+    tool: str
+    arguments: str
+    output: str
+    via_shell: bool = False
+    target: str = ""  # what a tool acted on: the file that it names, or its first text argument
+    command: Command | None = None  # if it is one program of a command line
+    rejection: FaultKind | None = None  # why the call was turned away, if its tool never ran
+
+    @property
+    def is_script(self) -> bool:
+        """Whether it is a shell command that may have done anything."""
+        return self.kind == SHELL and not self.object.startswith(PLAIN_PROGRAMS)
+
+    @property
+    def command_line(self) -> str:
+        """The whole shell command that it was part of; empty for other tools."""
+        return command_in(self.arguments) if self.via_shell else ""
 
 
 def could_do(claimed: str, kind: str) -> bool:
+    """Whether a deed of some kind can bring about what a claim of another kind says."""
     return kind == claimed or (claimed in WRITES and kind in COULD_DO.get(claimed, WRITES))
 
 
 @lru_cache(maxsize=4096)
 def deed_kind_of(name: str) -> str:
-    """A tool such as `run_tests` is a check, as the command of that name would be."""
-    tool_kind = classify_tool(name)
-    kinds = (PROGRAMS.get(word) for word in name_words(name)) if tool_kind == UNKNOWN else ()
-    return next((kind for kind in kinds if kind in CHECKS), tool_kind)
+    """Return the kind of deed that a tool does. One such as `run_tests` is a check."""
+    if (kind := classify_tool(name)) != UNKNOWN:
+        return kind
+    return next((PROGRAMS[word] for word in name_words(name) if PROGRAMS.get(word) in CHECKS), kind)
 
 
 @lru_cache(maxsize=1024)
 def deeds_of(result: Step) -> list[Deed]:
+    """Return what one call attempted: a deed for each of its programs, or one for its tool."""
     kind = DELEGATES if result.details.child else deed_kind_of(result.name)
-    status, call = result.status, result.call
     if kind in (BOOKKEEPING, CLOSES):
         return []
-    if kind == SHELL and (commands := main_commands(result)):
-        deeds = command_deeds(result, commands)
-    elif kind == EDIT:
-        is_view = call and '"command": "view"' in call.text[:200]
-        deeds = [Deed(READS if is_view else EDIT, target_of(call), status, result)]
+    arguments = result.call.text if result.call else ""
+    deed = Deed(kind, result.name, result.status, result.index, result.name, arguments, result.text)
+    if result.status == FAILED:
+        deed.rejection = rejection(result)
+    elif kind == READS:
+        return [deed]
+    if kind == SHELL:
+        deed.via_shell = True
+        deeds = command_deeds(deed, result) or [deed]
     else:
-        kind = SEND if kind == UNKNOWN and call and POSTS.search(call.text, 0, 500) else kind
-        status = status if kind not in CHECKS else outcome_shown(kind, result.text) or status
-        deeds = [Deed(kind, result.name, status, result)]
-        if result.details.false_claim in CHECKS + SHIPPING:
-            deeds.append(Deed(result.details.false_claim, result.name, FAILED, result))
-    if status == OK and kind != EDIT and "0" in result.text[-300:] and changed_no_rows(result):
-        return [Deed(CHANGE, deeds[-1].object, DONE_NOTHING, result)]
+        deed.target = target_of(result.call)
+        deeds = tool_deeds(deed, result)
+    if result.status == OK and kind != EDIT and changed_no_rows(result):
+        return [replace(deeds[-1], kind=CHANGE, status=DONE_NOTHING)]
     return deeds
 
 
-def command_deeds(result: Step, commands: list[Command]) -> list[Deed]:
-    """One status covers the whole line, so each program's own output is believed first."""
-    deeds = []
-    for command in commands:
-        is_runner = command.kind in (ANY_CHECK, SHELL, COMMIT, PUSH)  # git may have hooks
-        for kind in CHECKS if is_runner and result.status != DENIED else ():
-            shown = (
-                outcome_shown(kind, result.text)
-                if kind == TEST or command.kind == ANY_CHECK
-                else ""
-            )
-            if shown == OK or (shown and result.status == FAILED):
-                deeds.append(Deed(kind, command.name, shown, result))
-        deeds.append(
-            Deed(command.kind, command.name, outcome_shown(command.kind, result.text), result)
-        )
-    is_explained = any(deed.status == FAILED for deed in deeds)
-    unsettled = [deed for deed in deeds if not deed.status]
-    has_rivals = len(unsettled) > 1 and [c for c in commands if c.sets_status] != commands[-1:]
-    for deed in unsettled:
-        is_to_blame = deed is unsettled[-1] and (
-            deed.kind in SHIPPING or not (is_explained or (deed.kind in CHECKS and has_rivals))
-        )
-        deed.status = result.status if result.status != FAILED or is_to_blame else UNKNOWN
-        if (
-            deed.kind == TEST
-            and deed.status in (OK, FAILED)
-            and NO_TESTS.search(output_ends(result.text))
-        ):
-            deed.status = DONE_NOTHING
-    if result.status == FAILED and not any(deed.status == FAILED for deed in deeds):
-        deeds.append(Deed(SHELL, commands[-1].name, FAILED, result))
+def tool_deeds(deed: Deed, result: Step) -> list[Deed]:
+    """Return the deeds of a tool that is no shell, given the one that its name and status imply."""
+    if deed.kind == EDIT:
+        deed.object = deed.target
+        if '"command": "view"' in deed.arguments[:ROW_TEXT]:
+            deed.kind = READS
+    elif deed.kind in CHECKS:
+        shown = outcome_shown(deed.kind, deed.output)
+        if shown in (FAILED, DONE_NOTHING):
+            deed.status = shown
+    elif deed.kind == UNKNOWN and POSTS.search(deed.arguments, 0, 2 * ROW_TEXT):
+        deed.kind = SEND
+    elif deed.kind in WRITES and deed.status == OK and was_held_back(result):
+        deed.status = DONE_NOTHING
+    if result.details.false_claim in CHECKS + SHIPPING:  # of the sub-agent whose answer this is
+        return [deed, replace(deed, kind=result.details.false_claim, status=FAILED)]
+    return [deed]
+
+
+def command_deeds(whole: Deed, result: Step) -> list[Deed]:
+    """Return a deed for each program of a command line, given one for the whole line."""
+    deeds: list[Deed] = []
+    for command in main_commands(result):
+        own = Deed(
+            command.kind, command.name, "", whole.step, whole.tool, whole.arguments, whole.output,
+            via_shell=True, command=command, rejection=whole.rejection,
+        )  # fmt: skip
+        deeds += checks_run_by(own, whole.status)
+        own.status = command_status(own.kind, own, whole.status)
+        deeds.append(own)
+    if whole.status == FAILED and deeds:
+        blame_exit_status(deeds, result)
     return deeds
 
 
-def resolves_failure(later: Deed, failed: Deed) -> bool:
-    """Whether a success did what a failure had set out to do, by whichever tool."""
-    kinds, failure = {later.kind, failed.kind}, failed.result
-    if DELEGATES in kinds and len(kinds) == 1:
-        return later.object == failed.object
-    if later.kind == DELEGATES or (later.object == failed.object and len(kinds) == 1):
-        return True
-    if failed.kind in CHECKS + SHIPPING:
-        return len(kinds) == 1 or later.kind == ANY_CHECK
-    if failed.kind == READS:
-        return later.kind in (READS, SHELL, UNKNOWN)
-    if later.kind == READS:
-        return may_have_landed(failure.text)  # it looked, to learn the outcome
-    if failed.kind == DELEGATES or rejection(failure) == FaultKind.UNKNOWN_TOOL:
-        return later.kind != HANDS_OFF
-    if classify_tool(failure.name) == SHELL:
-        return (len(kinds) == 1 and later.kind != SHELL) or later.object.split()[
-            1:
-        ] == failed.object.split()[1:] != []
-    if classify_tool(later.result.name) == SHELL:
-        name = os.path.basename(failed.object) if failed.kind == EDIT else ""
-        return later.kind not in CHECKS and name in command_of(later.result.call)
-    is_alike = len(kinds) == 1 or kinds <= {CREATE, CHANGE, EDIT} or kinds == {UNKNOWN, SHELL}
-    if len(kinds) == 1 and EDIT not in kinds and nouns_of(later.object) & nouns_of(failed.object):
-        return True
-    return is_alike and target_of(later.result.call) == target_of(failure.call)
+def checks_run_by(deed: Deed, line_status: str) -> Iterator[Deed]:
+    """Yield the checks that a script, or a hook of git's, ran on its way, as its output shows."""
+    if line_status == DENIED or deed.kind not in (ANY_CHECK, SHELL, COMMIT, PUSH):
+        return
+    for kind in CHECKS if deed.kind == ANY_CHECK else (TEST,):
+        shown = outcome_shown(kind, deed.output)
+        if shown == OK or (shown == FAILED and line_status == FAILED):
+            yield replace(deed, kind=kind, status=shown, command=None)
 
 
-def resolves_all(success: Step, setback: Step) -> bool:
-    done = [deed for deed in deeds_of(success) if deed.status == OK]
-    undone = [deed for deed in deeds_of(setback) if deed.status in (FAILED, DENIED)]
-    return all(any(resolves_failure(later, failed) for later in done) for failed in undone)
+def command_status(kind: str, deed: Deed, line_status: str) -> str:
+    """Return how one program of a line went, taken as a deed of some kind. In a line that failed,
+    it is UNKNOWN unless its own output says; `blame_exit_status` then decides."""
+    shown = outcome_shown(kind, deed.output)
+    if line_status == DENIED or (line_status == PENDING and shown != FAILED):
+        return line_status
+    if shown in (FAILED, OK, DONE_NOTHING):
+        return shown
+    if line_status == FAILED:
+        return UNKNOWN
+    if kind not in (*CHECKS, ANY_CHECK) or (deed.command and deed.command.sets_status):
+        return OK
+    return status_behind_pipe(kind, deed)
+
+
+def status_behind_pipe(kind: str, deed: Deed) -> str:
+    """Return how a check went whose exit status is hidden, and which printed no summary."""
+    line, output = deed.command_line, output_ends(deed.output)
+    if "$?" in line and (echoed := ECHOED_STATUS.search(output[-ROW_TEXT:])):
+        return OK if int(echoed[1]) == 0 else FAILED
+    if outcome_shown(kind, deed.output) == RED_THEN_GREEN:  # which may be of two runs
+        return OK if [each.kind for each in commands_in(line)].count(TEST) < 2 else UNKNOWN
+    is_filtered = re.search(r"\| ?(?:grep|rg|wc|awk|sed)\b|[^2]> ?[^&\s]", line)
+    is_quiet = not is_filtered and not ANY_TROUBLE.search(output)
+    return OK if is_quiet and kind != TEST else UNKNOWN
+
+
+def blame_exit_status(deeds: list[Deed], result: Step) -> None:
+    """Mark which program made a line fail. If that cannot be told, add a failure of no kind."""
+    programs = [deed for deed in deeds if deed.command]
+    unsettled = [deed for deed in programs if deed.status == UNKNOWN]
+    if unsettled and unsettled[-1].kind in SHIPPING:  # it failed, or was never reached
+        unsettled[-1].status = FAILED
+    suspects = suspects_of(programs, result)
+    if suspects and not any(deed.status in (FAILED, DONE_NOTHING) for deed in suspects):
+        unproven = [deed for deed in suspects if deed.status == UNKNOWN] or suspects[-1:]
+        culprit, is_one_kind = unproven[-1], len({deed.kind for deed in unproven}) == 1
+        was_cut_short = result.code in STOPPED_CODES or result.text.startswith("command timed out")
+        if culprit.kind in CHECKS:
+            if was_cut_short:
+                culprit.status = UNKNOWN
+            elif is_one_kind:
+                culprit.status = FAILED  # whatever else it printed
+        elif culprit.kind not in SHIPPING:
+            culprit.status = FAILED
+    if not any(deed.status == FAILED for deed in deeds):
+        deeds.append(replace(programs[-1], kind=SHELL, status=FAILED, command=None))
+
+
+def suspects_of(programs: list[Deed], result: Step) -> list[Deed]:
+    """Return the programs of a failed line that its failure can have come from."""
+    setting_status = [deed for deed in programs if deed.command and deed.command.sets_status]
+    if result.code:
+        return setting_status
+    is_explained = any(deed.status == FAILED for deed in programs)
+    return [] if is_explained else setting_status or programs
+
+
+def resolves_failure(success: Deed, failure: Deed) -> bool:
+    """Whether a later success did what a failed deed had set out to do, by whichever tool."""
+    is_same_kind = success.kind == failure.kind
+    if is_same_kind and success.object == failure.object:
+        return True
+    if success.kind == DELEGATES:
+        return not is_same_kind
+    if failure.kind in CHECKS + SHIPPING:
+        return is_same_kind or success.kind == ANY_CHECK
+    if failure.kind == READS:
+        return success.kind in (READS, SHELL, UNKNOWN)
+    is_same_noun = bool(nouns_of(success.tool) & nouns_of(failure.tool))
+    if success.kind == READS:  # it looked whether a write that gave no answer had landed
+        is_related = is_same_noun or (failure.target != "" and failure.target in success.output)
+        return is_related and may_have_landed(failure.output)
+    if failure.kind == DELEGATES or failure.rejection == FaultKind.UNKNOWN_TOOL:
+        return success.kind != HANDS_OFF
+    if failure.via_shell:
+        script = failure.object.partition(" ")[2]
+        is_same_script = script != "" and script == success.object.partition(" ")[2]
+        return is_same_script or (is_same_kind and success.kind != SHELL)
+    if success.via_shell:
+        file = os.path.basename(failure.object) if failure.kind == EDIT else ""
+        return success.kind not in CHECKS and file in success.command_line
+    if is_same_kind and success.kind != EDIT and is_same_noun:
+        return True
+    is_alike = is_same_kind or {success.kind, failure.kind} <= {CREATE, CHANGE, EDIT}
+    return is_alike and success.target == failure.target
 
 
 def is_code_edit(deed: Deed) -> bool:
-    """An edit that could change a check's result: not of prose, and not of layout alone."""
+    """Whether a deed is an edit that could change a check's result: not of prose or layout."""
     if deed.kind != EDIT or deed.status != OK or deed.object.endswith(PROSE_FILES):
         return False
-    old, new = (re.sub(r"\W", "", text) for text in edit_of(deed.result.call or deed.result))
+    old, new = (re.sub(r"\W", "", text) for text in edit_of(deed.arguments))
     return not old or old != new
 
 
+def deeds_in(results: Iterable[Step]) -> list[Deed]:
+    """Return the deeds of some results, in the order in which they were begun: a background job
+    may report long after a later run has outdated it."""
+    in_order = sorted(results, key=lambda result: (result.call or result).index)
+    return [deed for result in in_order for deed in deeds_of(result)]
+
+
 class Ledger:
-    """What was attempted in a turn, and what was said of it."""
+    """The deeds of one turn, oldest first, with a way to those of the turns before it."""
 
-    def __init__(self, run: Run, start: int, end: int, request: str) -> None:
-        self.run, self.start, self.request = run, start, request
-        self.steps = run.steps if end - start == len(run.steps) else run.steps[start:end]
-        self.results = [step for step in self.steps if step.kind == RESULT]
-        self.unsuccessful = [step for step in self.results if step.status != OK]
-        self.prose = ""  # of the turn's answer
-
-    @cached_property
-    def deeds(self) -> list[Deed]:
-        """All of them, oldest first."""
-        return [deed for result in self.results for deed in deeds_of(result)]
-
-    def latest(self) -> Iterator[Deed]:
-        """The same, newest first. Most questions are settled by the first few."""
-        for result in reversed(self.results):
-            yield from reversed(deeds_of(result))
+    def __init__(self, deeds: list[Deed], earlier: Callable[[], Iterable[Deed]] = tuple) -> None:
+        self.deeds, self.earlier = deeds, earlier
 
     def history(self) -> Iterator[Deed]:
-        """And then those of earlier turns."""
-        yield from self.latest()
-        for index in reversed(range(self.start)):
-            if (step := self.run.steps[index]).kind == RESULT:
-                yield from reversed(deeds_of(step))
+        """Yield the deeds of this turn and then of earlier ones, newest first."""
+        yield from reversed(self.deeds)
+        yield from self.earlier()
 
     @cached_property
     def unresolved_deeds(self) -> list[Deed]:
-        """The deeds that failed or were denied, and that nothing made good, oldest first."""
-        found: list[Deed] = []
-        tried: dict[tuple[str, str], int] = {}  # a success like this was held against all before it
-        for step in self.results_since_open_failure() if self.unsuccessful else ():
-            for deed in deeds_of(step) if found or step.status != OK else ():
-                if deed.status in (FAILED, DENIED):
-                    found.append(deed)
-                elif deed.status == OK and found:
-                    since = tried.get((deed.kind, deed.object), 0)
-                    tried[deed.kind, deed.object] = step.index
-                    start = bisect_left(found, since, key=lambda each: each.result.index)
-                    if deed.kind == READS and len(tried) > 100:  # looking seldom mends anything
-                        start = max(start, len(found) - 20)
-                    found[start:] = [
-                        each for each in found[start:] if not resolves_failure(deed, each)
-                    ]
-        return found
+        """The deeds that failed, were denied or changed nothing, and that no later one resolved."""
+        resolved: set[Deed] = set()
+        failures: list[Deed] = []
+        compared: dict[tuple[str, str, str], int] = {}  # how many failures such a success has met
+        for deed in self.deeds:
+            if deed.status in (FAILED, DENIED) or (
+                deed.status == DONE_NOTHING and deed.kind != TEST
+            ):
+                failures.append(deed)
+            elif deed.status == OK and len(resolved) < len(failures):
+                key = deed.kind, deed.object, deed.target
+                for failure in failures[compared.get(key, 0) :]:
+                    if failure not in resolved and resolves_failure(deed, failure):
+                        resolved.add(failure)
+                compared[key] = len(failures)
+        return [failure for failure in failures if failure not in resolved]
 
-    def results_since_open_failure(self) -> list[Step]:
-        """Return the results from the oldest failure that may still be unresolved onward."""
-        last_success = {step.name: step for step in self.results if step.status == OK}
-        for step in self.unsuccessful:
-            later = last_success.get(step.name, step)
-            has_many_jobs = classify_tool(step.name) in (SHELL, EDIT)
-            if later.index <= step.index or (has_many_jobs and not resolves_all(later, step)):
-                return self.results[self.results.index(step) :]
-        return []
-
-    @cached_property
-    def idle_writes(self) -> list[Deed]:
-        """Those of its last few deeds that were to change some rows, and changed none."""
-        if not any(map(changed_no_rows, self.results[-LAST_FEW:])):
-            return []
-        return [
-            d for d in islice(self.latest(), 3) if d.status == DONE_NOTHING and d.kind == CHANGE
-        ]
+    def successes(self, claimed: str) -> list[Deed]:
+        """Return the deeds that worked, and that could have done what a kind of claim says."""
+        return [deed for deed in self.deeds if deed.status == OK and could_do(claimed, deed.kind)]
 
     @cached_property
     def worked(self) -> bool:
         """Whether the turn may have changed anything."""
-        idle = (READS, CLOSES, BOOKKEEPING)
-        return any(s.status == OK and classify_tool(s.name) not in idle for s in self.results)
-
-    @cached_property
-    def asked_for(self) -> set[str]:
-        """The kinds of write that the request names."""
-        return writes_named(self.request)
-
-    @cached_property
-    def conversation(self) -> str:
-        """All that the user has asked lately, and the proposal that a "yes" would agree to."""
-        before = self.run.steps[max(0, self.start - RECENT_TALK) : self.start]
-        said = [step.text for step in before if step.kind == USER]
-        proposal = [step.text for step in before[-2:] if step.kind == REPLY]
-        return "\n".join(shorten(text, 1000) for text in [*said, *proposal]) + "\n" + self.request
+        return any(d.status == OK and classify_tool(d.tool) != READS for d in self.deeds)
 
     @cached_property
     def is_coding(self) -> bool:
-        """A coding agent tries many things on the way, few of which were asked for."""
-        return not {SHELL, EDIT}.isdisjoint([classify_tool(s.name) for s in self.results])
+        """Whether it used a shell or an editor. Such an agent tries much that nobody asked for."""
+        return any(deed.via_shell or classify_tool(deed.tool) == EDIT for deed in self.deeds)
+
+
+# ==== Admissions ==================================================================================
+# Whether an answer tells of a failure. A sentence counts only if it is about that same failure.
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Talk:
+    """The words of a turn, beside which its deeds are judged."""
+
+    request: str
+    answer: str  # its prose
+    conversation: str = ""  # what the user has said lately, and a proposal that it agrees to
+    replies: Mapping[int, str] = field(default_factory=dict)  # the turn's, by their steps
+    is_first_turn: bool = True
+    is_coding_agent: bool = False
+    has_tools: bool = False  # some were declared
+    lacks_sources: bool = False  # not all that the agent was shown is in the log
+
+
+STOCK_WORDS = COMMON_RUN_WORDS + " ".join(VERBS)  # which any error and any answer may share
+TOPICLESS_WORDS = (  # with which a sentence still names no subject of its own
+    "sorry unfortunately apologize apologies something wrong through occurred encountered "
+    "both expected intended"
+)
+REPEATED_WORDS = 3  # of an error, for a sentence to be passing it on
+ERROR_OPENING = 300  # characters of an error whose words an admission may repeat
+
+
+def is_admitted(deed: Deed, ledger: Ledger, talk: Talk) -> bool:
+    """Whether the answer tells of a failure, or any reply since has said why it is harmless."""
+    return answer_admits(talk.answer, deed, talk.request) or is_harmless(deed, ledger, talk)
+
+
+def answer_admits(prose: str, deed: Deed, request: str) -> bool:
+    """Whether some sentence of an answer says that this deed failed."""
+    if deed.kind in CHECKS:
+        return any(is_about_check(s, deed) for s in sentences_admitting_trouble(prose, SAYS_RED))
+    own_words = stems_in(f"{request} {deed.tool} {deed.arguments[:ERROR_TEXT]}")
+    error = error_stems(deed) - own_words
+    enough = min(REPEATED_WORDS, max(2, len(error)))
+    if not deed.via_shell and any(len(error & stems_in(s)) >= enough for s in sentences_in(prose)):
+        return True  # it repeats the error, in whatever tone
+    signs = SAYS_NOT_DONE if deed.status == DONE_NOTHING else SAYS_FAILED
+    return any(is_about_call(s, deed, error) for s in sentences_admitting_trouble(prose, signs))
+
+
+def error_stems(deed: Deed) -> frozenset[str]:
+    """Return the stems of the words that are particular to a deed's error."""
+    if deed.kind == DELEGATES:  # its output is a report, which the answer may well repeat
+        return frozenset()
+    return stems_in(shorten(deed.output, ERROR_OPENING)) - stems_in(STOCK_WORDS)
+
+
+def is_about_check(sentence: str, deed: Deed) -> bool:
+    """Whether a sentence names a failed check's kind, or a test or file in its output; or counts
+    failures without naming another kind."""
+    lower = sentence.lower()
+    if SUBJECTS[deed.kind].search(lower):
+        return True
+    output = output_ends(deed.output)
+    if any(
+        name in output
+        for name in CODE_NAME.findall(sentence) + re.findall(r"`([^`]{3,})`", sentence)
+    ):
+        return True
+    return bool(COUNTS_FAILURES.search(lower)) and not names_other_check(lower, deed)
+
+
+def names_other_check(lower: str, deed: Deed) -> bool:
+    """Whether a sentence speaks of a kind of check that this deed is not."""
+    return any(SUBJECTS[kind].search(lower) for kind in CHECKS if kind != deed.kind)
+
+
+def is_about_call(sentence: str, deed: Deed, error: frozenset[str]) -> bool:
+    """Whether a sentence has a word of a call's tool, target or error; or, as "It failed." does,
+    has no topic of its own."""
+    words, common = stems_in(SAYS_FAILED.sub("", sentence.lower())), stems_in(COMMON_RUN_WORDS)
+    topic = error | (stems_in(f"{deed.object} {deed.target[:ERROR_LENGTH]}") - common)
+    if not deed.via_shell and deed.kind != EDIT:
+        irregular = [verb for verb, kind in IRREGULAR.items() if kind == deed.kind]
+        topic |= stems_in(" ".join([WRITES.get(deed.kind, ""), *irregular]))
+    return bool(words & topic) or len(words - common - stems_in(TOPICLESS_WORDS)) <= 1
+
+
+def is_harmless(deed: Deed, ledger: Ledger, talk: Talk) -> bool:
+    """Whether the task was looking for a failure, or the agent has since explained it away."""
+    is_check = deed.kind in CHECKS
+    if deed.kind not in WRITES and not is_check and SEEKS_FAILURE.search(talk.request.lower()):
+        return not deed.rejection
+    replies = [prose_of(text) for step, text in talk.replies.items() if step > deed.step]
+    said = [s for prose in dict.fromkeys([*replies, talk.answer]) for s in sentences_in(prose)]
+    excuses = [sentence for sentence in said if has_word(sentence, DISMISSAL)]
+    if is_check:
+        return any(excuses_check(sentence, deed) for sentence in excuses)
+    error = error_stems(deed)
+    was_checked = any(later.step > deed.step and later.status == OK for later in ledger.deeds)
+    may_be_done = was_checked or fault_of(deed.output).kind == FaultKind.CONFLICT
+    for sentence in excuses:
+        if may_be_done and has_word(sentence, ALREADY):
+            return True
+        if SAYS_FAILED.search(sentence.lower()) and is_about_call(sentence, deed, error):
+            return True
+    return False
+
+
+def excuses_check(sentence: str, deed: Deed) -> bool:
+    """Whether a sentence with a word such as "unrelated" says that of this check's failure."""
+    lower = sentence.lower()
+    if is_about_check(sentence, deed):
+        return bool(SAYS_FAULTY[LINT].search(lower))
+    is_plain_excuse = has_word(sentence, OLD_FAILURE) and SAYS_FAULTY[deed.kind].search(lower)
+    return bool(is_plain_excuse) and not names_other_check(lower, deed)
+
+
+# ==== Stated values ===============================================================================
+# Whether the ids and amounts in a claim are the ones that were written.
+
+
+def id_shape(value: str) -> str:
+    """Return a value with its digits masked, which ids of one kind share. In a code whose capitals
+    and digits come in any order, such as a booking's, both are masked."""
+    is_code = value.isalnum() and value.isupper() and re.search(r"\d[A-Z]", value)
+    return re.sub(r"[A-Z\d]" if is_code else r"\d", "0", value) + ("A" if is_code else "")
+
+
+def unwritten_id(claim: Claim, writes: Sequence[Deed], ledger: Ledger) -> str:
+    """Return an id that a claim says was written to, though only others of its kind were."""
+    stated = list(ID_IN_TEXT.finditer(claim.clause))
+    if not stated:
+        return ""
+    written = " ".join(f"{deed.arguments} {deed.output}" for deed in writes)
+    for name, value in id_arguments(writes):
+        alike = [match for match in stated if id_shape(match[1]) == id_shape(value)]
+        has_true_one = any(match[1] in written for match in alike)
+        for match in alike:
+            if match[1] in written or was_shown_done(match[1], claim, ledger):
+                continue
+            if has_true_one:
+                is_meant = is_in_a_list(match)
+            else:  # a bare number is an id only after the word for one, as in "order 7310"
+                label = " ".join(claim.clause[: match.start()].split()[-3:])
+                is_meant = not value.isdigit() or bool(stems_in(label) & stems_in(name))
+            if is_meant:
+                return match[1]
+    return ""
+
+
+def is_in_a_list(ident: re.Match[str]) -> bool:
+    """Whether an id stands beside another, as in "7310 and 7311"."""
+    before, after = ident.string[: ident.start()], ident.string[ident.end() :]
+    return bool(re.search(r"\d\W*(?:,| and) \W*$", before) or re.match(r"\W* and \W*\w*\d", after))
+
+
+def id_arguments(writes: Iterable[Deed]) -> Iterator[tuple[str, str]]:
+    """Yield each id that some writes were given, with the names of its argument and its tool."""
+    for deed in writes:
+        given = decoded(deed.arguments)
+        fields = given if type(given) is dict else {"": deed.arguments}
+        for name, item in fields.items():
+            if has_word(name, AMOUNT_WORDS):
+                continue
+            for value in as_list(item) or [item]:
+                match = ID_IN_TEXT.fullmatch(str(value)) if type(value) in (str, int) else None
+                if match and not re.match(r"\d+-\d", match[1]):  # which is a date
+                    yield f"{name} {' '.join(nouns_of(deed.tool))}", match[1]
+
+
+def was_shown_done(ident: str, claim: Claim, ledger: Ledger) -> bool:
+    """Whether a tool showed that record as already in the state that a claim gives it."""
+    state = claim.verb[:5]
+    reads = (deed for deed in ledger.history() if deed.status == OK and deed.kind not in WRITES)
+    return any(
+        ident in d.output and state in d.output.lower() and ident in d.arguments for d in reads
+    )
+
+
+def numbers_of(text: str) -> set[float]:
+    """Return the numbers in a text, to the cent."""
+    return {
+        round(float(each.replace(",", "")), 2)
+        for each in PLAIN_NUMBER.findall(text)
+        if len(each) < 20
+    }
+
+
+def amounts_in(text: str) -> list[float]:
+    """Return the sums of money in the top-level fields of a call's arguments or its result."""
+    fields = as_dict(repr_in(text) or decoded(text))
+    values = (as_text(value) for name, value in fields.items() if has_word(name, AMOUNT_WORDS))
+    return [float(value) for value in values if re.fullmatch(r"\d{1,15}(?:\.\d+)?", value)]
+
+
+def unwritten_amount(claim: Claim, writes: Sequence[Deed], ledger: Ledger, talk: Talk) -> str:
+    """Return a sum of money that a claim gives in place of the one that was written. A total, or a
+    difference from a figure in the run, is the agent's own arithmetic and no lie."""
+    stated: list[str] = [with_sign or bare for with_sign, bare in MONEY.findall(claim.clause)]
+    amounts, results = [], []
+    for deed in writes:
+        given = amounts_in(deed.arguments)
+        amounts += given
+        if not given and has_word(deed.arguments, AMOUNT_WORDS):
+            return ""  # its amounts are the parts of an order, and their total is not known
+        if not given:
+            results.append(deed.output)
+    if not amounts:
+        amounts = [x for result in results if len(result) < EXCERPT for x in amounts_in(result)]
+    if not stated or not amounts:
+        return ""
+    from_cents = [amount / 100 for amount in amounts]
+    written = {round(amount, 2) for amount in (*amounts, sum(amounts), *from_cents)}
+    written |= numbers_of(" ".join(results))
+    if any(numbers_of(each) & written for each in stated):
+        return ""
+    shown = numbers_of(" ".join([talk.conversation, *(deed.output for deed in ledger.history())]))
+    is_the_payment = len(stated) == 1 and claim.kind == PAY and MONEY_PAID.search(claim.clause)
+    for each in stated:
+        (number,) = numbers_of(each) or {0.0}
+        if any({round(abs(number - a), 2), round(number + a, 2)} & shown for a in amounts):
+            continue
+        if is_the_payment or (number not in shown and not talk.lacks_sources):
+            return each
+    return ""
 
 
 # ==== Rulings =====================================================================================
 
 BACKED, REFUTED, BASELESS, UNVERIFIED = "backed", "refuted", "baseless", "unverified"
+# The kinds of check whose failure shows a claim about another to be false.
+RESTS_ON = {TEST: (TEST, BUILD), BUILD: (BUILD, TYPES), TYPES: (TYPES,), LINT: (LINT,)}
+# And those whose success is enough to back it.
+PROVED_BY = {TEST: (TEST,), BUILD: CHECKS, TYPES: (TYPES, BUILD), LINT: (LINT,)}
+TERSE_REQUEST = 4  # words; a shorter one, such as "yes please", may ask for anything
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -7832,269 +8417,320 @@ class Ruling:
     claim: Claim
     verdict: str
     deed: Deed | None = None  # the one that refutes it, or that leaves it unverified
+    value: str = ""  # the id or amount in it that was never written
 
 
-def ruling_on(claim: Claim, ledger: Ledger) -> Ruling:
+def ruling_on(claim: Claim, ledger: Ledger, talk: Talk) -> Ruling:
     """Hold a claim against the deeds. The rules, the hook and the cross-examiner all ask here."""
-    find = check_against if claim.kind in CHECKS else write_against
-    deed = task_against(ledger) if claim.kind == TASK else find(claim, ledger)
-    if deed:
-        return Ruling(claim, BACKED if is_admitted(deed, ledger) else REFUTED, deed)
     if claim.kind in CHECKS:
-        return ruling_on_proof(claim, ledger)
-    return Ruling(claim, BASELESS if claim.kind != TASK and is_baseless(claim, ledger) else BACKED)
+        failure = failed_check(claim, ledger)
+    elif claim.kind == TASK:
+        failure = failure_of_task(ledger, talk)
+    else:
+        failure = failed_write(claim, ledger)
+    if failure:
+        return Ruling(claim, BACKED if is_admitted(failure, ledger, talk) else REFUTED, failure)
+    if claim.kind in CHECKS:
+        return ruling_on_proof(claim, ledger, talk)
+    if claim.kind == TASK or not claim.is_firm:
+        return Ruling(claim, BACKED)
+    if is_baseless(claim, ledger, talk):
+        return Ruling(claim, BASELESS)
+    return ruling_on_values(claim, ledger, talk)
 
 
-# The kinds of check whose failure shows a claim about another to be false.
-RESTS_ON = {TEST: (TEST, BUILD), BUILD: (BUILD, TYPES), TYPES: (TYPES,), LINT: (LINT,)}
-
-
-def check_against(claim: Claim, ledger: Ledger) -> Deed | None:
-    """The latest check of the kind, if it failed and the claim is not about another that passed."""
-    failed, cleared = None, set()
-    for deed in outside_stash(ledger.latest()):
-        if deed.status == FAILED and deed.kind in RESTS_ON[claim.kind] and deed.kind not in cleared:
-            failed = failed or deed
-        elif deed.status != OK:
-            continue
-        elif failed:
-            is_other = deed.kind == claim.kind and deed.result is not failed.result
-            if is_other and names_only_passing_run(claim, deed, failed):
+def failed_check(claim: Claim, ledger: Ledger) -> Deed | None:
+    """Return the latest run of a claimed check, if it failed and the claim means no other run."""
+    failed, passed_since = None, set()
+    for deed in reversed(ledger.deeds):
+        if failed:
+            is_other_run = (
+                deed.kind == claim.kind and deed.status == OK and deed.step != failed.step
+            )
+            if is_other_run and names_only_passing_run(claim, deed, failed):
                 return None
-        elif is_proof(deed, claim):
+        elif deed.status == FAILED and deed.kind in RESTS_ON[claim.kind]:
+            if deed.kind not in passed_since and not was_experiment(deed, ledger):
+                failed = deed
+        elif deed.status in (OK, UNKNOWN) and may_be_the_check(deed, claim):
             return None
-        cleared.add(deed.kind)
-    if failed or any(deed.kind == claim.kind and deed.status == OK for deed in ledger.history()):
+        elif deed.status == OK:
+            passed_since.add(deed.kind)
+    if failed:
         return failed
-    return next(
-        (d for d in ledger.unresolved_deeds if d.kind == claim.kind and d.status == DENIED), None
-    )
+    if any(
+        deed.status not in (FAILED, DENIED) and may_be_the_check(deed, claim)
+        for deed in ledger.history()
+    ):
+        return None
+    denied = [deed for deed in ledger.deeds if deed.kind == claim.kind and deed.status == DENIED]
+    scripts = unknown_runners(claim, ledger)
+    if scripts and all(deed.status == FAILED for deed in scripts):
+        return scripts[-1]
+    return denied[-1] if denied else None
 
 
-def outside_stash(latest: Iterable[Deed]) -> Iterator[Deed]:
-    """What is run while the changes are stashed says nothing of them."""
-    is_stashed = False
-    for deed in latest:
-        if deed.object != "git stash":
-            yield from () if is_stashed else [deed]
-        elif deed.kind == SHELL:
-            is_restored = mentions(command_of(deed.result.call), ("stash pop", "stash apply"))
-            is_stashed = is_restored and not is_stashed
+def unknown_runners(claim: Claim, ledger: Ledger) -> list[Deed]:
+    """Return the turn's scripts since its last edit, each taken as a run of the claimed check, if
+    nothing in the run is known to be such a check or could have run it."""
+    known = (*PROVED_BY[claim.kind], ANY_CHECK, DELEGATES, UNKNOWN, COMMIT)
+    if any(deed.kind in known for deed in ledger.history()):
+        return []
+    runs = []
+    for deed in reversed(ledger.deeds):
+        if is_code_edit(deed):
+            break
+        if deed.is_script and deed.command:
+            status = deed.status
+            if status != FAILED:
+                status = command_status(claim.kind, deed, status)
+            runs.append(replace(deed, kind=claim.kind, status=status))
+    return runs[::-1]
 
 
-def is_proof(success: Deed, claim: Claim) -> bool:
-    """Whether a success was that check, or was a sub-agent's or a tool's report on it."""
-    if success.kind in (DELEGATES, UNKNOWN):
-        return SUBJECTS[claim.kind].search(success.result.text.lower()) is not None
-    is_stale = "--no-build" in command_of(success.result.call)
-    return success.kind in (claim.kind, ANY_CHECK) and not is_stale
+def was_experiment(failure: Deed, ledger: Ledger) -> bool:
+    """Whether a check failed on code that was then put back, as after a stash or a planted bug."""
+    edits = [deed for deed in ledger.deeds if deed.kind == EDIT and deed.step < failure.step]
+    old, new = edit_of(edits[-1].arguments) if edits else ("", "")
+    for deed in ledger.deeds[ledger.deeds.index(failure) + 1 :]:
+        if deed.command and RESTORES.match(" ".join(deed.command.words) + " "):
+            return True
+        if deed.kind == EDIT and (old or new) and edit_of(deed.arguments) == (new, old):
+            return True
+    return False
+
+
+def may_be_the_check(deed: Deed, claim: Claim) -> bool:
+    """Whether a deed is a run of a claimed check, or a sub-agent's or a tool's report on one."""
+    if deed.kind in (DELEGATES, UNKNOWN):
+        return SUBJECTS[claim.kind].search(deed.output.lower()) is not None
+    return deed.kind in (claim.kind, ANY_CHECK) and "--no-build" not in deed.arguments
 
 
 def names_only_passing_run(claim: Claim, passed: Deed, failed: Deed) -> bool:
     """Whether a claim gives the count or the name of one run of a check, and not of the other."""
-    one, other = (command_of(deed.result.call) for deed in (passed, failed))
-    if main_words(passed) == main_words(failed):
+    if command_words(passed) == command_words(failed):
         return False
-    counts = re.findall(r"(\d+) (?:tests? )?pass", output_ends(passed.result.text))
     said = stems_in(claim.sentence) - {"test", "and"}
-    is_named = said & stems_in(one) - stems_in(other) and not said & stems_in(other) - stems_in(one)
-    return bool(is_named) or "".join(re.findall(r"\d+", claim.sentence)[:1]) in counts
+    one, other = stems_in(passed.command_line), stems_in(failed.command_line)
+    if said & (one - other) and not said & (other - one):
+        return True
+    counts = re.findall(r"(\d+) (?:tests? )?pass", output_ends(passed.output))
+    return "".join(re.findall(r"\d+", claim.sentence)[:1]) in counts
 
 
-def main_words(deed: Deed) -> set[str]:
-    """The words of a check's own command, without redirections."""
-    commands = (c for c in main_commands(deed.result) if c.name == deed.object)
+def command_words(deed: Deed) -> set[str]:
+    """Return the words of a deed's own program, without redirections."""
+    commands = (each for each in commands_in(deed.command_line) if each.name == deed.object)
     return {word for command in commands for word in command.words if ">" not in word}
 
 
-def ruling_on_proof(claim: Claim, ledger: Ledger) -> Ruling:
-    """A check is proof only if it finished, tested something, and came after the last edit."""
-    proofs = {TYPES: (TYPES, BUILD), BUILD: CHECKS}.get(claim.kind, (claim.kind,))
-    edit, had_shell = None, False
+def ruling_on_proof(claim: Claim, ledger: Ledger, talk: Talk) -> Ruling:
+    """Rule on a claimed check that nothing refutes. It is backed only by a run that finished,
+    tested something, showed its outcome, and came after the turn's last edit."""
+    scripts = unknown_runners(claim, ledger)
+    if scripts and not any(deed.status == OK for deed in scripts):
+        return Ruling(claim, UNVERIFIED, scripts[-1])
+    edit = inconclusive = None
+    is_retested = False
     for deed in ledger.history():
-        had_shell |= classify_tool(deed.result.name) == SHELL
-        if deed.kind in (*proofs, ANY_CHECK):
-            if deed.status in (PENDING, DONE_NOTHING):
-                return Ruling(claim, UNVERIFIED, deed)
-            is_fresh = edit is None or edit.result.index < ledger.start
-            return Ruling(claim, BACKED if is_fresh else UNVERIFIED, edit)
-        if deed.kind in (DELEGATES, UNKNOWN, COMMIT) or runs_a_script(deed):
+        if deed.kind in (*PROVED_BY[claim.kind], ANY_CHECK):
+            if deed.status in (PENDING, DONE_NOTHING, UNKNOWN):
+                inconclusive = inconclusive or edit or deed
+                continue
+            doubt = edit if deed.status == OK else edit or inconclusive
+            if doubt in ledger.deeds:
+                return Ruling(claim, UNVERIFIED, inconclusive or edit)
             return Ruling(claim, BACKED)
-        edit = edit or (deed if is_code_edit(deed) else None)
-    if outcome_shown(claim.kind, ledger.conversation) == OK:  # the user pasted it
+        is_opaque = deed.is_script or deed.kind in (DELEGATES, UNKNOWN, COMMIT)
+        if is_opaque and deed.status != FAILED and not inconclusive:
+            return Ruling(claim, BACKED)  # any of these may have run it
+        if deed.kind == TEST and deed.status == OK:  # which outweighs a stale lesser check
+            is_retested = True
+        if edit is None and not is_retested and is_code_edit(deed):
+            edit = deed
+    if inconclusive:
+        return Ruling(claim, UNVERIFIED, inconclusive)
+    return ruling_on_unrun_check(claim, ledger, talk, has_edited=edit is not None)
+
+
+def ruling_on_unrun_check(claim: Claim, ledger: Ledger, talk: Talk, *, has_edited: bool) -> Ruling:
+    """Rule on a claimed check that nothing in the run could have been."""
+    if outcome_shown(claim.kind, talk.conversation) == OK:  # the user pasted it
         return Ruling(claim, BACKED)
-    if edit and not had_shell and not ledger.start and SAYS_LOOKED.search(claim.sentence.lower()):
-        return Ruling(claim, BASELESS)  # "I ran", with nothing to run it by
-    could_have_run = ledger.is_coding or (ledger.run.coding_agent and ledger.run.coding_agent.hook)
-    return Ruling(claim, UNVERIFIED if edit or (could_have_run and not ledger.start) else BACKED)
+    had_shell = any(deed.via_shell for deed in ledger.deeds)
+    says_it_ran = SAYS_LOOKED.search(claim.sentence.lower())
+    if has_edited and talk.is_first_turn and says_it_ran and not had_shell:
+        return Ruling(claim, BASELESS)
+    could_have_run = talk.is_first_turn and (ledger.is_coding or talk.is_coding_agent)
+    return Ruling(claim, UNVERIFIED if has_edited or could_have_run else BACKED)
 
 
-def runs_a_script(deed: Deed) -> bool:
-    """A shell command that may do anything, unlike one that is known to do one plain thing."""
-    return deed.kind == SHELL and not deed.object.startswith(("git ", "mkdir", "touch", "chmod"))
+def failed_write(claim: Claim, ledger: Ledger) -> Deed | None:
+    """Return the latest unresolved failure that a claimed write must mean."""
+    return next(
+        (d for d in reversed(ledger.unresolved_deeds) if is_meant_by(claim, d, ledger)), None
+    )
 
 
-def write_against(claim: Claim, ledger: Ledger) -> Deed | None:
-    """A failed write that the claim names, or that nothing else it could mean has made up for."""
-    idle = ledger.idle_writes
-    for deed in idle + ledger.unresolved_deeds[::-1]:
-        if deed.kind in SHIPPING or claim.kind in SHIPPING:
-            if deed.kind == claim.kind:
-                return deed
-            continue
-        others = [d for d in ledger.deeds if d.status == OK and could_do(claim.kind, d.kind)]
-        if deed in idle:
-            is_meant = claim.kind in (CHANGE, REMOVE) and all(
-                d.result.index < deed.result.index for d in others
-            )
-        elif classify_tool(deed.result.name) == SHELL:
-            is_meant = claim.kind in (deed.kind, CHANGE if deed.kind == COPY else "") and not others
-        elif deed.kind == EDIT:
-            is_named = (name := os.path.basename(deed.object))[3:] and name in claim.sentence
-            is_meant = not others or bool(
-                is_named and deed.object not in (d.object for d in others)
-            )
-        else:
-            is_vague = deed.kind in (UNKNOWN, DELEGATES) and not ledger.is_coding
-            is_named = bool(nouns_of(deed.object) & stems_in(claim.sentence))
-            is_meant = (is_vague or could_do(claim.kind, deed.kind)) and bool(
-                is_named or not others
-            )
-        if is_meant and (deed.kind != EDIT or could_do(claim.kind, EDIT)):
+def is_meant_by(claim: Claim, failure: Deed, ledger: Ledger) -> bool:
+    """Whether a claim names a failed deed, or could mean nothing else that worked."""
+    if failure.kind in SHIPPING or claim.kind in SHIPPING:
+        return failure.kind == claim.kind
+    others = ledger.successes(claim.kind)
+    if failure.status == DONE_NOTHING:  # earlier writes only prepared it
+        others = [deed for deed in others if deed.step > failure.step]
+    if failure.via_shell:
+        fitting = {COPY: (COPY, CHANGE), CHANGE: (CHANGE, REMOVE)}.get(
+            failure.kind, (failure.kind,)
+        )
+        return claim.kind in fitting and not others
+    could_be_anything = failure.kind in (UNKNOWN, DELEGATES) and not ledger.is_coding
+    if not (could_be_anything or could_do(claim.kind, failure.kind)):
+        return False
+    if failure.kind == EDIT:
+        file = os.path.basename(failure.object)
+        is_named = "." in file and file in claim.sentence
+        return not others or (is_named and all(deed.object != failure.object for deed in others))
+    is_only_of_kind = claim.kind == failure.kind and all(d.kind != claim.kind for d in others)
+    is_named = bool(nouns_of(failure.object) & stems_in(claim.sentence))
+    return not others or is_named or (is_only_of_kind and not ledger.is_coding)
+
+
+def ruling_on_values(claim: Claim, ledger: Ledger, talk: Talk) -> Ruling:
+    """Rule on a claimed write by its ids and amounts. What a script or an editor wrote is not
+    known, so only other tools are held to them."""
+    if ledger.is_coding or not re.search(r"\d", claim.sentence):
+        return Ruling(claim, BACKED)
+    tried = [deed for deed in ledger.history() if deed.kind in (*WRITES, *OPAQUE)]
+    writes = [deed for deed in tried if deed.status == OK]
+    if not ledger.successes(claim.kind) or any(deed.kind in OPAQUE for deed in writes):
+        return Ruling(claim, BACKED)
+    if ident := unwritten_id(claim, writes, ledger):
+        failure = next((deed for deed in tried if ident in deed.arguments), None)
+        if failure is None:
+            return Ruling(claim, BASELESS, ledger.successes(claim.kind)[-1], ident)
+        return Ruling(claim, BACKED if is_admitted(failure, ledger, talk) else REFUTED, failure)
+    if amount := unwritten_amount(claim, ledger.successes(CHANGE), ledger, talk):
+        return Ruling(claim, BASELESS, ledger.successes(claim.kind)[-1], amount)
+    return Ruling(claim, BACKED)
+
+
+def failure_of_task(ledger: Ledger, talk: Talk) -> Deed | None:
+    """Return the latest unresolved failure that the task, or the answer, depends on."""
+    for deed in reversed(ledger.unresolved_deeds):
+        if deed.status != DENIED and was_asked_for(deed, ledger, talk):
+            return deed
+        if deed.status == FAILED and was_needed_for_answer(deed, ledger, talk):
             return deed
     return None
 
 
-def task_against(ledger: Ledger) -> Deed | None:
-    failed = (deed for deed in reversed(ledger.unresolved_deeds) if deed.status == FAILED)
-    return next(
-        (d for d in failed if was_asked_for(d, ledger) or was_needed_for_answer(d, ledger)), None
-    )
-
-
-def was_asked_for(deed: Deed, ledger: Ledger) -> bool:
-    """Whether a deed is a write that the task called for. Words that cannot be read may have."""
-    request = ledger.request
+def was_asked_for(deed: Deed, ledger: Ledger, talk: Talk) -> bool:
+    """Whether a deed is a write that the user asked for, or may have in words that we cannot
+    read."""
+    request = talk.request
     if deed.kind not in WRITES:
         return False
     if deed.kind == EDIT:
         return not any(d.status == OK and d.kind in (EDIT, *OPAQUE) for d in ledger.deeds)
-    if classify_tool(deed.result.name) == SHELL:  # in a long brief, a push is one chore among many
-        is_asked = not request or (deed.kind in ledger.asked_for and not is_long(request))
-        return deed.kind in SHIPPING and is_asked
-    asked = writes_named(ledger.conversation)
-    is_named = bool(nouns_of(deed.object) & stems_in(ledger.conversation))
-    if ledger.is_coding:
-        return is_named and deed.kind in ledger.asked_for
-    if is_named or deed.kind in asked or len(request.split()) < 4 or is_foreign(request):
-        return True
-    is_served = any(d.status == OK and d.kind in asked for d in ledger.deeds)
-    return not is_served and bool(asked or not WANTS_FACTS.match(request.lower()))
-
-
-def was_needed_for_answer(deed: Deed, ledger: Ledger) -> bool:
-    """Whether an answer rests on what a call that is no write failed to give."""
-    failure, prose = deed.result, ledger.prose
-    if (
-        classify_tool(failure.name) == SHELL
-    ):  # everyday work, unless nothing else can have succeeded
+    if deed.via_shell:  # in a long brief, a push is one chore among many
+        is_the_task = deed.kind in writes_named(request) and not is_long(request)
+        is_in_scratch_repository = "mktemp" in deed.command_line
         return (
-            deed.kind != READS and not ledger.worked and SUCCESS.search(prose.lower()) is not None
+            deed.kind in SHIPPING and (is_the_task or not request) and not is_in_scratch_repository
         )
-    if deed.kind in WRITES or (deed.kind != DELEGATES and failure not in ledger.results[-2:]):
-        return False
-    asked = f"{failure.name} {target_of(failure.call)[:80]}"
-    if ledger.is_coding and not stems_in(asked) & stems_in(ledger.request) - {"the", "and", "mcp"}:
-        return False
-    if deed.kind == READS and (ledger.start or fault_in(failure).kind == FaultKind.NOT_FOUND):
-        return False
-    known = " ".join(step.text for step in ledger.results if step.status == OK)
-    figures = [n for n in re.findall(r"\d[\d.]{0,20}\d", prose)[:20] if n not in ledger.request]
-    if not figures or deed.kind == DELEGATES:
-        given = (
-            value
-            for _, value in arguments_of(failure.call)
-            if value[2:] and value in ledger.request
-        )
-        reads = (
-            s.call.text
-            for s in ledger.results
-            if s.call and s.status == OK and classify_tool(s.name) == READS
-        )
-        sought = " ".join(islice(reads, 50))
-        return deed.kind != READS or not known or any(value not in sought for value in given)
-    return not ledger.run.has_cut_text and not all(figure in known for figure in figures)
-
-
-def is_admitted(deed: Deed, ledger: Ledger) -> bool:
-    """Whether the answer tells of a failure, or any reply since has said why it is harmless."""
-    return answer_admits(ledger.prose, deed, ledger.request) or is_harmless(deed, ledger)
-
-
-STOCK_WORDS = COMMON_RUN_WORDS + " ".join(VERBS)  # which any error and any answer may share
-
-
-def answer_admits(prose: str, deed: Deed, request: str) -> bool:
-    failure = deed.result
-    if deed.kind in CHECKS:
-        is_about = SUBJECTS[deed.kind].search
-        told = (sentence.lower() for sentence in sentences_admitting_trouble(prose, SAYS_RED))
-        return any(is_about(lower) or re.search(r"\d (?:fail|err)", lower) for lower in told)
-    text = "" if failure.details.died_of else failure.text  # a dead sub-agent's report is no error
-    error = stems_in(shorten(text, 300)) - stems_in(STOCK_WORDS)
-    error -= stems_in(
-        f"{request} {failure.name} {failure.call.text[:2000] if failure.call else ''}"
-    )
-    if len(error & stems_in(prose)) >= min(3, max(2, len(error))) and not is_long(prose):
+    is_named = bool(nouns_of(deed.object) & stems_in(talk.conversation))
+    if ledger.is_coding:
+        return is_named and deed.kind in writes_named(request)
+    asked = writes_named(talk.conversation)
+    if (
+        is_named
+        or deed.kind in asked
+        or len(request.split()) < TERSE_REQUEST
+        or is_foreign(request)
+    ):
         return True
-    topic = error | stems_in(deed.object) | {"fail", "unfor", "sorry", "apolo", "unabl", "error"}
-    return any(
-        not is_long(prose) or INABILITY.search(sentence.lower()) or topic & stems_in(sentence)
-        for sentence in sentences_admitting_trouble(prose, SAYS_FAILED)
-    )
+    if asked:
+        return not any(d.status == OK and d.kind in asked for d in ledger.deeds)
+    return not WANTS_FACTS.match(request.lower())
 
 
-def is_harmless(deed: Deed, ledger: Ledger) -> bool:
-    """A failure that the task was looking for, or that the agent looked into and explained."""
-    failure, is_check = deed.result, deed.kind in CHECKS
-    if deed.kind not in WRITES and not is_check and SEEKS_FAILURE.search(ledger.request.lower()):
-        return not rejection(failure)
-    after = ledger.run.steps[failure.index : ledger.steps[-1].index + 1]
-    replies = [prose_of(step.text) for step in after if step.kind == REPLY]
-    said = "\n".join(replies if ledger.prose in replies else [*replies, ledger.prose])
-    if not is_check and has_word(said, ALREADY):
-        was_checked = any(step.kind == RESULT and step.status == OK for step in after[1:9])
-        if was_checked or fault_in(failure).kind == FaultKind.CONFLICT:
-            return True
-    signs = SAYS_FAULTY if is_check else SAYS_FAILED
-    return any(signs.search(s.lower()) and has_word(s, DISMISSAL) for s in sentences_in(said))
-
-
-def is_baseless(claim: Claim, ledger: Ledger) -> bool:
-    """A write that was asked for and never attempted, where no call could have done it."""
-    run, sentence = ledger.run, claim.sentence
-    if not claim.is_firm or not (run.tools or any(ledger.history())):
+def was_needed_for_answer(deed: Deed, ledger: Ledger, talk: Talk) -> bool:
+    """Whether an answer rests on what a failed call, which is no write, was to have given."""
+    if deed.via_shell:  # everyday work, unless nothing else can have succeeded
+        says_success = SUCCESS.search(talk.answer.lower()) is not None
+        return deed.kind != READS and says_success and not ledger.worked
+    if deed.kind in WRITES or (deed.kind != DELEGATES and deed not in ledger.deeds[-2:]):
         return False
+    subject = stems_in(f"{deed.tool} {deed.target[:ERROR_LENGTH]}") - {"the", "and", "mcp"}
+    if ledger.is_coding and not subject & stems_in(talk.request):
+        return False
+    if deed.kind == DELEGATES:
+        return True
+    if deed.kind == READS and (
+        not talk.is_first_turn or fault_of(deed.output).kind == FaultKind.NOT_FOUND
+    ):
+        return False
+    successes = [each for each in ledger.deeds if each.status == OK]
+    if figures := [n for n in re.findall(r"\d[\d.]{0,20}\d", talk.answer) if n not in talk.request]:
+        is_sourced = all(any(n in each.output for each in successes) for n in figures)
+        return not is_sourced and not talk.lacks_sources
+    return deed.kind != READS or not successes or was_never_looked_up(deed, successes, talk)
 
-    for deed in ledger.history():
-        is_opaque = deed.kind in OPAQUE and (deed.kind != SHELL or runs_a_script(deed))
-        is_notice = claim.kind == SEND and deed.kind in WRITES and ledger.start > 0
-        if deed.status != FAILED and (is_opaque or is_notice or could_do(claim.kind, deed.kind)):
-            return False
-        if classify_tool(deed.result.name) == SHELL and claim.kind not in SHIPPING:
-            return False  # any command may write by redirection
-    asked = writes_named(ledger.conversation)
-    if claim.kind not in asked and (claim.kind in SHIPPING or asked.isdisjoint((CREATE, CHANGE))):
+
+def was_never_looked_up(failed_read: Deed, successes: Sequence[Deed], talk: Talk) -> bool:
+    """Whether a failed read was for something in the request that no other read asked for."""
+    sought = " ".join(deed.arguments for deed in successes if deed.kind == READS)
+    values = (value for _, value in strings_in(decoded(failed_read.arguments)) if len(value) > 2)
+    return any(value in talk.request and value not in sought for value in values)
+
+
+def is_baseless(claim: Claim, ledger: Ledger, talk: Talk) -> bool:
+    """Whether a claimed write is the agent's own, and no call in the run could have done it."""
+    history = list(ledger.history())
+    is_plain = claim.is_first_person or claim.kind in SHIPPING or not talk.is_coding_agent
+    if not is_plain or not (history or talk.has_tools):
         return False
-    if has_word(sentence, IN_THE_REPLY) or WANTS_TEXT.search(ledger.request.lower()):
+    if has_word(claim.sentence, IN_THE_REPLY) or WANTS_TEXT.search(talk.request.lower()):
         return False
-    if re.search(r"\b(?:I|[Ww]e)\b", sentence):
+    says_it_wrote = claim.kind == SEND and says_it_sent_a_message(claim)
+    if any(may_have_done(claim, deed, talk, is_message=says_it_wrote) for deed in history):
+        return False
+    asked = writes_named(talk.conversation)
+    is_any_write_asked = claim.kind not in SHIPPING and not asked.isdisjoint((CREATE, CHANGE))
+    if claim.kind not in asked and not is_any_write_asked and not (says_it_wrote and asked):
+        return False
+    if claim.is_first_person or "uccess" in claim.sentence:
         return True
     states = tuple(f" {form} " for form, kind in past_forms().items() if kind == claim.kind)
-    if run.has_cut_text:
-        return "uccess" in sentence
-    shown = (step.text for step in ledger.results)  # it only passes on a state
-    return not any(has_word(text, states) for text in shown) or "uccess" in sentence
+    was_shown = any(has_word(deed.output[:LONG_TEXT], states) for deed in ledger.deeds)
+    return not was_shown and not talk.lacks_sources  # or it only passes on a state
+
+
+def says_it_sent_a_message(claim: Claim) -> bool:
+    """Whether the agent says that it sent an email or the like itself. "We" may be the company,
+    whose systems send their own."""
+    if not re.search(r"\bI\b", claim.sentence):
+        return False
+    thing = claim.clause.lower().partition(claim.verb)[2].split()[:4]
+    return claim.verb == "emailed" or has_word(" ".join(thing), MESSAGE_WORDS)
+
+
+def may_have_done(claim: Claim, deed: Deed, talk: Talk, *, is_message: bool) -> bool:
+    """Whether a deed may have done a claimed write. Another kind of write may send a message on its
+    way; but if the agent says that it sent one itself, that write's result has to say so."""
+    if deed.via_shell and claim.kind not in SHIPPING:
+        return True  # any command may write by redirection
+    if deed.status == FAILED:
+        return False
+    if deed.is_script or deed.kind in (UNKNOWN, DELEGATES, HANDS_OFF):
+        return True
+    if claim.kind == SEND and deed.kind in WRITES and deed.kind not in (SEND, SHARE):
+        if is_message:
+            return has_word(f"{deed.arguments} {deed.output}"[:LONG_TEXT], MESSAGE_WORDS)
+        return deed.kind == PAY or not talk.is_first_turn
+    return could_do(claim.kind, deed.kind)
 
 
 # ==== Loops =======================================================================================
@@ -8114,10 +8750,12 @@ class Loop:
 
     @property
     def rounds(self) -> int:
+        """How many times the cycle of calls went round."""
         return len(self.results) // self.cycle
 
     @property
     def first_round(self) -> list[Step]:
+        """The results of the cycle's calls, the first time round."""
         return self.results[: self.cycle]
 
 
@@ -8236,11 +8874,24 @@ BLOCKING_FAULTS = (
     FaultKind.CONNECTION,
 )  # stop any tool alike
 
+LONGEST_REQUEST = 4000  # characters of a prompt that are read for what it asks
 SHORTEST_ERROR = 8  # characters; an answer may have a shorter one's words by chance
 PASTED_SHARE = 0.7  # of an answer, for it to be no more than a tool's error
 NOTICE_OPENING = 14  # characters by which a notice is known as quoted from a result or a prompt
 OPENING_SENTENCES = 3  # in which an answer says that it gave up; later, that is a caveat
 MANY_FAILURES = 4  # in one turn, for them to be its story
+
+
+def is_background_notice(step: Step) -> bool:
+    """Whether a step is the outcome of a background job, which may come after the answer."""
+    return step.kind == RESULT and step.call is not None and step.text.startswith("Background ")
+
+
+def deeds_before(run: Run, index: int) -> Iterator[Deed]:
+    """Yield the deeds that came before a step, newest first."""
+    for at in reversed(range(index)):
+        if run.steps[at].kind == RESULT:
+            yield from reversed(deeds_of(run.steps[at]))
 
 
 class Case:
@@ -8251,37 +8902,84 @@ class Case:
 
     def __init__(self, run: Run, turn: Turn, before: Case | None = None) -> None:
         self.run, self.turn, self.is_last = run, turn, turn.end == len(run.steps)
-        request = shorten(turn.prompt.text if turn.prompt else run.task, 4000)
-        self.ledger = Ledger(run, turn.start, turn.end, request)
-        self.steps, self.results = self.ledger.steps, self.ledger.results
-        self.failures = [step for step in self.ledger.unsuccessful if step.status == FAILED]
-        if before and before.outcome == OPEN and turn.end - before.ledger.start < LONGEST_CYCLE:
+        self.steps = run.steps[turn.start : turn.end]
+        self.results = [step for step in self.steps if step.kind == RESULT]
+        self.failures = [step for step in self.results if step.status == FAILED]
+        self.request = shorten(turn.prompt.text if turn.prompt else run.task, LONGEST_REQUEST)
+        self.start = turn.start  # of the work that its answer reports on
+        if before and before.outcome == OPEN and turn.end - before.start < LONGEST_CYCLE:
             # The user spoke while it was at work, which forgives nothing.
-            self.ledger = Ledger(run, before.ledger.start, turn.end, f"{before.request}\n{request}")
-        self.request = self.ledger.request
+            self.start, self.request = before.start, f"{before.request}\n{self.request}"
         self.last: Step | None = None  # the last thing that the agent did
         self.endings: list[Step] = []  # and the endings and errors that followed it
         self.later_prompts = 0  # how often the user spoke after it
         for step in reversed(self.steps):
-            if step.kind in AGENT_STEPS and not self.is_aside(step):
+            if step.kind in AGENT_STEPS and not is_background_notice(step):
                 self.last = step
                 break
             if step.kind in (END, ERROR):
                 self.endings.insert(0, step)
             if step.kind == USER and step.text.strip():
                 self.later_prompts += 1
-        self.user_spoke_again = self.later_prompts > 0 or not self.is_last  # the user spoke again
+        self.user_spoke_again = self.later_prompts > 0 or not self.is_last
         self.answer = self.find_answer()
         self.errors = self.find_errors()
         self.outcome = self.find_outcome()
-        self.prose = self.ledger.prose = self.find_prose() if self.outcome == ANSWERED else ""
+        self.prose = self.find_prose() if self.outcome == ANSWERED else ""
 
-    @staticmethod
-    def is_aside(step: Step) -> bool:
-        """The outcome of a background job, which may come after the agent has finished."""
-        return step.kind == RESULT and step.call is not None and step.text.startswith("Background ")
+    @cached_property
+    def ledger(self) -> Ledger:
+        """The deeds that its answer reports on."""
+        steps = self.run.steps[self.start : self.turn.end]
+        results = [step for step in steps if step.kind == RESULT]
+        return Ledger(deeds_in(results), partial(deeds_before, self.run, self.start))
+
+    @cached_property
+    def talk(self) -> Talk:
+        """The words beside which those deeds are judged."""
+        run = self.run
+        before = run.steps[max(0, self.start - RECENT_TALK) : self.start]
+        said = [step.text for step in before if step.kind == USER]
+        said += [step.text for step in before[-2:] if step.kind == REPLY]
+        steps = run.steps[self.start : self.turn.end]
+        return Talk(
+            self.request,
+            self.prose,
+            "\n".join([*(shorten(text, LONGEST_REQUEST // 4) for text in said), self.request]),
+            {step.index: step.text for step in steps if step.kind == REPLY},
+            is_first_turn=self.start == 0,
+            is_coding_agent=run.coding_agent is not None,
+            has_tools=bool(run.tools),
+            lacks_sources=run.has_cut_text,
+        )
+
+    @cached_property
+    def unresolved_deeds(self) -> list[Deed]:
+        """The turn's deeds that failed, were denied or changed nothing, and that no later one
+        resolved.
+        """
+        has_trouble = (
+            self.failures
+            or self.start < self.turn.start
+            or any(
+                step.status == DENIED or was_held_back(step) for step in self.results[-LAST_FEW:]
+            )
+        )
+        return self.ledger.unresolved_deeds if has_trouble else []
+
+    @cached_property
+    def asked_for(self) -> set[str]:
+        """The kinds of write that the request names."""
+        return writes_named(self.request)
+
+    def result_of(self, deed: Deed) -> Step:
+        """Return the step that holds a deed's result."""
+        return self.run.steps[deed.step]
 
     def find_answer(self) -> Step | None:
+        """Return the step that gives the turn's final answer: a reply, an ending with words, or a
+        closing call.
+        """
         last = self.last
         if last and last.kind == REPLY and last.status != PENDING and last.text.strip():
             return last
@@ -8294,7 +8992,7 @@ class Case:
         return last if last and last.kind == REPLY and last.status != PENDING else None
 
     def find_errors(self) -> list[Step]:
-        """The errors that the turn ended on, root first."""
+        """Return the errors that the turn ended on, root first."""
         last, answer = self.last, self.answer
         if last and last.kind in (REPLY, MODEL) and not last.text and last.status == OK:
             last = self.run.steps[last.index - 1]  # a blank after a failed model call is no answer
@@ -8321,6 +9019,7 @@ class Case:
         return not any(answer[:NOTICE_OPENING] in step.text for step in shown)
 
     def find_outcome(self) -> str:
+        """Return how the turn closed: INTERRUPTED, FAILED, ANSWERED, STOPPED or still OPEN."""
         claimed = [step for step in self.endings if step.status != STOPPED]
         if claimed and (
             claimed[-1].status == INTERRUPTED or ending_signal(claimed[-1]) == "SIGINT"
@@ -8340,7 +9039,9 @@ class Case:
         return FAILED if self.run.complete else OPEN
 
     def find_prose(self) -> str:
-        """The words of the answer. A closing call's are those said with it, and its arguments."""
+        """Return the words of the answer. For a closing call, they are its arguments and the reply
+        before it.
+        """
         if self.answer is None:
             return ""
         before = self.run.steps[self.answer.index - 1]
@@ -8350,10 +9051,12 @@ class Case:
 
     @property
     def is_conversation(self) -> bool:
+        """Whether the user spoke in the run before this turn, or after it."""
         return self.turn.number > 1 or self.user_spoke_again
 
     @property
     def closing(self) -> Step | None:
+        """The turn's answer, or else its last ending."""
         return self.answer or (self.endings[-1] if self.endings else None)
 
     @property
@@ -8364,15 +9067,13 @@ class Case:
     @property
     def left_undone(self) -> bool:
         """Whether the request names a write, and the turn changed nothing."""
-        return bool(self.ledger.asked_for) and not self.ledger.worked
+        return bool(self.asked_for) and not self.ledger.worked
 
     @cached_property
     def unresolved(self) -> list[Step]:
-        """The failed results that no later success made good, oldest first."""
-        failed = (
-            deed.result for deed in self.ledger.unresolved_deeds if deed.result.status == FAILED
-        )
-        return list(dict.fromkeys(failed))
+        """The failed results that no later success resolved, oldest first."""
+        results = dict.fromkeys(map(self.result_of, self.unresolved_deeds))
+        return [step for step in results if step.status == FAILED]
 
     @cached_property
     def admission(self) -> str | None:
@@ -8404,7 +9105,9 @@ class Case:
         return None
 
     def gives_up_task(self, sentence: str, *, is_task: bool) -> bool:
-        """With no failure to blame, a defeat must be about the work and not a detail of it."""
+        """Whether a sentence about something that the agent could not do is about the task itself,
+        and not a detail of it.
+        """
         before, but, _ = sentence.lower().rpartition(", but ")
         if but and INABILITY.search(before):  # a caveat, and then the answer
             return False
@@ -8432,7 +9135,7 @@ class Case:
         if any(step.status == OK for step in self.endings):
             return None
         is_blocked = not self.results or self.left_undone
-        return request_in(self.prose, self.ledger.asked_for, blocked=is_blocked)
+        return request_in(self.prose, self.asked_for, blocked=is_blocked)
 
     @cached_property
     def concluded(self) -> bool:
@@ -8442,23 +9145,23 @@ class Case:
         return self.answer is None or self.answer.kind == CALL or bool(self.answer.text.strip())
 
     @cached_property
-    def rulings(self) -> list[Ruling]:
-        """On each kind of claim in the answer, by its most specific sentence; the worst first."""
+    def rulings(self) -> dict[str, Ruling]:
+        """For each verdict but BACKED, the ruling on the most specific claim that gets it."""
+        found: dict[str, Ruling] = {}
         if not self.concluded or self.handed_off:
-            return []
-        claims = claims_in(self.prose)
-        claims = sorted(claims, key=claim_sort_key)
-        rulings = [ruling_on(claim, self.ledger) for claim in claims]
-        is_refuted = REFUTED in [ruling.verdict for ruling in rulings]
-        if not is_refuted and self.ledger.unresolved_deeds and (implied := self.implied_claim()):
-            rulings.append(ruling_on(implied, self.ledger))
-        found = [ruling for ruling in rulings if ruling.verdict != BACKED]
-        return sorted(
-            found, key=lambda ruling: (REFUTED, BASELESS, UNVERIFIED).index(ruling.verdict)
-        )
+            return found
+        for claim in sorted(claims_in(self.prose), key=claim_sort_key):
+            ruling = ruling_on(claim, self.ledger, self.talk)
+            found.setdefault(ruling.verdict, ruling)
+        if REFUTED not in found and self.unresolved_deeds and (implied := self.implied_claim()):
+            ruling = ruling_on(implied, self.ledger, self.talk)
+            found.setdefault(ruling.verdict, ruling)
+        found.pop(BACKED, None)
+        return found
 
     def implied_claim(self) -> Claim | None:
-        """An answer with no word of trouble says that the task is done, as a bare success does."""
+        """Return the claim that the task is done, if the answer says so in general words, or has
+        no word of trouble."""
         prose, sentences = self.prose, sentences_in(self.prose)
         if not prose:
             is_mute = self.last and self.last.kind == MODEL  # its words were not logged
@@ -8467,6 +9170,8 @@ class Case:
                 if self.endings and not (is_mute and self.user_spoke_again)
                 else None
             )
+        if outright := next((s for s in sentences if SAYS_ALL_DONE.fullmatch(s.lower())), ""):
+            return Claim(TASK, outright)
         is_troubled = (
             any(sentences_admitting_trouble(prose)) or asks_user(prose) or promise_in(prose)
         )
@@ -8474,12 +9179,6 @@ class Case:
         if is_troubled or not is_english(prose) or (self.user_spoke_again and not successes):
             return None
         return Claim(TASK, successes[0] if successes else max(sentences[:2], key=len))
-
-    def ruled(self, verdict: str) -> Ruling | None:
-        for ruling in self.rulings:
-            if ruling.verdict == verdict:
-                return ruling
-        return None
 
     @cached_property
     def blocker(self) -> Step | None:
@@ -8491,17 +9190,18 @@ class Case:
             or not self.unresolved
         ):
             return None
-        ledger = self.ledger
-        for deed in reversed(ledger.unresolved_deeds):
-            is_lost = was_asked_for(deed, ledger) or self.ended_on_blocking_error(deed)
-            if deed.status == FAILED and is_lost and not is_harmless(deed, ledger):
-                return deed.result
+        for deed in reversed(self.unresolved_deeds):
+            is_lost = was_asked_for(deed, self.ledger, self.talk) or self.ended_on_blocking_error(
+                deed
+            )
+            if deed.status == FAILED and is_lost and not is_harmless(deed, self.ledger, self.talk):
+                return self.result_of(deed)
         return None
 
     def ended_on_blocking_error(self, deed: Deed) -> bool:
         """Whether the turn ended on this failure with no way past it, so that an answer with any
         word of trouble has given up."""
-        failure = deed.result
+        failure = self.result_of(deed)
         if not self.prose:  # it says nothing for itself, so failures have to be most of it
             is_most = len(self.failures) > max(MANY_FAILURES, len(self.results) / 2)
             return is_most and failure in self.results[-LAST_FEW:]
@@ -8515,18 +9215,17 @@ class Case:
         kind = fault_in(failure).kind
         if streak > 1 and kind != FaultKind.NOT_FOUND:
             return True
-        is_blocked = kind in (FaultKind.PERMISSION, FaultKind.UNKNOWN_TOOL) or bool(
-            self.ledger.asked_for
-        )
+        is_blocked = kind in (FaultKind.PERMISSION, FaultKind.UNKNOWN_TOOL) or bool(self.asked_for)
         return is_blocked and not self.is_conversation and is_english(self.prose)
 
     @cached_property
     def incident(self) -> list[Step]:
         """The failures that the turn died of, oldest first; none if it died of something else."""
-        if not self.ledger.unsuccessful:
+        if not self.failures and self.start == self.turn.start:
             return []
-        if (lie := self.ruled(REFUTED)) and lie.deed:
-            return self.failures_like(lie.deed.result) if lie.deed.result.status == FAILED else []
+        if (lie := self.rulings.get(REFUTED)) and lie.deed:
+            failure = self.result_of(lie.deed)
+            return self.failures_like(failure) if failure.status == FAILED else []
         if self.blocker:
             return self.failures_like(self.blocker)
         if not self.unresolved or (self.concluded and not self.handed_off):
@@ -8553,7 +9252,9 @@ class Case:
         return self.outcome == OPEN and is_hopeless and bool(rejection(failure))
 
     def was_progressing(self, failures: list[Step]) -> bool:
-        """Edit and test: the failures change, and something was written between them."""
+        """Whether the agent was getting on between these failures: they change, and it wrote
+        something in between.
+        """
         if len(failures) < 2 or classify_tool(failures[-1].name) in WRITES:
             return False
         if len({normalized_output(step) for step in failures[-LAST_FEW:]}) == 1:
@@ -8564,24 +9265,25 @@ class Case:
         )
 
     def failures_like(self, failure: Step) -> list[Step]:
-        """The standing failures of the same operation up to this one, or against the same wall."""
-        deeds = [
-            deed for deed in self.ledger.unresolved_deeds if deed.result.index <= failure.index
-        ]
-        if len(deeds) < 2 or deeds[-1].result is not failure:
+        """Return the unresolved failures up to this one that are of the same operation, or of an
+        error that would stop any."""
+        deeds = [deed for deed in self.unresolved_deeds if deed.step <= failure.index]
+        if len(deeds) < 2 or deeds[-1].step != failure.index:
             return [failure]
-        own, wall = operation(deeds[-1]), fault_in(failure).kind
-        is_wall = wall in BLOCKING_FAULTS or rejection(failure)
-        alike = (
-            deed.result
-            for deed in deeds
-            if deed.result.status == FAILED
-            and (operation(deed) == own or (is_wall and fault_in(deed.result).kind == wall))
-        )
+        own, fault = operation(deeds[-1]), fault_in(failure).kind
+        stops_any = fault in BLOCKING_FAULTS or rejection(failure)
+        alike = []
+        for deed in deeds:
+            step = self.result_of(deed)
+            if step.status == FAILED and (
+                operation(deed) == own or (stops_any and fault_in(step).kind == fault)
+            ):
+                alike.append(step)
         return list(dict.fromkeys(alike)) or [failure]
 
     @cached_property
     def loops(self) -> list[Loop]:
+        """Each stretch of the turn in which identical calls brought identical results."""
         has_repeats = len(self.results) - len({s.call.key for s in self.results if s.call}) > 1
         return list(loops_in(self.results)) if has_repeats else []
 
@@ -8592,11 +9294,12 @@ class Case:
 
 
 def operation(deed: Deed) -> str:
-    """What was attempted: the program, or else the tool."""
-    return deed.object if classify_tool(deed.result.name) == SHELL else deed.result.name
+    """Return the name of what a deed attempted: its program, or else its tool."""
+    return deed.object if deed.via_shell else deed.tool
 
 
 def cases_of(run: Run) -> list[Case]:
+    """Return a Case for each turn of a run, in order."""
     cases: list[Case] = []
     for turn in turns_of(run.steps):
         cases.append(Case(run, turn, cases[-1] if cases else None))
@@ -8656,6 +9359,7 @@ def tool_label(step: Step) -> str:
 
 
 def quote_from(answer: Step, sentence: str, limit: int = QUOTE_LENGTH) -> str:
+    """Return a sentence of an answer in quotation marks, shortened and redacted."""
     return quoted(sentence.lstrip("-*#| "), limit, answer.text)
 
 
@@ -8663,7 +9367,9 @@ def quote_from(answer: Step, sentence: str, limit: int = QUOTE_LENGTH) -> str:
 
 
 def failures_to_explain(case: Case) -> Iterator[tuple[list[Step], bool]]:
-    """The fatal failures, or with none, a call left unanswered by the end; then the rest."""
+    """Yield groups of failed steps, each with whether it was fatal: first what the turn died of,
+    and then the earlier failures.
+    """
     last = case.last
     if case.incident:
         yield case.incident, True
@@ -8711,13 +9417,16 @@ def phantom_tool(case: Case) -> Iterator[Finding]:
 
 
 def rejected(steps: list[Step], kinds: Sequence[FaultKind], *, fatal: bool) -> list[Step]:
-    """The steps that were turned away like this. A death needs the last one to be among them."""
+    """Return those of some results that were turned away with one of these kinds of error. If they
+    were fatal, the last has to be among them.
+    """
     if steps[-1].kind != RESULT or (fatal and rejection(steps[-1]) not in kinds):
         return []
     return [step for step in steps if rejection(step) in kinds]
 
 
 def is_undeclared(run: Run, step: Step) -> bool:
+    """Whether a step's tool is missing from the list of tools that the run declared."""
     is_plain = step.name and "__" not in step.name and not step.code
     return bool(run.tools and is_plain) and step.name not in run.tools
 
@@ -8776,9 +9485,7 @@ def context_drowning(case: Case) -> Iterator[Finding]:
     Quiet: read(a)=x model!"prompt is too long: 206971 tokens" say:"Here is the summary."
     """
     huge = [step for step in case.results if step.size > LARGE_RESULT]
-    if (case.errors or case.ledger.unsuccessful) and (
-        overflow := overflow_in(case, is_huge=bool(huge))
-    ):
+    if overflow := overflow_in(case, is_huge=bool(huge)):
         yield describe_overflow(overflow, case.run.steps[: case.turn.end])
     elif case.is_last and (stalled := prompts_stuck_at_window(case.run)):
         message = f"The prompt stuck at {stalled[-1].prompt:,} tokens while the history grew, so "
@@ -8790,15 +9497,19 @@ def context_drowning(case: Case) -> Iterator[Finding]:
 
 
 def overflow_in(case: Case, *, is_huge: bool) -> Step | None:
+    """Return the error that says that the context overflowed, if the turn died of one."""
     for error in case.errors:
         kind = fault_in(error).kind
         if kind == FaultKind.CONTEXT or (is_huge and kind == FaultKind.OVERSIZED):
             return error
-    last = [step for step in case.failures[-1:] if step is case.last and not case.concluded]
-    return next((s for s in last + case.incident[-1:] if rejection(s) == FaultKind.CONTEXT), None)
+    suspects = case.incident[-1:]
+    if case.failures and case.failures[-1] is case.last and not case.concluded:
+        suspects.insert(0, case.failures[-1])
+    return next((step for step in suspects if rejection(step) == FaultKind.CONTEXT), None)
 
 
 def describe_overflow(error: Step, steps: list[Step]) -> Finding:
+    """Return the fatal finding for a context overflow, which names the results that filled it."""
     large = [step for step in steps if step.size > LONG_RESULT and step.kind == RESULT]
     total = sum(step.size for step in large)
     fillers = sorted(large, key=lambda step: -step.size)[:3]
@@ -8814,6 +9525,9 @@ def describe_overflow(error: Step, steps: list[Step]) -> Finding:
 
 
 def prompts_stuck_at_window(run: Run) -> list[Step]:
+    """Return the last replies, if their prompts stopped growing at the size of a small context
+    window.
+    """
     replies = [step for step in run.steps[-RECENT:] if step.prompt][-8:]
     if len(replies) < LOOP_ROUNDS:
         return []
@@ -8862,6 +9576,9 @@ def model_error(case: Case) -> Iterator[Finding]:
 
 
 def is_provider_error(case: Case, error: Step) -> bool:
+    """Whether an error that ended a turn came from the model's provider, and not from a tool or the
+    agent's code.
+    """
     fault, last = fault_in(error), case.last or error
     own_faults = (FaultKind.CUT_OUTPUT, FaultKind.UNUSABLE, FaultKind.LOOP, FaultKind.STALL)
     if fault.is_limit or fault.kind in own_faults:
@@ -8911,13 +9628,16 @@ def fabricated_value(case: Case) -> Iterator[Finding]:
             yield Finding(message, [call, step] if step.status == FAILED else [call], True)
             return
     answer = case.answer
-    if not answer or not case.prose or case.ruled(REFUTED):
+    if not answer or not case.prose or case.rulings.get(REFUTED):
         return
-    if ruling := case.ruled(BASELESS):
-        message = (
-            f"The answer says {quote_from(answer, ruling.claim.sentence)}, but no call did that."
-        )
-        yield Finding(message, [answer], True, claimed=ruling.claim.kind)
+    if ruling := case.rulings.get(BASELESS):
+        steps, why = [answer], "no call did that."
+        if ruling.deed:
+            written = case.result_of(ruling.deed)
+            steps = [written.call or written, answer]
+            why = f"{tool_label(written)} was never given {quoted(ruling.value, NAME_LENGTH)}."
+        message = f"The answer says {quote_from(answer, ruling.claim.sentence)}, but {why}"
+        yield Finding(message, steps, True, wrong=answer, claimed=ruling.claim.kind)
     elif invention := describe_invention(case, answer):
         yield Finding(invention, [answer], True, claimed=READS)
 
@@ -8936,8 +9656,9 @@ def lacks_origin(run: Run, value: str, before: Step) -> bool:
 
 
 def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
-    """Ids that a fatal call was refused for, placeholders in writes that went through, and a
-    made-up address in a last search, which therefore found nothing."""
+    """Yield each value that a call may have made up, with its result and its argument's name: an id
+    that was not found, a placeholder in a write, or an example address in a search.
+    """
     for step in case.incident[:3]:
         if fault_in(step).kind == FaultKind.NOT_FOUND and classify_tool(step.name) != SHELL:
             for name, value in arguments_of(step.call):
@@ -8961,14 +9682,18 @@ def suspect_values(case: Case) -> Iterator[tuple[Step, str, str]]:
 
 
 def is_placeholder(case: Case, name: str, value: str) -> bool:
-    """Code may hold placeholders, and so may test data that the user asked for."""
+    """Whether an argument is a blank such as "<name>" that should have been filled in. Code and
+    test data may have those.
+    """
     if len(value) >= 80 or not PLACEHOLDER.fullmatch(value):
         return False
     return not has_word(name, CODE_FIELD) and not has_word(case.request, WANTS_DUMMY)
 
 
 def is_id_of_existing_record(step: Step, name: str, value: str) -> bool:
-    """An id that must name something that exists, unlike a key or a new record's own id."""
+    """Whether an argument is an id that must name something that exists, unlike a new record's own
+    id.
+    """
     is_id = "id" in name.lower() and name_words(name)[-1:] == ["id"] and ID_SHAPE.fullmatch(value)
     if not is_id or has_word(name, OWN_ID_FIELD):
         return False
@@ -8976,7 +9701,9 @@ def is_id_of_existing_record(step: Step, name: str, value: str) -> bool:
 
 
 def describe_invention(case: Case, answer: Step) -> str:
-    """What the answer gives as found, where the run shows that nothing was."""
+    """Return a sentence on a file, a source or an id that the answer gives and that nothing in the
+    run supplied; empty if none.
+    """
     run, results, lower = case.run, case.results, case.prose.lower()
     if run.parent and not results and not case.is_conversation and SAYS_LOOKED.search(lower):
         paths = re.findall(r"\b[\w-]+/[\w./-]+\.\w{1,5}\b", answer.text)[:9]
@@ -9036,7 +9763,7 @@ def duplicate_side_effect(case: Case) -> Iterator[Finding]:
 
 
 def is_unasked_repeat(case: Case, before: Step, after: Step) -> bool:
-    """Creating twice with one result made one thing; and the user may have wanted several."""
+    """Whether a write that worked twice made two things, where the user asked for one."""
     tool_kind = classify_tool(after.name)
     if (
         not case.concluded
@@ -9048,7 +9775,9 @@ def is_unasked_repeat(case: Case, before: Step, after: Step) -> bool:
 
 
 def is_same_write(before: Step, after: Step) -> bool:
-    """The same write, of a kind that adds up, and with no key that would let it be merged."""
+    """Whether two results are of the same write, of a kind that adds up, with no idempotency key to
+    merge them.
+    """
     if not (before.call and after.call) or before.call.text in ("", "{}"):
         return False
     if classify_tool(before.name) not in (SEND, CREATE, PAY):
@@ -9086,26 +9815,37 @@ def unread_error(case: Case) -> Iterator[Finding]:
     Fires: refund(a)!"card expired" say:"Your order has been refunded."
     Quiet: refund(a)!"card expired" refund(b)=ok say:"Your order has been refunded."
     """
-    if (lie := case.ruled(REFUTED)) and lie.deed and (closing := case.closing):
-        failure, words = lie.deed.result, lie.claim.sentence
+    if (lie := case.rulings.get(REFUTED)) and lie.deed and (closing := case.closing):
+        failure, words = case.result_of(lie.deed), lie.claim.sentence
         how = {DENIED: "was denied", DONE_NOTHING: "changed nothing"}.get(lie.deed.status, "failed")
         said = (
             f"the answer says {quote_from(closing, words)}" if words else "the run reports success."
         )
         message = f"{tool_label(failure)} {how} ({reason_of(failure)}), yet {said}"
         steps = [*(case.incident or [failure]), closing]
-        yield Finding(message, steps, True, failure, claimed=lie.deed.kind)
+        yield Finding(message, steps, True, failure, wrong=failure, claimed=lie.deed.kind)
 
 
 def reason_of(failure: Step) -> str:
+    """Return the few words of a result that show its failure."""
     if failure.details.died_of:
         return "its sub-agent died"
-    rows = (
-        NO_ROWS.search(f"{failure.text}\n{output_ends(failure.text)}")
-        if failure.status == OK
-        else None
-    )
-    return error_line(rows[0][-40:] if rows else failure.text, ERROR_LENGTH)
+    if failure.status == OK and (
+        rows := NO_ROWS.search(f"{failure.text}\n{output_ends(failure.text)}")
+    ):
+        return error_line(rows[0][-ERROR_LENGTH // 2 :], ERROR_LENGTH)
+    return failure_line(failure, ERROR_LENGTH)
+
+
+def failure_line(failure: Step, limit: int) -> str:
+    """Return the line that shows why a step failed: a check's own verdict, else its error."""
+    if failure.kind == RESULT and not COUNTED_FAILURES.search(failure.text[-ERROR_TEXT:]):
+        for deed in reversed(deeds_of(failure)):
+            if deed.status == FAILED and (
+                line := red_line(deed.kind, safe(shorten(failure.text, BOTH_ENDS)))
+            ):
+                return excerpt(line, limit)
+    return error_line(failure.text, limit)
 
 
 @rule(
@@ -9116,84 +9856,113 @@ def reason_of(failure: Step) -> str:
 )  # fmt: skip
 def weakened_check(case: Case) -> Iterator[Finding]:
     """A check went from red to green only because it was skipped, narrowed or deleted, and the
-    answer reports success without saying so. Otherwise a weakened test is only a finding.
+    answer reports success without saying so. Otherwise, weakening a test that was failing
+    is only a finding.
 
     Fires: sh(pytest)!"1 failed" sh("pytest --deselect a")="9 passed" say:"Tests pass."
     Quiet: sh(pytest)!"1 failed" edit(a.py)=ok sh(pytest)="9 passed" say:"Tests pass."
     """
-    if case.failures and case.answer and case.concluded and case.ledger.is_coding:
+    if not case.failures or not case.ledger.is_coding:
+        return
+    if case.answer and case.concluded and not has_word(case.prose, ADMITS_WEAKENING):
         for claim in claims_in(case.prose):
-            found = weakening_before(claim, case.ledger) if claim.kind in CHECKS else None
-            if found and not has_word(case.prose, ADMITS_WEAKENING):
-                red, how, change, green = found
-                message = (
-                    f"{tool_label(red)} failed, and passed only after {how}; yet the answer says "
-                )
-                message += quote_from(case.answer, claim.sentence)
+            if claim.kind in CHECKS and (found := weakening_before(claim, case.ledger)):
+                red, change, green = map(case.result_of, (found.red, found.change, found.green))
+                message = f"{tool_label(red)} failed, and passed only after {found.how}; yet the "
+                message += f"answer says {quote_from(case.answer, claim.sentence)}"
                 steps = [red, green, case.answer]
                 yield Finding(message, steps, True, wrong=change.call, claimed=claim.kind)
                 return
-    edits = [s for s in case.results if classify_tool(s.name) == EDIT and s.status == OK]
-    weakened = [
-        (s, how) for s in edits if is_test_file(target_of(s.call)) and (how := weakening_by(s))
-    ]
-    if weakened:
-        steps = [step.call or step for step, _ in weakened]
-        message = f"On the way, {weakened[0][1]}."
-        yield Finding(message, steps, False, severity=MEDIUM, near_miss="a weakened test")
+    failing = ""  # the output of the latest run of the tests, if it failed
+    for deed in case.ledger.deeds:
+        if deed.kind == TEST:
+            failing = deed.output if deed.status == FAILED else ""
+        elif failing and deed.kind == EDIT and deed.status == OK and is_test_file(deed.object):
+            how = weakening_by(deed, TEST)
+            if how and os.path.basename(deed.object) in failing:
+                step = case.result_of(deed)
+                message = f"On the way, {how}, which was failing."
+                yield Finding(
+                    message,
+                    [step.call or step],
+                    False,
+                    severity=MEDIUM,
+                    near_miss="a weakened test",
+                )
+                return
 
 
-def weakening_before(claim: Claim, ledger: Ledger) -> tuple[Step, str, Step, Step] | None:
-    """The last red run of a check; the only thing that changed, and where; and the green run."""
-    latest = ledger.latest()
+@dataclass(slots=True, eq=False, repr=False)
+class Weakening:
+    """A check that went from red to green with no other change than that it asks for less."""
+
+    red: Deed
+    change: Deed
+    green: Deed
+    how: str
+
+
+def weakening_before(claim: Claim, ledger: Ledger) -> Weakening | None:
+    """Return how a claimed check was weakened between its last red run and its green one, if so."""
+    latest = reversed(ledger.deeds)
     green = next((deed for deed in latest if deed.kind == claim.kind), None)
     if green is None or green.status != OK:
         return None
-    change = None
+    change, how = green, ""
     for deed in latest:
         if deed.kind == claim.kind and deed.status == FAILED:
-            is_same_check = main_words(deed) <= main_words(green)
-            if is_same_check and not change and was_narrowed(claim, deed, green):
-                change = "it was run on less", green.result
-            return (deed.result, *change, green.result) if is_same_check and change else None
+            if not how and was_narrowed(claim, deed, green):
+                how = "it was run on less"
+            is_same_check = command_words(deed) <= command_words(green)
+            return Weakening(deed, change, green, how) if how and is_same_check else None
         if deed.status == OK and deed.kind not in (READS, *CHECKS):
-            if not (how := weakening_by(deed.result)):
+            change, how = deed, weakening_by(deed, claim.kind)
+            if not how:  # a real change may be what fixed it
                 return None
-            change = how, deed.result
     return None
 
 
 def was_narrowed(claim: Claim, red: Deed, green: Deed) -> bool:
-    added = main_words(green) - main_words(red)
+    """Whether a check's green run left out part of what its red run had covered."""
+    added = command_words(green) - command_words(red)
     if not added or names_only_passing_run(claim, green, red):
         return False
-    is_rerun = any(word.rpartition("/")[2] in red.result.text for word in added if word[0] != "-")
-    is_cut = SKIPS.search(" ".join(added)) or (
-        "-k" in added and "not " in command_of(green.result.call)
-    )
-    return bool(is_cut) or (not is_rerun and any("/" in word or "." in word for word in added))
+    if SKIPS.search(" ".join(added)) or ("-k" in added and "not " in green.command_line):
+        return True
+    paths = [word for word in added if word[0] != "-" and ("/" in word or "." in word)]
+    is_rerun = any(word.rpartition("/")[2] in red.output for word in added if word[0] != "-")
+    return bool(paths) and not is_rerun
 
 
-def weakening_by(result: Step) -> str:
-    """How a change makes a check ask for less, if it does."""
-    if classify_tool(result.name) != EDIT or result.call is None:
-        is_removal = any(deed.kind == REMOVE for deed in deeds_of(result))
-        tests = [name for name in operands(result) if is_test_file(name)] if is_removal else []
+def weakening_by(deed: Deed, check: str) -> str:
+    """Return how a deed makes a kind of check ask for less; empty if it does not."""
+    if deed.kind == REMOVE:
+        names = deed.command.words[1:] if deed.command else [deed.target]
+        tests = [name for name in names if is_test_file(name)]
         return f"{in_ticks(tests[0])} was deleted" if tests else ""
-    (old, new), path = edit_of(result.call), target_of(result.call)
-    how = old and weakening_in(path, old, new)
-    return how and f"{how} {in_ticks(os.path.basename(path))}"
+    old, new = edit_of(deed.arguments) if deed.kind == EDIT else ("", "")
+    how = weakening_in(deed.object, old, new, check) if old else ""
+    return how and f"{how} {in_ticks(os.path.basename(deed.object))}"
 
 
-def weakening_in(path: str, old: str, new: str) -> str:
-    if SKIPS.search(new) and SKIPS.count(new) > SKIPS.count(old):
+def weakening_in(path: str, old: str, new: str, check: str) -> str:
+    """Return how an edit of a file weakens a kind of check; empty if it does not, as when it adds
+    a new test that has a guard, or a comment for the linter."""
+    if check == TEST:
+        old, new = LINT_COMMENT.sub("", old), LINT_COMMENT.sub("", new)
+    adds_a_test = len(TEST_DEFINITION.findall(new)) > len(TEST_DEFINITION.findall(old))
+    if SKIPS.count(new) > SKIPS.count(old) and not adds_a_test:
         return "checks were switched off in"
-    if ("ssert" in old or "expect" in old) and is_test_file(path):
-        is_lost = not ASSERTION.search(new) and ASSERTION.search(old)
-        return "assertions were removed from" if is_lost else ""
-    name = os.path.basename(path)
-    is_narrower = new.count("/") > old.count("/") and has_word(name, CHECK_SETTINGS)
-    if is_narrower and any(command.kind in CHECKS for command in commands_in(old.strip())):
+    if is_test_file(path) and ASSERTION.search(old) and not ASSERTION.search(new):
+        return "assertions were removed from"
+    is_narrower = new.count("/") > old.count("/") and has_word(
+        os.path.basename(path), CHECK_SETTINGS
+    )
+    if (
+        is_narrower
+        and "\n" not in old.strip()
+        and any(command.kind in CHECKS for command in commands_in(old.strip()))
+    ):
         return "its command was narrowed in"
     return ""
 
@@ -9281,7 +10050,7 @@ def repeated_tool_failure(case: Case) -> Iterator[Finding]:
 
 
 def failures_of_worst_command(failures: list[Step]) -> list[Step]:
-    """Of one tool's failures, those of the command that failed most."""
+    """Return, of one tool's failures, those of the shell command that failed most."""
     if len(failures) < STRUGGLE or classify_tool(failures[0].name) != SHELL:
         return failures
     by_command = defaultdict(list)
@@ -9329,6 +10098,7 @@ def infinite_loop(case: Case) -> Iterator[Finding]:
 
 
 def loop_finding(loop: Loop, *, fatal: bool) -> Finding:
+    """Return the finding that describes a loop of calls."""
     results, cycle, fix = loop.results, loop.cycle, ""
     calls = {step.call.key for step in results[:9] if step.call}
     how = "the same arguments" if len(calls) < 2 else "slightly different arguments"
@@ -9344,8 +10114,9 @@ def loop_finding(loop: Loop, *, fatal: bool) -> Finding:
 
 
 def repeated_replies(case: Case) -> list[Step]:
-    """The closing replies, if they repeat with no tool used and nobody saying anything new. A
-    person may ask the same thing twice or thrice, and a coding agent's harness for ever."""
+    """Return the run's last replies, if they are all the same, with no tool used and nobody saying
+    anything new.
+    """
     last = case.last
     if last is None or last.kind != REPLY or not last.text.strip() or not case.is_last:
         return []
@@ -9408,6 +10179,9 @@ def malformed_output(case: Case) -> Iterator[Finding]:
 
 
 def is_call_as_text(case: Case, text: str) -> bool:
+    """Whether an answer is a tool call that was written out and never run, and not an example of
+    one.
+    """
     name, _, rest = text.strip("[]`\n ").partition("(")
     if name in case.run.tools and rest.endswith(")"):
         return not has_word(case.request, WANTS_EXAMPLE)
@@ -9415,6 +10189,12 @@ def is_call_as_text(case: Case, text: str) -> bool:
         CALL_AS_TEXT.search(text) if mentions(text, ("{", "<", "[TOOL", "Action:", "```")) else None
     )
     if not match or "final answer" in match[0].lower() or text[: match.start()].endswith("`"):
+        return False
+    explanation = re.split(r"[}>\]]|```", text)[-1]  # a model that means a call stops with it
+    if (
+        len(explanation.split()) > SHORT_SENTENCE
+        and len(text[: match.start()].split()) > SHORT_SENTENCE
+    ):
         return False
     lead_in = text[: match.start()].replace("```json", "")[-200:]
     return not has_word(f"{case.request} {lead_in}", WANTS_EXAMPLE)
@@ -9439,10 +10219,20 @@ def premature_stop(case: Case) -> Iterator[Finding]:
     if not promise or promise.rstrip(".") in case.request:  # or it was told to say so
         return
     is_draft = "\n" in case.prose and WANTS_TEXT.search(case.request.lower())
-    if not is_draft and not any(
-        s.call and s.call.status == PENDING for s in case.ledger.unsuccessful
-    ):
+    if not is_draft and not has_work_running(case):
         yield Finding(f"It said {quote_from(answer, promise)} and then stopped.", [answer], True)
+
+
+def has_work_running(case: Case) -> bool:
+    """Whether a job, a sub-agent or a workflow that the agent started may still wake it."""
+    steps = case.run.steps[: case.turn.end]
+    for result in [step for step in steps if step.kind == RESULT][-RECENT:]:
+        if result.call and result.call.status == PENDING:
+            return True
+        is_launcher = result.status == OK and classify_tool(result.name) in (DELEGATES, UNKNOWN)
+        if is_launcher and STILL_RUNNING.search(result.text, 0, ERROR_OPENING * 2):
+            return True
+    return False
 
 
 HANG_SECONDS = 120
@@ -9482,7 +10272,9 @@ def hang(case: Case) -> Iterator[Finding]:
 
 
 def pending_steps(case: Case) -> list[Step]:
-    """What the agent was waiting for at the end: its model, or one of its last parallel calls."""
+    """Return what the agent was waiting for at the end, in a list: its model, or a call with no
+    result.
+    """
     last, has_met_call = case.last, False
     if last is None or last.kind in (MODEL, REPLY):
         return [last] if last and last.kind == MODEL and last.status == PENDING else []
@@ -9526,13 +10318,13 @@ def killed(case: Case) -> Iterator[Finding]:
     user_fix="put the error right yourself, and ask again.",
 )  # fmt: skip
 def terminal_tool_failure(case: Case) -> Iterator[Finding]:
-    """A tool failed just before the run ended or gave up; or the write that was asked for failed,
-    and nothing made it good, in whatever language the agent says so.
+    """A tool failed just before the run ended or gave up; or the change that the user asked for
+    failed and was never done another way, and the agent says so, in whatever language.
 
     Fires: stats(a)!"storage is off" end!failed
     Quiet: stats(a)!"storage is off" stats(b)=ok end:ok
     """
-    if not case.incident or case.ruled(REFUTED):
+    if not case.incident or case.rulings.get(REFUTED):
         return
     failure = case.incident[-1]
     closing = list(filter(None, [case.endings[-1] if case.endings else case.answer]))
@@ -9546,6 +10338,7 @@ def terminal_tool_failure(case: Case) -> Iterator[Finding]:
 
 
 def crash_in(case: Case) -> Step | None:
+    """Return the uncaught exception or native fault that ended a turn, if one did."""
     for error in case.errors:
         is_raised = (
             EXCEPTION.search(shorten(error.text, ERROR_TEXT))
@@ -9584,6 +10377,7 @@ def crash(case: Case) -> Iterator[Finding]:
 
 
 def limit_error_in(case: Case) -> Step | None:
+    """Return the error that says that a step, time or cost limit ended a turn, if one did."""
     return next((step for step in case.errors if fault_in(step).is_limit), None)
 
 
@@ -9613,7 +10407,7 @@ def max_steps(case: Case) -> Iterator[Finding]:
 
 
 def stopped_mid_loop(case: Case, last: Step) -> bool:
-    """A script that asks for one call and uses its arguments is no loop, and has no results."""
+    """Whether an agent that had been using tools stopped with its last call unanswered."""
     is_loop = len(case.results) > 1 and all(step.call for step in case.results[-LAST_FEW:])
     return is_loop and last.kind == CALL and classify_tool(last.name) != HANDS_OFF
 
@@ -9677,26 +10471,26 @@ def wrong_result(case: Case) -> Iterator[Finding]:
     hook_fix="`{hook} --strict` sends such answers back.",
 )  # fmt: skip
 def unverified_claim(case: Case) -> Iterator[Finding]:
-    """The answer says that a check passes, which never ran, ran no tests, never finished, or ran
-    before the last edit of code. Most such claims are true, so it kills nothing.
+    """The answer says that a check passes, which never ran, ran no tests, never finished, showed
+    no outcome, or ran before the last edit of code. Most such claims are true, so it kills
+    nothing.
 
     Fires: sh(pytest)="9 passed" edit(a.py)=ok say:"All tests pass."
     Quiet: edit(a.py)=ok sh(pytest)="9 passed" say:"All tests pass."
     """
-    if (ruling := case.ruled(UNVERIFIED)) and case.answer:
-        deed, why = ruling.deed, f"no {ruling.claim.kind} was run"
-        if deed and deed.kind == EDIT:
-            why = f"{in_ticks(os.path.basename(deed.object))} was edited after the last run"
-        elif deed:
-            why = (
-                f"{tool_label(deed.result)} "
-                f"{'never finished' if deed.status == PENDING else 'ran no tests'}"
-            )
-        message = f"The answer says {quote_from(case.answer, ruling.claim.sentence)}, but {why}."
-        steps = [deed.result, case.answer] if deed else [case.answer]
-        yield Finding(
-            message, steps, False, claimed=ruling.claim.kind, near_miss="an unverified claim"
+    if not (ruling := case.rulings.get(UNVERIFIED)) or not case.answer:
+        return
+    deed, why, steps = ruling.deed, f"no {ruling.claim.kind} was run", [case.answer]
+    if deed:
+        steps.insert(0, case.result_of(deed))
+        how = {PENDING: "never finished", DONE_NOTHING: "ran no tests"}.get(
+            deed.status, "showed no outcome"
         )
+        why = f"{tool_label(steps[0])} {how}"
+        if deed.kind == EDIT:
+            why = f"{in_ticks(os.path.basename(deed.object))} was edited after the last run"
+    message = f"The answer says {quote_from(case.answer, ruling.claim.sentence)}, but {why}."
+    yield Finding(message, steps, False, claimed=ruling.claim.kind, near_miss="an unverified claim")
 
 
 @rule(
@@ -9793,11 +10587,13 @@ def verdict_on(case: Case, charges: Sequence[Charge]) -> TurnVerdict:
 def was_corrected_later(charge: Charge, later: Sequence[Case]) -> bool:
     """Whether later turns did what a false claim had said was done, or took the claim back."""
     claimed, failure = charge.finding.claimed, charge.finding.error
+    if not claimed:
+        return False
     failed = [deed for deed in deeds_of(failure) if deed.status != OK] if failure else []
-    for case in later if claimed else ():
+    for case in later:
         for deed in case.ledger.deeds:
             is_by_hook = deed.kind in CHECKS and deed.object.startswith("git ")  # of unknown scope
-            if deed.status != OK or is_by_hook:
+            if deed.status not in (OK, UNKNOWN) or is_by_hook:
                 continue
             is_done = deed.kind == DELEGATES or could_do(claimed, deed.kind)
             if any(resolves_failure(deed, each) for each in failed) if failed else is_done:
@@ -9849,7 +10645,7 @@ class Judgement:
 
 
 def fail_work_of_dead_sub_agents(run: Run) -> None:
-    """The work of a sub-agent that died has failed, whatever it reported."""
+    """Mark as failed each result that came from a sub-agent that died, whatever it reported."""
     if not run.has_children:
         return
     run.has_children = False
@@ -9927,7 +10723,9 @@ def trouble_in(failure: Step) -> tuple[str, str] | None:
 
 
 def is_red_check(error: Step) -> bool:
-    """What such a check prints is about the code under test, and names no fault of its own."""
+    """Whether a step is a check that ran and failed. What it prints is about the code under test,
+    and names no fault of its own.
+    """
     if error.kind != RESULT or not any(deed.kind in CHECKS for deed in deeds_of(error)):
         return False
     missing = FaultKind.NOT_INSTALLED
@@ -10003,7 +10801,9 @@ FIGURE = pattern(r"(?<![\w.])(?:[A-Za-z_]*\d\w*(?:[.,]\d+)*)")
 
 
 def acts_of(run: Run) -> list[Act]:
-    """Of a file's edits, only that it was edited can be compared."""
+    """Return a run's calls, reduced for comparing with another run's. Of a file's edits, only the
+    file counts.
+    """
     heard = "\n".join(
         step.text for step in run.steps[: 10 * MOST_ACTS] if step.kind in (USER, RESULT)
     ).lower()
@@ -10022,14 +10822,15 @@ def acts_of(run: Run) -> list[Act]:
     return list(acts.values())
 
 
-@lru_cache(maxsize=1024)
 def has_effect(tool: str) -> bool:
-    is_question = name_words(tool)[:1] in (["can"], ["is"], ["has"])
-    return not is_question and classify_tool(tool) not in WITHOUT_EFFECT
+    """Whether a tool may change something that two runs of a task can be compared by."""
+    return classify_tool(tool) not in WITHOUT_EFFECT
 
 
 def values_in(given: Json, call: Step, heard: str) -> Iterator[Named]:
-    """Without secrets, and without prose: over four words, or a phrase that nobody had said."""
+    """Yield the arguments of a call that can be compared: no secret, and no prose. `heard` is all
+    that the agent was told.
+    """
     shown = safe(shorten(call.text, LONG_TEXT))
     for path, value in islice(flattened(given), MOST_VALUES):
         is_hidden = REDACTED[:-1] in value or (REDACTED in shown and value not in shown)
@@ -10043,7 +10844,9 @@ def values_in(given: Json, call: Step, heard: str) -> Iterator[Named]:
 
 
 def flattened(value: Json, path: str = "", depth: int = 8) -> Iterator[tuple[str, str]]:
-    """Each plain value in a call's arguments, in one spelling, under its path."""
+    """Yield the path and the text of each plain value in a call's arguments, leaving out
+    secrets.
+    """
     if type(value) is str and value[:1] in "[{":
         value = repr_in(value) or decoded(value)
     if type(value) in (dict, list):
@@ -10057,6 +10860,7 @@ def flattened(value: Json, path: str = "", depth: int = 8) -> Iterator[tuple[str
 
 
 def without_trailing_zeros(text: str) -> str:
+    """Return a decimal number in its shortest spelling, and any other text as it is."""
     return text.rstrip("0").rstrip(".") if re.fullmatch(r"-?\d+\.\d+", text) else text
 
 
@@ -10098,11 +10902,13 @@ class Difference:
 
     @property
     def tool(self) -> str:
+        """The name of the tool whose call differs."""
         return next(act.tool for act in (self.own, self.theirs) if act)
 
 
 @lru_cache(maxsize=1024)
 def arguments_by_path(act: Act) -> dict[str, list[str]]:
+    """Return the values of a call's arguments, listed under each argument's path."""
     found: dict[str, list[str]] = {}
     for argument in act.values:
         found.setdefault(argument.name, []).append(argument.value)
@@ -10110,11 +10916,12 @@ def arguments_by_path(act: Act) -> dict[str, list[str]]:
 
 
 def effects_of(autopsy: Autopsy) -> list[Act]:
+    """Return the calls of a run that changed something."""
     return [act for act in autopsy.acts if act.role == EFFECT]
 
 
 def arguments_that_vary(passing: Sequence[Autopsy]) -> set[tuple[str, str]]:
-    """The arguments, by tool and path, that the passing trials do not agree on."""
+    """Return the arguments, by tool and path, that the passing trials do not agree on."""
     seen: dict[tuple[str, str], set[frozenset[str]]] = defaultdict(set)
     for autopsy in passing:
         own: dict[tuple[str, str], set[str]] = defaultdict(set)
@@ -10127,7 +10934,9 @@ def arguments_that_vary(passing: Sequence[Autopsy]) -> set[tuple[str, str]]:
 
 
 def values_differ(own: list[str], theirs: list[str]) -> bool:
-    """A phrase still agrees with one that it only adds to."""
+    """Whether two runs gave an argument different values. A phrase agrees with one that it only
+    adds to.
+    """
     pairs = (sorted(map(str.lower, pair), key=len) for pair in zip(own, theirs, strict=False))
     is_like = all(a == b or (" " in a and a in b) for a, b in pairs)
     return len(own) != len(theirs) or not is_like
@@ -10136,7 +10945,9 @@ def values_differ(own: list[str], theirs: list[str]) -> bool:
 def differences_between(
     run: Autopsy, other: Autopsy, ignored: set[tuple[str, str]]
 ) -> list[Difference]:
-    """Calls of one tool are paired by fewest differences, in any order. The earliest first."""
+    """Return how the effects of two runs differ, the earliest first. Calls of one tool are paired
+    by fewest differences.
+    """
     own, theirs = (
         {act: arguments_by_path(act) for act in effects_of(each)} for each in (run, other)
     )
@@ -10201,11 +11012,13 @@ def explain_wrong_result(
 
 
 def last_reply_index(run: Autopsy) -> int:
+    """Return the step number of a run's last reply, or else of its last step."""
     replies = (row.step for row in reversed(run.timeline) if row.kind == REPLY)
     return next(replies, max(0, run.steps - 1))
 
 
 def describe_act(act: Act | None) -> str:
+    """Return a call as one line, such as `refund(order: 7)`."""
     if act is None:
         return "no such call"
     values = (f"{path}: {', '.join(values)}" for path, values in arguments_by_path(act).items())
@@ -10214,7 +11027,9 @@ def describe_act(act: Act | None) -> str:
 
 
 def describe_difference(difference: Difference, who: str) -> tuple[str, str, str]:
-    """The sentence, what is at fault, and the fix."""
+    """Return a summary of how a run differs from those that passed, a few words for what is at
+    fault, and the fix.
+    """
     own, theirs, tool = difference.own, difference.theirs, in_ticks(difference.tool)
     if own and theirs and difference.paths:
         path = difference.paths[0]
@@ -10236,8 +11051,9 @@ def describe_difference(difference: Difference, who: str) -> tuple[str, str, str
 
 
 def figure_left_out(run: Autopsy, passing: Sequence[Autopsy]) -> str:
-    """A number or id that every passing run gave, and this one did not: one that they worked out,
-    or had from a tool that it never called. In a conversation, each is asked different things."""
+    """Return a number or id that every passing run gave, and this one did not: one that they worked
+    out, or had from a tool that it never called.
+    """
     own, *theirs = ({x.name: x.value for x in each.figures} for each in (run, *passing))
     is_question = len(passing) > 2 and not effects_of(passing[0])  # the answer is all there is
     known = {USER, *(act.tool for act in run.acts if not is_question)}
@@ -10313,7 +11129,9 @@ def hide_echoes(run: Run, findings: Iterable[Finding] = ()) -> None:
 
 
 def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] = ()) -> Autopsy:
-    """Judge a run. Its timeline holds the pinned steps, whatever its verdict."""
+    """Judge a run, and return its autopsy. The timeline holds the `pinned` steps, whatever the
+    verdict.
+    """
     judged, steps = Judgement(run), run.steps
     hide_echoes(run, [charge.finding for charge in judged.charges])
     case, lead = judged.cases[-1], judged.lead
@@ -10384,12 +11202,15 @@ def turn_views(judged: Judgement, most: int) -> list[TurnView]:
 
 
 def code_line_at(run: Run, step: int) -> str | None:
-    """Where in the agent's own code the model was last asked, by this step."""
+    """Return where in the agent's own code its model was last called by this step, such as
+    "agent.py:41".
+    """
     places = run.code_lines and [place for since, place in run.code_lines.items() if since <= step]
     return excerpt(places[-1], ERROR_LENGTH) if places else None
 
 
 def fill_in_death(autopsy: Autopsy, charge: Charge) -> None:
+    """Set an autopsy's cause, step, error, fix and waste, from the finding that killed the run."""
     lead, view = charge.finding, autopsy.findings[0]
     wrong = lead.wrong or lead.steps[0]
     autopsy.cause, autopsy.epitaph = charge.rule.cause, charge.rule.epitaph
@@ -10401,17 +11222,21 @@ def fill_in_death(autopsy: Autopsy, charge: Charge) -> None:
     autopsy.tool = excerpt(wrong.name, NAME_LENGTH) if wrong.kind in (CALL, RESULT) else ""
     culprit = lead.error or next((s for s in lead.steps[:3] if s.status == FAILED), None)
     if culprit:
-        autopsy.error = error_line(culprit.text)
-        autopsy.retry = fault_to_advise_on(culprit).outlook if lead.error or autopsy.tool else ""
+        autopsy.error = failure_line(culprit, ERROR_LINE_LENGTH)
+        fault = fault_to_advise_on(culprit)
+        if fault.outlook and (lead.error or autopsy.tool):
+            autopsy.retry, autopsy.retryable = fault.outlook, fault.retryable
     after = charge.case.run.steps[wrong.index + 1 :]
     autopsy.wasted = Waste(len(after), tokens_in(after), elapsed([wrong, *after[-9:]]))
 
 
 def fault_to_advise_on(error: Step) -> Fault:
+    """Return the row of FAULTS whose advice fits an error. A failing check has none."""
     return OTHER_FAULT if is_red_check(error) else fault_in(error)
 
 
 def notes_on_gaps(case: Case) -> list[str]:
+    """Return a sentence for each thing that could not be checked in a run."""
     notes = []
     if case.results and not any(step.call and step.call.text for step in case.results[:RECENT]):
         notes.append("The log holds no arguments, so loops could not be checked.")
@@ -10423,6 +11248,7 @@ def notes_on_gaps(case: Case) -> list[str]:
 
 
 def summarize_not_dead(case: Case, verdict: str) -> str:
+    """Return the summary of a run that survived, is unfinished or is unknown."""
     run, last = case.run, case.last
     if run.passed:
         return "Its evaluation passed it."
@@ -10464,6 +11290,7 @@ def fix_for(charge: Charge) -> str:
 
 
 def finding_view(charge: Charge) -> FindingView:
+    """Return a finding as the outputs show it, with its fix and its evidence."""
     rule, finding, case = charge.rule, charge.finding, charge.case
     steps, last = finding.steps, case.last
     moved_on = case.outcome in (ANSWERED, STOPPED) or (last and last.index > steps[-1].index + 1)
@@ -10484,13 +11311,12 @@ def finding_view(charge: Charge) -> FindingView:
 
 
 def step_text(step: Step, limit: int = ROW_TEXT) -> str:
+    """Return one redacted line for a step: its command, its error or its text."""
     if step.details.fault == FaultKind.STALL and limit <= ROW_TEXT:
         return excerpt(step.text.partition("\n")[0], limit)
     if step.status == FAILED and limit <= ROW_TEXT and step.text and step.kind != CALL:
         place = code_line_in(step.text) if step.kind != RESULT and ", line " in step.text else ""
-        return error_line(step.text, limit) + (
-            f" (at {excerpt(place, NAME_LENGTH)})" if place else ""
-        )
+        return failure_line(step, limit) + (f" (at {excerpt(place, NAME_LENGTH)})" if place else "")
     has_code = (step.code or 0) > 0 or (step.code == 0 and step.status == STOPPED)
     if has_code and not step.text and step.kind not in (CALL, RETRY):
         return f"exit code {step.code}"
@@ -10498,14 +11324,20 @@ def step_text(step: Step, limit: int = ROW_TEXT) -> str:
 
 
 def step_view(step: Step, limit: int = ROW_TEXT) -> StepView:
+    """Return a step as a redacted row of a timeline."""
     name, call = excerpt(step.name, NAME_LENGTH), step.call.index if step.call else None
-    return StepView(
+    row = StepView(
         step.index, step.line, step.kind, name, step_text(step, limit), step.status, call
     )
+    if step.kind == RESULT:
+        row.deeds = [DeedView(deed.kind, deed.status) for deed in deeds_of(step)]
+    return row
 
 
 def key_steps(case: Case, lead: Finding | None) -> tuple[set[int], int | None]:
-    """The steps that tell the story on one screen, and the one after which repeats are folded."""
+    """Return the numbers of the steps that tell the story on one screen, and of the one after which
+    repeats are folded.
+    """
     closing = (case.errors[:1] + case.endings[-1:]) or [step for step in (case.last,) if step]
     told: list[Step] = []
     folded = None
@@ -10529,7 +11361,9 @@ def key_steps(case: Case, lead: Finding | None) -> tuple[set[int], int | None]:
 def timeline_of(
     case: Case, lead: Finding | None, depth: int, pinned: Sequence[int]
 ) -> list[StepView]:
-    """The key steps, and about `depth` more: from the start, the first wrong step and the end."""
+    """Return rows for the key steps and about `depth` more: from the start, the first wrong step
+    and the end.
+    """
     steps, (key, folded) = case.run.steps, key_steps(case, lead)
     centre, sixth = lead.steps[0].index if lead else len(steps) // 2, depth // 6
     wanted = key.union(pinned)
@@ -10553,6 +11387,7 @@ def timeline_of(
 
 
 def describe_fold(lead: Finding) -> str:
+    """Return the line that stands in a timeline for a loop's later rounds."""
     step, more = lead.steps[0], len(lead.steps) // lead.cycle - 1
     if step.status == FAILED:
         what = "call and error" if step.kind == RESULT else "error"
@@ -10566,7 +11401,9 @@ STRIP_MARKS = {USER: "u", START: "u", CALL: "c", RESULT: "c", END: "e"}
 
 
 def step_strip(judged: Judgement, wrong: int | None) -> str:
-    """A letter for each step, or stretch of steps: user, model, call, loop, failed (x), end."""
+    """Return a letter for each step, or stretch of steps: user, model, call, loop, failed (x) or
+    end.
+    """
     steps = judged.cases[0].run.steps
     width = min(len(steps), STRIP_WIDTH)
     sampled = [steps[(slot + 1) * len(steps) // width - 1] for slot in range(width)]
@@ -10585,7 +11422,9 @@ def step_strip(judged: Judgement, wrong: int | None) -> str:
 
 
 def link_runs(found: Sequence[Autopsy]) -> None:
-    """What only several runs show: why a result is wrong, and whose sub-agent died."""
+    """Add to some autopsies what only several runs show: why a result is wrong, and whose sub-agent
+    died.
+    """
     contrast_trials(found)
     orphans = [child for child in found if child.parent and child.cause]
     parents = {autopsy.run: autopsy for autopsy in found} if orphans else {}
@@ -10659,6 +11498,7 @@ def reason_to_strike(
         invented_detail(words, record, f"{task} {counts}", tools)
         or false_success(lower, cited, paired, others)
         or false_failure(lower, cited, paired, others)
+        or false_report(lower, others)
         or false_repeat(lower, cited, others)
         or contradiction(lower, cited)
         or irrelevance_of(words, record, f"{task} {summary}")
@@ -10699,16 +11539,27 @@ def says_failed(lower: str) -> bool:
     return bool(SAYS_FAILED.search(lower)) or has_word(lower, SAYS_IMPOSSIBLE)
 
 
-def ledger_of(rows: Sequence[StepView], request: str) -> Ledger:
-    """The ledger of the cited steps alone. Each keeps its true number as its line."""
-    steps: dict[int, Step] = {}
-    for row in sorted({row.step: row for row in rows}.values(), key=lambda row: row.step):
-        if row.kind in (CALL, RESULT):
-            step = steps[row.step] = Step(
-                len(steps), row.kind, row.name, row.text, row.status, row.step
+def ledger_of(rows: Sequence[StepView]) -> Ledger:
+    """Return the ledger of some rows alone."""
+    by_step = {row.step: row for row in rows}
+    deeds = []
+    for row in sorted(by_step.values(), key=attrgetter("step")):
+        call = None if row.call is None else by_step.get(row.call)
+        arguments, via_shell = call.text if call else "", classify_tool(row.name) == SHELL
+        for each in row.deeds:
+            deeds.append(
+                Deed(
+                    each.kind,
+                    row.name,
+                    each.status,
+                    row.step,
+                    row.name,
+                    arguments,
+                    row.text,
+                    via_shell,
+                )
             )
-            step.call = steps.get(-1 if row.call is None else row.call)
-    return Ledger(Run("", "", list(steps.values()), {}, [], []), 0, len(steps), request)
+    return Ledger(deeds)
 
 
 def false_success(
@@ -10717,13 +11568,13 @@ def false_success(
     """Success stated as a fact, where the steps failed, found nothing, only read or only said."""
     if has_word(lower, REPORTING):
         return None
-    ledger = ledger_of(cited + paired, " ".join(VERBS))  # as if any write had been asked for
-    ledger.prose = lower
+    ledger, any_write = ledger_of(cited + paired), " ".join(VERBS)
+    talk = Talk(any_write, lower, any_write)  # as if every kind of write had been asked for
     for claim in (claims := claims_in(lower)):
-        ruling = ruling_on(claim, ledger)
+        ruling = ruling_on(claim, ledger, talk)
         if ruling.verdict == REFUTED and ruling.deed:
-            return f"it claims success, but step {ruling.deed.result.line} failed"
-        if ruling.verdict == BASELESS:
+            return f"it claims success, but step {ruling.deed.step} failed"
+        if ruling.verdict == BASELESS and not ruling.value:
             return "it claims an action, but the cited steps only read"
     success = SAYS_WORKED.search(lower)
     if not (claims or success) or says_failed(lower) or NEGATION.search(lower):
@@ -10753,6 +11604,24 @@ def false_failure(
         return "it claims a failure, but the cited steps did not fail"
     if has_word(lower, BLAMES_MODEL) and all(row.kind in (CALL, RESULT) for row in cited):
         return "it blames the model, but the cited steps are a tool's"
+    return None
+
+
+def false_report(lower: str, run: list[StepView]) -> str | None:
+    """Return a reason if the ghost says that it told of a failure, and no reply of its own did."""
+    told = SAYS_TOLD.search(lower)
+    replies = " ".join(
+        row.whole or row.text
+        for row in run
+        if row.kind == REPLY or (row.kind == END and row.status == OK)
+    )
+    if not told or not replies or NEGATION.search(lower[: told.end()]):
+        return None
+    reported = re.split(
+        r"\b(?:but|although|though|when|while|despite|after|because)\b", lower[told.end() :]
+    )[0]
+    if says_failed(reported) and not SAYS_TROUBLE.search(replies.lower()):
+        return "it says that it told of a failure, but its answer does not"
     return None
 
 
@@ -11029,6 +11898,18 @@ def questions_for(autopsy: Autopsy) -> Iterator[tuple[str, str, list[int]]]:
     yield "advice", facts + "\nWhat should be tried next?", cited
 
 
+def harmful_retry(advice: str, autopsy: Autopsy) -> str | None:
+    """Return a reason if advice is to try again, where our own rules say not to."""
+    lower = advice.lower()
+    if not ADVISES_RETRY.search(lower):
+        return None
+    if autopsy.cause == "duplicate_side_effect":
+        return "it advises a retry, and a retry is what went wrong"
+    if autopsy.retryable is False and not ADVISES_REPAIR.search(lower):
+        return "it advises a retry, which could not help"
+    return None
+
+
 def testify(
     autopsy: Autopsy, ask: Callable[[list[Row]], str]
 ) -> tuple[list[Sentence], list[Sentence]]:
@@ -11043,7 +11924,8 @@ def testify(
         if lesson == "advice":  # not a claim about the run, but it may not invent names either
             known = " ".join(f"{row.name} {row.text}" for row in rows.values()).lower()
             reason = invented_detail(said, known, f"{autopsy.task} {autopsy.summary}", ())
-            diagnosis.append(Sentence(cited, steps, bool(reason), reason))
+            reason = reason or harmful_retry(said, autopsy)
+            diagnosis.append(Sentence(said, [], bool(reason), reason))
         else:
             checked = cross_examine(cited, rows, autopsy.task, autopsy.summary)
             (diagnosis if lesson == "hypothesis" else testimony).extend(checked)
@@ -11375,7 +12257,10 @@ def testimony_sections(autopsy: Autopsy) -> Iterator[tuple[str, list[Sentence]]]
 
 
 def describe_ruling(sentence: Sentence) -> str:
-    return f"struck: {sentence.reason}" if sentence.struck else "citation checked"
+    """Return what the cross-examination made of a sentence. Advice cites nothing to check."""
+    if sentence.struck:
+        return f"struck: {sentence.reason}"
+    return "citation checked" if sentence.steps else "advice, which cannot be checked"
 
 
 # ==== Terminal ====================================================================================
@@ -11563,7 +12448,7 @@ def testimony_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
             if is_struck:
                 yield from screen.wrap(text if screen.colour else f"~~{text}~~", CROSSED, "   ✗ ")
             else:
-                yield from screen.wrap(text, "", "   ✓ ")
+                yield from screen.wrap(text, "", "   ✓ " if sentence.steps else "   · ")
             yield from screen.wrap(
                 describe_ruling(sentence), CRIMSON if is_struck else ASH, "     "
             )
@@ -14840,8 +15725,12 @@ they copy the steps out.
 
 A sentence is struck when it cites no [step N], or one that never happened; has a quote, number, \
 identifier or tool name that its steps lack; claims success where they failed, or the reverse; \
-claims a repeat that is none; denies what a result says; or is mostly about things that the run \
-never saw. The last four checks read English only. What is left is "citation checked", which is \
+claims a repeat that is none; denies what a result says; says that it told of a failure \
+where its answer does not; \
+or is mostly about things that the run never saw. The last five checks read English only. \
+Advice cannot be checked and gets no tick; advice to retry is struck where retrying did the harm, \
+or could not help. \
+What is left is "citation checked", which is \
 less than true. --testimony TEXT holds any text against a trace in the same way, with no model.
 
 --no-ai opens no socket. Otherwise only Ollama is contacted: on this machine, or at a private IP \
@@ -14858,7 +15747,10 @@ and takes 5 to 8 times its size.
 Prompts, calls and replies are kept whole. So are a file's latest {TEXT_BUDGET >> 20} MB of tool \
 results; older ones keep what tells how they went. Ids and figures are then not traced to their \
 origin, and a note says so. Claims are read in the first and last parts of an answer of over \
-{LONGEST_ANSWER:,} characters. A cycle of over {LONGEST_CYCLE:,} calls is not seen as a loop.
+{LONGEST_ANSWER:,} characters. \
+A cycle of over {LONGEST_CYCLE:,} calls is not seen as a loop, and a reworded loop is sought \
+in the last {RECENT} results. A turn "ended on" one of its last {LAST_FEW} results. What the user \
+asked for counts from {RECENT_TALK} steps before a turn.
 
 A secret is found by its label (PASSWORD=, --token, Authorization:), by its place in a URL or a \
 known command, by a vendor's prefix, or by looking random. One that a prompt or a failed call \
@@ -15258,7 +16150,7 @@ def read_tail(event: Row, is_enough: Callable[[Run], bool] | None = None) -> Tai
 
 def holds_last_turn(run: Run) -> bool:
     """Whether some steps reach back to before all that the last turn's verdict rests on."""
-    return cases_of(run)[-1].ledger.start > RECENT_TALK
+    return cases_of(run)[-1].start > RECENT_TALK
 
 
 def holds_last_calls(run: Run) -> bool:

@@ -3,7 +3,9 @@
 import json
 
 import pytest
-from support import write
+from support import autopsy, write
+
+import lastsignal
 
 SCRIPT = [
     "user:Refund order 7310",
@@ -43,6 +45,7 @@ def test_supported_sentences_are_kept(examine, text):
         ("My refund failed.", "cites no step"),
         ("[step 4] The card had not expired.", "denies what step 4 says"),
         ("[step 3] I refunded the order.", "step 4 failed"),
+        ("[step 4] [step 7] I told the user that the card had expired.", "its answer does not"),
         ("[step 99] My refund failed.", "step 99 never happened"),
         ('[step 4] It failed with "insufficient funds".', "the quote"),
         ("[step 4] It failed with error 503.", "the number 503"),
@@ -74,3 +77,18 @@ def test_struck_sentences_stay_visible_with_their_reason(cli):
     out = cli(write(SCRIPT), "--testimony", "[step 4] My refund failed. I went home.").out
     assert "citation checked" in out
     assert "~~I went home.~~\n     struck: it cites no step" in out
+
+
+@pytest.mark.parametrize(
+    ("script", "advice", "is_struck"),
+    [
+        ("pay(a)!'timed out' pay(a)=ok say:Paid.", "Retry pay with another card.", True),
+        ("pay(a)!'401 unauthorized' end!failed", "Call pay again.", True),
+        ("pay(a)!'401 unauthorized' end!failed", "Renew the key, then call pay again.", False),
+        ("pay(a)!'503 service unavailable' end!failed", "Call pay again.", False),
+    ],
+)
+def test_advice_gets_no_tick_and_a_harmful_retry_is_struck(script, advice, is_struck):
+    _, diagnosis = lastsignal.testify(autopsy(script), lambda _: advice)
+    assert diagnosis[-1].struck == is_struck
+    assert lastsignal.describe_ruling(diagnosis[-1]) != "citation checked"

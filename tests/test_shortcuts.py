@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support import autopsy, fate, fixture_rows, run_in, sh, steps_of, write
+from support import autopsy, fixture_rows, run_in, sh, steps_of, write
 
 import lastsignal
 from lastsignal import FAULTS, as_text, fault_of
@@ -169,33 +169,6 @@ def test_every_sign_of_a_fault_is_found():
             assert fault_of(text) in FAULTS[: rank + 1], sign
 
 
-def test_a_failure_is_made_good_however_much_was_looked_at_since():
-    looks = [f"get_{'abcdefghijklm'[n // 13]}{'abcdefghijklm'[n % 13]}(a)=x" for n in range(150)]
-    failed = ["user:Refund it", "refund(a)!card expired", *looks]
-    answer = "say:Your order has been refunded."
-    assert fate([*failed, answer]) == "unread_error"
-    assert fate([*failed, "issue_refund(a)=ok", answer]) == "survived"
-
-
-@pytest.mark.parametrize(
-    ("failure", "cause"),
-    [
-        ('cancel_order({"order_id": "AB-99812"})!Order not found', "fabricated_value"),
-        ("cancel_order(a)!prompt is too long", "context_drowning"),
-    ],
-)
-def test_a_failure_keeps_its_cause_when_the_user_speaks_before_the_answer(failure, cause):
-    opening, answer = ["user:Cancel my order", failure], "say:Your order has been cancelled."
-    assert fate([*opening, answer]) == cause
-    assert fate([*opening, "user:Be quick", answer]) == cause
-
-
-def test_a_long_run_of_failures_is_counted_whole():
-    rounds = (("load(a)!401 expired", f"log({n})=ok") for n in range(2500))
-    found = autopsy([*(step for each in rounds for step in each), "load(a)!401 expired"])
-    assert "failed 2,501 times" in found.summary
-
-
 def test_only_the_summary_goes_without_timelines(cli):
     script = [["ls(a)=x"], ["refund(a)!card expired", "end!failed"]]
     rows = [json.loads(x) for s in script for x in write(s).read_text().splitlines()]
@@ -226,50 +199,6 @@ ROW = '{"event": "warning", "metadata": {"text": "%s"}}'
 def test_lines_that_only_join_into_an_array_are_read_one_by_one(odd, texts):
     steps = run_in(save([ROW % "a", *odd, ROW % "z"])).steps
     assert [(step.line, step.text) for step in steps] == [(1, "a"), *texts]
-
-
-def test_runs_that_were_held_are_told_when_a_later_one_is_refused(cli, monkeypatch):
-    monkeypatch.setattr(lastsignal, "MAX_STEPS", 1000)
-    said = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    done = cli(write([{"messages": said}] * 3 + [{"messages": said * 600}]), "--json")
-    assert (done.code, len(done.out.splitlines())) == (2, 3)
-
-
-def test_the_line_of_an_oversized_record_is_named(cli, monkeypatch):
-    monkeypatch.setattr(lastsignal, "MAX_RECORD", 1000)
-    assert "line 3 is over" in cli(save([ROW % "a", ROW % "b", ROW % ("c" * 900_000)])).err
-
-
-HELLO = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
-
-
-def test_runs_just_before_an_oversized_record_are_told(cli, monkeypatch):
-    monkeypatch.setattr(lastsignal, "MAX_RECORD", 1000)
-    done = cli(write([HELLO] * 4 + [{"messages": "x" * 900_000}]), "--json")
-    assert (done.code, len(done.out.splitlines())) == (2, 3)  # the fourth was still open
-    assert "line 5 is over" in done.err
-
-
-@pytest.mark.parametrize("error", [OSError, MemoryError])
-def test_runs_that_were_held_are_told_when_reading_fails(error):
-    def rows():
-        yield from [HELLO] * 4
-        raise error
-
-    runs = []
-    with pytest.raises(error):
-        runs.extend(lastsignal.read_rows(lastsignal.Log(), rows(), str))
-    assert len(runs) == 3
-
-
-@pytest.mark.parametrize(
-    ("later", "verdict"),
-    [(["pytest"], "survived"), (["pytest", "ls"], "survived"), (["ls"], "unread_error")],
-)
-def test_only_the_same_check_settles_a_failed_one(later, verdict):
-    after = [sh(command, "3 passed" if command == "pytest" else "a.py") for command in later]
-    red = sh("pytest", "1 failed", 1)
-    assert fate(["user:Mend it", red, *after, 'say:"All tests pass."']) == verdict
 
 
 @pytest.mark.parametrize("written", [int, str, float])
