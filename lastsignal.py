@@ -1718,7 +1718,7 @@ def nouns_of(name: str) -> frozenset[str]:
 
 
 def arguments_of(call: Step | None) -> Iterator[tuple[str, str]]:
-    """Yield the name and the value of each text argument of a call."""
+    """Yield each string in a call's arguments, nested ones too, after its field's name."""
     return strings_in(decoded(call.text) if call else None)
 
 
@@ -2722,7 +2722,9 @@ ERROR_ENDS = 700  # characters at each end of an error that tell its kind
 
 @lru_cache(maxsize=1024)
 def fault_of(text: str) -> Fault:
-    """Return the row of FAULTS that fits an error's words. Code that it quotes is left out."""
+    """Return the first row of FAULTS that fits an error's words; else OTHER_FAULT. Code that the
+    error quotes, and the middle of a long one, are left out.
+    """
     if "Traceback (most" in text:
         text = "\n".join(line for line in text.split("\n") if not line.startswith("  "))
     if len(text) > 2 * ERROR_ENDS + 100:
@@ -2776,9 +2778,12 @@ def remedy_for(error: Step, coding_agent: CodingAgent | None) -> str:
     return fault.fix
 
 
+LONGEST_REFUSAL = 1000  # characters in which a harness turns a call away
+
+
 def has_own_output(failure: Step) -> bool:
-    """Whether a failed shell call shows a program's output, and not just the harness's refusal."""
-    return failure.size > 1000 or hides_failure(failure, failure.text)
+    """Whether a failed shell call evidently ran: its output is long, or shows a failed check."""
+    return failure.size > LONGEST_REFUSAL or hides_failure(failure, failure.text)
 
 
 def rejection(failure: Step) -> FaultKind | None:
@@ -7963,7 +7968,9 @@ def deed_kind_of(name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def deeds_of(result: Step) -> list[Deed]:
-    """Return what one call attempted: a deed for each of its programs, or one for its tool."""
+    """Return what the call behind a result attempted: a deed for each of its programs, or one for
+    its tool; none for a tool that only keeps notes or closes the task.
+    """
     kind = DELEGATES if result.details.child else deed_kind_of(result.name)
     if kind in (BOOKKEEPING, CLOSES):
         return []
@@ -7985,7 +7992,10 @@ def deeds_of(result: Step) -> list[Deed]:
 
 
 def tool_deeds(deed: Deed, result: Step) -> list[Deed]:
-    """Return the deeds of a tool that is no shell, given the one that its name and status imply."""
+    """Return the deeds of a tool that is no shell. `deed` is the one that its name and status
+    imply, and is corrected in place by the arguments and the output. A sub-agent's false claim of a
+    check adds a failed one.
+    """
     if deed.kind == EDIT:
         deed.object = deed.target
         if '"command": "view"' in deed.arguments[:ROW_TEXT]:
@@ -8850,8 +8860,9 @@ def is_stuck(loop: Loop) -> bool:
 
 
 def final_loop_in(results: list[Step], exact: list[Loop]) -> Loop | None:
-    """Return the loop that some results end in, however it is disguised. `exact` holds their loops
-    of identical calls."""
+    """Return the loop, exact or disguised, that reaches one of the last two results; else None.
+    `exact` holds the loops of identical calls.
+    """
     closing, recent = results[-2:], results[-RECENT:]
     plain = exact[-1] if exact and exact[-1].results[-1] in closing else None
     if len(recent) < LOOP_ROUNDS or (plain and len(plain.results) > RECENT):
@@ -9121,7 +9132,9 @@ class Case:
 
     @cached_property
     def question(self) -> str | None:
-        """What the agent still needs from its user, if its only prompt is left waiting on that."""
+        """The sentence in which the agent asks its user for something and gets no reply: after a
+        denied call, or in answer to the run's only prompt. None otherwise.
+        """
         is_asking = "?" in self.prose or "please" in self.prose.lower()
         if self.results and self.results[-1].status == DENIED and not self.user_spoke_again:
             asking = (
@@ -9643,7 +9656,9 @@ def fabricated_value(case: Case) -> Iterator[Finding]:
 
 
 def lacks_origin(run: Run, value: str, before: Step) -> bool:
-    """Whether nothing that the model had been given by then holds this value."""
+    """Whether the log proves that the model had not been given this value before a step. It never
+    does if some of what the model saw is missing from it.
+    """
     if run.has_cut_text or run.lacks_prompt or not run.task:
         return False
     wanted, earlier = value.lower(), run.steps[: before.index]
@@ -9691,8 +9706,8 @@ def is_placeholder(case: Case, name: str, value: str) -> bool:
 
 
 def is_id_of_existing_record(step: Step, name: str, value: str) -> bool:
-    """Whether an argument is an id that must name something that exists, unlike a new record's own
-    id.
+    """Whether an argument is the id of a record that the call changes, removes, replies to or
+    forwards. Such a record has to exist already.
     """
     is_id = "id" in name.lower() and name_words(name)[-1:] == ["id"] and ID_SHAPE.fullmatch(value)
     if not is_id or has_word(name, OWN_ID_FIELD):
@@ -9923,7 +9938,9 @@ def weakening_before(claim: Claim, ledger: Ledger) -> Weakening | None:
 
 
 def was_narrowed(claim: Claim, red: Deed, green: Deed) -> bool:
-    """Whether a check's green run left out part of what its red run had covered."""
+    """Whether a check's green run added a way to skip tests, or named only files that had not
+    failed. Not so if the claim is plainly about that smaller run.
+    """
     added = command_words(green) - command_words(red)
     if not added or names_only_passing_run(claim, green, red):
         return False
@@ -10828,8 +10845,8 @@ def has_effect(tool: str) -> bool:
 
 
 def values_in(given: Json, call: Step, heard: str) -> Iterator[Named]:
-    """Yield the arguments of a call that can be compared: no secret, and no prose. `heard` is all
-    that the agent was told.
+    """Yield the arguments of a call that can be compared, shortened: single words, and short
+    phrases that are in `heard`, the lower-case text of all that it was told. Secrets are left out.
     """
     shown = safe(shorten(call.text, LONG_TEXT))
     for path, value in islice(flattened(given), MOST_VALUES):
