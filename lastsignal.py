@@ -43,7 +43,9 @@ Reading                from bytes to steps
 
 Formats                one reader for each; a reader reports and never judges
     Readers            the registry
-    Scores             what an evaluation made of a run
+    Scores             what an evaluation made of a run, in the run's own record
+    Verifiers          which tests a verifier failed, and in what words
+    Trials             a harness's record of one trial: Harbor, Terminal-Bench 1, SWE-bench
     Native             Last Signal's own JSON lines, and Séance
     Claude Code        its sessions and its stream
     Codex              its rollouts and `exec --json`
@@ -56,6 +58,8 @@ Formats                one reader for each; a reader reports and never judges
     Span runs          from spans in any order to runs
     Tracers            OpenTelemetry, LangSmith, Langfuse
     Loading            from a path to its runs
+    Trial folders      one run for each trial, whatever its agent logged
+    Walking            from a path to the inputs under it
 
 Judging                knows no format
     Deeds              the ledger of what a turn attempted
@@ -65,6 +69,7 @@ Judging                knows no format
     Loops              stretches in which no call brought anything new
     Case               the facts of one turn: its answer, its ending, its incident
     Rules              the registry: pure functions from a case to findings, roots first
+    Evaluations        the rule for a broken harness, and what a verifier said
     Refusals           rules for what was turned away: a tool, its arguments, a request
     Falsehoods         rules for what was invented, done twice, passed over or weakened
     Repeats            rules for retries and loops
@@ -112,6 +117,7 @@ Commands               what the user types
     Hook settings      installs that
     Analysis           from the options to autopsies shown and saved
     Comparison         two sets of runs, task by task
+    Comparison screen  what `compare` shows
     Verbs              one function for each command
     Command line       argparse, and the exit status
 
@@ -909,6 +915,12 @@ def folders_above(path: str, count: int) -> Iterator[str]:
         yield (folder := os.path.dirname(folder))
 
 
+def as_sentences(*texts: str) -> str:
+    """Return some texts as one, with a full stop after each but the last that lacks an ending."""
+    *most, last = [text for text in texts if text] or [""]
+    return " ".join([*(x if x.endswith((".", '"', "!", "?")) else x + "." for x in most), last])
+
+
 def in_ticks(name: str) -> str:
     return f"`{excerpt(name, 60).replace('`', '') or 'a tool'}`"
 
@@ -1234,6 +1246,20 @@ def seconds_between(earlier: Step, later: Step) -> float | None:
 
 
 @dataclass(slots=True, eq=False, repr=False)
+class Grading:
+    """What an evaluation's harness recorded of why a trial failed."""
+
+    broken_phase: str = ""  # the part of the harness that failed, such as "verifier"
+    error: str = ""  # and what it said
+    stopped_agent: bool = False  # the run's last step is the harness's record of a timeout or crash
+    tests: int = 0
+    failures: int = 0
+    first_test: str = ""  # that failed
+    assertion: str = ""  # that test's; or with no tests, the verifier's last words
+    finding: str = ""  # in the harness's own terms, such as that passing tests broke
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Run:
     """One conversation, whatever format it was logged in."""
 
@@ -1252,6 +1278,9 @@ class Run:
     task_id: str | None = None
     suite: str = ""  # within which the task's id is unique
     passed: bool | None = None  # as an evaluation scored it
+    agent: str = ""  # as an evaluation names it
+    grading: Grading | None = None
+    score_file: str = ""  # that holds its score, and would else be a run of its own
     is_side_call: bool = False  # such as for a title: no run to be judged
     has_children: bool = False  # some result is the answer of a sub-agent that is in the log
     has_cut_text: bool = False  # some text was shortened, so a value may be missing from it
@@ -1446,12 +1475,12 @@ class Act(View):
 
     step: int
     tool: str
-    role: str  # EFFECT, REBUFFED or LOOK
+    role: str  # EFFECT, REFUSED or LOOK
     values: list[Named]  # its arguments, but for prose, which matches anything
 
 
 EFFECT, REFUSED, LOOK = "effect", "refused", "look"
-WRONG_RESULT = "wrong_result"
+WRONG_RESULT, INFRASTRUCTURE = "wrong_result", "infrastructure"
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -1512,6 +1541,10 @@ class Autopsy(View):
     task_id: str | None = None
     suite: str = ""
     passed: bool | None = None
+    agent: str = ""  # as an evaluation names it
+    verifier: str = ""  # a sentence on what an evaluation's verifier found
+    failing_test: str = ""  # the first that it failed
+    score_file: str = ""
     title: str = ""
     tool: str = ""
     error: str = ""
@@ -1541,7 +1574,7 @@ class Autopsy(View):
         return self.title or (self.cause or self.verdict).replace("_", " ")
 
 
-NAME_KEYS = ("source", "sources", "run", "parent", "task_id", "suite")
+NAME_KEYS = ("source", "sources", "run", "parent", "task_id", "suite", "score_file")
 
 
 def coerced_to_type(value: Json, wanted: str, key: str = "") -> Json:
@@ -4171,12 +4204,6 @@ class Log:
         self.trim: Callable[[bytes], bytes] | None = None
         self.is_idle = True  # nothing has come of the latest row, so it may be of another format
 
-    @cached_property
-    def report_folders(self) -> list[str]:
-        """Where an evaluation may have left reports on these runs, sought once for them all."""
-        places = (os.path.join(folder, "logs") for folder in folders_above(self.path, 3))
-        return list(filter(os.path.isdir, places))
-
     def name(self, value: Json) -> str:
         name = tool_name(value)
         return self.names.setdefault(name, name)
@@ -5346,7 +5373,7 @@ def read_verdict(log: Log, row: Row) -> None:
 
 
 # ==== Scores ======================================================================================
-# What an evaluation made of a run: in the run's own record, or in a file beside it.
+# What an evaluation made of a run, where the run's own record says so.
 
 GRADES = {"c": 1, "p": 0.5, "i": 0, "n": 0, "true": 1, "false": 0, "yes": 1, "no": 0}
 GRADES |= {"pass": 1, "passed": 1, "fail": 0, "failed": 0}
@@ -5389,35 +5416,402 @@ def record_row_score(run: Run, row: Row) -> None:
         run.unseen = f"Its `{key}` is {quoted(as_text(row[key]) or 'null', 40)}, which is no score."
 
 
+# ==== Verifiers ===================================================================================
+# Which tests a verifier failed, and in what words.
+
+LONGEST_RECORD = 1 << 24  # bytes that are read of a harness's file
+TEST_OUTCOME = pattern(r"(?m)^(PASSED|FAILED|ERROR) (\S+\.py(?:::.*?)?)(?: - (.*))?$")  # pytest's
+TEST_TALLY = pattern(r"\b(\d+) (passed|failed|errors?)\b(?=.* in \d)")
+ASSERTION_LINE = pattern(r"(?m)^E {2,}(\S.*)|^((?:\w+\.)*\w*(?:Error|Exception)\b.*)")
+NEXT_TEST = pattern(r"(?m)^(?:_{3,} \S|={10,})")
+# The verifier could not get what it runs the tests with.
+SET_UP_FAILURE = pattern(
+    r"(?m)^.*(?:\b(?:uvx?|pytest|pip3?|python3?|curl|wget|apt-get|npm|npx|node): (?:command )?not "
+    r"found|No module named '?(?:pytest|pip)\b|(?:Failed to (?:download|fetch)|Could not resolve"
+    r"|Unable to locate package|No space left on device|Could not get lock)).*"
+)
+
+
+def text_at(*path: str) -> str:
+    """Return the end of a harness's text file, without colours; empty if there is no such file."""
+    name = os.path.join(*path)
+    if os.path.isfile(name):
+        with suppress(OSError), open(name, "rb") as file:
+            file.seek(max(0, os.path.getsize(name) - LONGEST_RECORD))
+            return printable(file.read().decode(errors="replace"))
+    return ""
+
+
 def json_at(*path: str) -> Row:
-    with suppress(OSError, ValueError, RecursionError):
-        if os.path.isfile(name := os.path.join(*path)):
-            with open(name, "rb") as file:
-                return as_dict(json.loads(file.read(1 << 24)))
+    """Return the object in a harness's JSON file; empty if there is none."""
+    name = os.path.join(*path)
+    if os.path.isfile(name):
+        with suppress(OSError, ValueError, RecursionError), open(name, "rb") as file:
+            return as_dict(json.loads(file.read(LONGEST_RECORD)))
     return {}
 
 
-def trial_in(folder: str) -> Row:
-    """The result of the Harbor trial that this is the folder of."""
-    trial = json_at(folder, "result.json")
-    return trial if "trial_name" in trial else {}
+def short_test_name(name: str) -> str:
+    """Return a test's name without its file, class or module."""
+    function, bracket, parameters = name.partition("[")
+    return function.rpartition("::")[2].partition(" (")[0] + bracket + parameters
 
 
-def record_trial(run: Run, trial: Row) -> None:
-    rewards = as_dict(dig(trial, "verifier_result", "rewards"))
-    reward = rewards.get("reward", next(iter(rewards.values()), None))
-    record_score(run, trial.get("task_name"), reward, trial.get("source"))
-    run.model = run.model or as_text(dig(trial, "config", "agent", "model_name"))
+def first_assertion(report: str) -> str:
+    """Return the line that says why a test failed, from the report on that test alone."""
+    match = ASSERTION_LINE.search(report)
+    return (match[1] or match[2]) if match else ""
+
+
+def assertion_of(test: str, output: str) -> str:
+    """Return why one test failed, from all that pytest or unittest printed."""
+    name = re.escape(short_test_name(test))
+    if heading := re.search(
+        rf"(?m)^(?:_+ (?:\S+\.)?{name} _+$|(?:FAIL|ERROR): {name}\b.*)", output
+    ):
+        following = NEXT_TEST.search(output, heading.end())
+        report = output[heading.end() : following.start() if following else None]
+        if line := first_assertion(report):
+            return line
+    outcomes = TEST_OUTCOME.findall(output)
+    return next((why for _, listed, why in outcomes if re.search(rf"(?:^|::){name}$", listed)), "")
+
+
+def record_tests(grading: Grading, failed: Sequence[str], total: int, output: str) -> None:
+    """Set how many tests failed, and the first one's name and assertion."""
+    grading.tests, grading.failures = total, len(failed)
+    if failed:
+        grading.first_test = short_test_name(failed[0])
+        grading.assertion = assertion_of(failed[0], output)
+
+
+def record_test_report(grading: Grading, report: Row, output: str) -> None:
+    """Set what a report in the Common Test Report Format (ctrf.json) says."""
+    tests = [as_dict(test) for test in as_list(dig(report, "results", "tests"))]
+    failed = [test for test in tests if keyword(test, "status") == "failed"]
+    record_tests(grading, [as_text(test.get("name")) for test in failed], len(tests), output)
+    if failed:
+        own = first_assertion(as_text(failed[0].get("trace")))
+        grading.assertion = own or grading.assertion or as_text(failed[0].get("message"))
+
+
+def record_verifier_output(grading: Grading, output: str) -> None:
+    """Set what a verifier printed: its tests, or that it died before any, or else its last line."""
+    outcomes = TEST_OUTCOME.findall(output)
+    failed = list(dict.fromkeys(name for outcome, name, _ in outcomes if outcome != "PASSED"))
+    tally = {word: int(count) for count, word in TEST_TALLY.findall(output[-LONG_TEXT:])}
+    if outcomes or tally:
+        record_tests(grading, failed, max(len(outcomes), sum(tally.values())), output)
+        grading.failures = grading.failures or sum(tally.values()) - tally.get("passed", 0)
+        grading.assertion = grading.assertion or first_assertion(output)
+    elif broken := SET_UP_FAILURE.findall(output[-ERROR_TEXT:]):
+        grading.broken_phase, grading.error = "verifier", broken[-1]
+    else:
+        last_line = output.strip().rpartition("\n")[2]
+        grading.assertion = first_assertion(output[-ERROR_TEXT:]) or last_line
+
+
+# ==== Trials ======================================================================================
+# A harness's record of one trial: its score, and why it failed.
+
+NEVER_STARTED = pattern(r"(?m)^.*\b[\w.-]+: command not found$")
+STEPS_UNREAD = "Its steps were not read: it has no log in a format that is known."
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Trial:
+    """What a harness recorded of one attempt at one task."""
+
+    name: str
+    task_id: str
+    passed: bool | None
+    grading: Grading = field(default_factory=Grading)
+    suite: str = ""
+    agent: str = ""
+    model: str = ""
+    instruction: str = ""
+    exception: str = ""  # that ended the agent's work
+    fault: FaultKind | None = None  # and its kind, if the harness names that
+    ended: Json = None  # the time
+    log_folders: list[str] = field(default_factory=list)  # one for each stage of the task
+
+
+def record_trial(run: Run, trial: Trial) -> None:
+    """Give a run its trial's name and score, and end it as the harness says that it ended."""
+    run.id, run.task_id, run.suite, run.passed = (
+        trial.name,
+        trial.task_id,
+        trial.suite,
+        trial.passed,
+    )
+    run.agent, run.model = trial.agent, trial.model or run.model
+    run.task, run.grading = run.task or trial.instruction, trial.grading
+    if not has_agent_step(run.steps, 0, len(run.steps)):
+        run.notes.append(STEPS_UNREAD)
+    ending = Step(len(run.steps), END, status=STOPPED)
+    if trial.exception:
+        ending.status, ending.text, ending.stamp = FAILED, trial.exception, trial.ended
+        ending.details, trial.grading.stopped_agent = Details(trial.fault), True
+    if trial.exception or not run.steps or run.steps[-1].kind != END:
+        run.steps.append(ending)
+
+
+# How the names of Harbor's exceptions begin, for each part of the harness that can fail.
+HARBOR_PHASES = {
+    "environment": phrases("Environment|Sandbox|Healthcheck|SSHAccess|GKE"),
+    "setup": phrases("AgentSetup|AgentVersion"),
+    "verifier": phrases("Verifier|Reward|AddTestsDir|DownloadVerifier"),
+    "job": phrases("Cancelled"),
+}
+
+
+def harbor_trial(result: Row, folder: str) -> Trial:
+    """Return the trial in a Harbor result.json. With no reward, Harbor counts it as failed."""
+    rewards = as_dict(dig(result, "verifier_result", "rewards"))
+    marks = grade(rewards.get("reward", next(iter(rewards.values()), None)))
+    is_unverified = marks is None and dig(result, "config", "verifier", "disable")
+    trial = Trial(
+        name=as_text(result["trial_name"]),
+        task_id=as_text(result.get("task_name")),
+        passed=None if is_unverified else (marks or 0) >= 1,
+        suite=as_text(result.get("source")),
+        agent=as_text(dig(result, "agent_info", "name")),
+        model=as_text(dig(result, "config", "agent", "model_name")),
+    )
+    stages = [as_dict(stage) for stage in as_list(result.get("step_results"))]
+    places = [folder, *harbor_stage_folders(folder, stages)]
+    trial.log_folders = [os.path.join(place, "agent") for place in places]
+    for record in (result, *stages):
+        if record.get("exception_info"):
+            record_harbor_exception(trial, record)
+            break
+    if trial.passed is False and not trial.grading.broken_phase:
+        record_harbor_verifier(trial.grading, places)
+        if marks is None and not (trial.exception or trial.grading.broken_phase):
+            trial.grading.broken_phase, trial.grading.error = "verifier", "it gave no reward"
+    return trial
+
+
+def harbor_stage_folders(folder: str, stages: Sequence[Row]) -> list[str]:
+    """Return the folder of each stage of a trial that has several, in the order that they ran."""
+    root, order = os.path.join(folder, "steps"), [stage.get("step_name") for stage in stages]
+    names = sorted(os.listdir(root)) if os.path.isdir(root) else []
+    names.sort(key=lambda name: order.index(name) if name in order else len(order))
+    return [os.path.join(root, name) for name in names]
+
+
+def record_harbor_exception(trial: Trial, record: Row) -> None:
+    """Set a trial's exception: as the agent's ending, or as a failure of the harness."""
+    error = as_dict(record["exception_info"])
+    kind, message = as_text(error.get("exception_type")), as_text(error.get("exception_message"))
+    said = f"{kind}: {message}".strip(": ")
+    if phase := broken_harbor_phase(record, kind):
+        _, has_output, output = message.partition("Stdout: ")  # which follows a long command
+        trial.grading.broken_phase = phase
+        trial.grading.error = f"{said.partition('. ')[0]}: {output}" if has_output else said
+    elif "(exit 127)" in message and (missing := NEVER_STARTED.search(message)):
+        trial.grading.broken_phase, trial.grading.error = "launch", missing[0]
+    else:
+        stack = as_text(error.get("exception_traceback")).rpartition("Traceback (most")
+        trial.exception = "".join(stack[1:]) if stack[1] else said
+        trial.ended = dig(record, "agent_execution", "finished_at")
+        if kind == "AgentTimeoutError":
+            trial.exception, trial.fault = said, FaultKind.TIME_LIMIT
+
+
+def broken_harbor_phase(record: Row, kind: str) -> str:
+    """Return the part of the harness that an exception came from; empty if from the agent."""
+    for phase, openings in HARBOR_PHASES.items():
+        if kind.startswith(openings):
+            return phase
+    has_begun = record.get("agent_execution") or record.get("step_results")
+    if record.get("environment_setup") and not has_begun:
+        return "setup" if record.get("agent_setup") else "environment"
+    raised = as_seconds(dig(record, "exception_info", "occurred_at"))
+    began, ended = (
+        as_seconds(dig(record, "verifier", key)) for key in ("started_at", "finished_at")
+    )
+    is_verifying = raised and began and ended and began < raised < ended + 1
+    return "verifier" if is_verifying else ""
+
+
+def record_harbor_verifier(grading: Grading, places: Sequence[str]) -> None:
+    """Set what the verifier said, in the first stage of a trial in which it found a fault."""
+    for place in places:
+        output = text_at(place, "verifier", "test-stdout.txt")
+        record_test_report(grading, json_at(place, "verifier", "ctrf.json"), output)
+        if not grading.tests and output.strip():
+            record_verifier_output(grading, output)
+        if grading.failures or grading.broken_phase:
+            return
+
+
+# Terminal-Bench 1's failure modes: those of the harness, and the agent's.
+TERMINAL_PHASES = {
+    "test_timeout": "verifier",
+    "parse_error": "verifier",
+    "agent_installation_failed": "setup",
+}
+TERMINAL_ENDINGS = {
+    "agent_timeout": ("the agent timed out", FaultKind.TIME_LIMIT),
+    "context_length_exceeded": ("the prompt outgrew the window", FaultKind.CONTEXT),
+    "output_length_exceeded": ("a reply was cut off", FaultKind.CUT_OUTPUT),
+    "fatal_llm_parse_error": ("a reply could not be parsed", FaultKind.UNUSABLE),
+    "unknown_agent_error": ("the agent raised an error", None),
+}
+
+
+def terminal_bench_trial(result: Row, folder: str) -> Trial:
+    """Return the trial in a results.json of Terminal-Bench 1, which lies in RUN/TASK/TRIAL/."""
+    run_folder = os.path.dirname(os.path.dirname(os.path.abspath(folder)))
+    settings, mode = json_at(run_folder, "run_metadata.json"), keyword(result, "failure_mode")
+    trial = Trial(
+        name=as_text(result["trial_name"]),
+        task_id=as_text(result.get("task_id")),
+        passed=grade(result.get("is_resolved")) == 1,
+        agent=as_text(settings.get("agent_name")) or os.path.basename(run_folder),
+        model=as_text(settings.get("model_name")),
+        instruction=as_text(result.get("instruction")),
+        log_folders=[os.path.join(folder, "agent-logs")],
+    )
+    if mode in TERMINAL_ENDINGS:
+        words, trial.fault = TERMINAL_ENDINGS[mode]
+        trial.exception, trial.ended = f"{words} ({mode})", result.get("agent_ended_at")
+    if not trial.passed:
+        record_terminal_failure(trial.grading, result, folder)
+    return trial
+
+
+def record_terminal_failure(grading: Grading, result: Row, folder: str) -> None:
+    """Set why a trial of Terminal-Bench 1 failed, from its result and its terminal's panes."""
+    mode, tests = keyword(result, "failure_mode"), as_dict(result.get("parser_results"))
+    output = text_at(folder, "panes", "post-test.txt")
+    last_lines = text_at(folder, "panes", "post-agent.txt").strip().split("\n")[-3:]
+    if tests:
+        failed = [name for name in tests if keyword(tests, name) != "passed"]
+        record_tests(grading, failed, len(tests), output)
+    elif SET_UP_FAILURE.search(output[-ERROR_TEXT:]):
+        record_verifier_output(grading, output)
+    # The pane ends with the harness's own command, the shell's complaint and a new prompt.
+    if "tmux wait" in last_lines[0] and (missing := NEVER_STARTED.search("\n".join(last_lines))):
+        grading.broken_phase, grading.error = "launch", missing[0]
+    elif mode in TERMINAL_PHASES and not grading.broken_phase:
+        grading.broken_phase, grading.error = TERMINAL_PHASES[mode], mode
+
+
+def trial_of(result: Row, folder: str) -> Trial | None:
+    """Return the trial that a harness's result records; None if it records none."""
+    if "trial_name" not in result:
+        return None
+    return (terminal_bench_trial if "is_resolved" in result else harbor_trial)(result, folder)
+
+
+def record_instance(run: Run, name: str, report: Row, folder: str) -> None:
+    """Give a run the score of a SWE-bench instance, from its report and the files in its folder."""
+    run.task_id, run.passed = name, grade(report.get("resolved")) == 1
+    path = os.path.abspath(folder).split(os.sep)
+    if folder and path[-4:-3] == ["run_evaluation"]:
+        run.model = path[-2].replace("__", "/")
+    if run.passed:
+        return
+    run.grading = grading = Grading()
+    output = text_at(folder, "test_output.txt") if folder else ""
+    groups = as_dict(report.get("tests_status"))
+    unfixed, broken = (as_list(dig(groups, key, "failure")) for key in SWE_BENCH_GROUPS)
+    passes = sum(len(as_list(dig(groups, key, "success"))) for key in SWE_BENCH_GROUPS)
+    failed = list(map(as_text, unfixed + broken))
+    record_tests(grading, failed, passes + len(failed), output)
+    if unfixed:
+        grading.finding = "The bug is not fixed (FAIL_TO_PASS)"
+        grading.finding += f", and {len(broken):,} of PASS_TO_PASS broke." if broken else "."
+    elif broken:
+        grading.finding = "The bug is fixed, but tests that had passed broke (PASS_TO_PASS)."
+    elif report.get("infra_failure"):
+        grading.broken_phase, grading.error = (
+            "verifier",
+            as_text(report.get("infra_failure_reason")),
+        )
+    elif report.get("patch_exists") is False:
+        grading.finding = "It submitted no patch."
+    elif report.get("patch_successfully_applied") is False:
+        grading.finding = "Its patch did not apply, or the tests then gave no result."
+    elif folder and not report:
+        record_instance_error(grading, text_at(folder, "run_instance.log"))
+
+
+SWE_BENCH_GROUPS = ("FAIL_TO_PASS", "PASS_TO_PASS")
+
+
+def record_instance_error(grading: Grading, log: str) -> None:
+    """Set why SWE-bench wrote no report on an instance, from its run_instance.log."""
+    if "Patch Apply Failed" in log:
+        grading.finding = "Its patch did not apply."
+        return
+    errors = re.findall(r"(?m)^(?:\S+Error\b|.* - ERROR - ).*", log)
+    grading.broken_phase, grading.error = "verifier", errors[-1] if errors else "it wrote no report"
+
+
+def instance_report(folder: str) -> Row:
+    """Return the report in an instance's folder, which may stand under the instance's id."""
+    report = json_at(folder, "report.json")
+    return as_dict(report.get(os.path.basename(os.path.abspath(folder)), report))
 
 
 def record_resolution(rec: Recorder, instance: Json, row: Row) -> None:
-    """A SWE-bench instance's report is in its record, or in logs/ID/ above its trajectory."""
-    name, report = as_text(instance), as_dict(row.get("report"))
-    for folder in rec.log.report_folders:
-        if not report and re.fullmatch(r"\w[\w.-]*", name):
-            report = json_at(folder, name, "report.json")
-    if name and (report or "instance_id" in row):
-        record_score(rec.run, name, as_dict(report.get(name, report)).get("resolved"))
+    """Give a trajectory its SWE-bench score: from its own record, or from the harness's logs."""
+    run, name = rec.run, as_text(instance)
+    patch = dig(row, "info", "submission") or dig(row, "test_result", "git_patch")
+    if "instance_id" in row:
+        run.task_id = name or None
+    if name and "resolved" in as_dict(row.get("report")):
+        record_instance(run, name, row["report"], "")
+    elif re.fullmatch(r"\w[\w.-]*", name) and (runs := evaluation_folders(rec.log.path)):
+        folders = [os.path.join(each, name) for each in runs]
+        own = matching_folders(list(filter(os.path.isdir, folders)), as_text(patch), rec)
+        if len(own) == 1:
+            run.score_file = os.path.abspath(own[0])
+            record_instance(run, name, instance_report(own[0]), own[0])
+        elif not own and not patch and "submission" in as_dict(row.get("info")):
+            record_instance(run, name, {"patch_exists": False}, "")  # the harness runs no such
+        else:
+            run.task_id = name
+            rec.note(f"It has no score: {plural(len(own), 'report')} in the logs could be its own.")
+
+
+def evaluation_folders(trajectory: str) -> list[str]:
+    """Return the nearest folders that hold SWE-bench's reports: in logs/, up to four folders above
+    a trajectory or in a folder beside one of those."""
+    from glob import escape, glob
+
+    below = ""
+    for folder in folders_above(trajectory, 4):
+        own_path = os.path.relpath(trajectory, below) if below else ""
+        roots = [os.path.join(folder, "logs", "run_evaluation")]
+        if own_path.count(os.sep) > 0:  # nearer, the folders beside it are other instances
+            for root in glob(os.path.join(escape(folder), "*", "logs", "run_evaluation")):
+                is_of_other_run = os.path.exists(os.path.join(root, "..", "..", own_path))
+                if not is_of_other_run:
+                    roots.append(root)
+        found = [path for root in roots for path in glob(os.path.join(escape(root), "*", "*"))]
+        if not found and glob(os.path.join(escape(folder), "logs", "*", "report.json")):
+            found = [os.path.join(folder, "logs")]
+        if found:
+            return sorted(found)
+        below = folder
+    return []
+
+
+def matching_folders(folders: list[str], patch: str, rec: Recorder) -> list[str]:
+    """Return those of an instance's folders that may be about this trajectory: by the patch that
+    was tested, and among several, by the name of the model or of the run."""
+    tested = {folder: text_at(folder, "patch.diff").split() for folder in folders}
+    if patch:
+        folders = [f for f in folders if tested[f] in ([], printable(patch).split())]
+    names = {rec.run.model.replace("/", "__"), *os.path.abspath(rec.log.path).split(os.sep)}
+    for level in (-2, -3):  # MODEL, then RUN, in RUN/MODEL/ID
+        named = [folder for folder in folders if folder.split(os.sep)[level] in names]
+        folders = named or folders
+    return folders
 
 
 # ==== Native ======================================================================================
@@ -5621,6 +6015,9 @@ def native_facts(rec: Recorder, meta: Row) -> None:
     run.is_side_call |= meta.get("side_call") is True
     if "task_id" in meta and "passed" in meta:
         record_score(run, meta["task_id"], meta["passed"])
+        if run.passed is False and meta.get("verifier"):
+            run.grading = Grading()
+            record_verifier_output(run.grading, as_text(meta["verifier"]))
 
 
 def native_other(
@@ -6434,11 +6831,14 @@ def pi_reply(rec: Recorder, message: Row) -> None:
 
 @reads("atif", lambda row: as_text(row.get("schema_version")).startswith("ATIF"))
 def read_atif(log: Log, row: Row) -> None:
-    """Harbor's trajectory.json. The ending comes from the trial's result.json, if it is there."""
+    """Harbor's trajectory.json, with the files in which it continues."""
     steps, rec = row["steps"], log.fresh(first(row, ("trajectory_id", "session_id")))
     atif_run(rec, steps, row)
-    if trial := next(filter(None, map(trial_in, folders_above(log.path, 2))), None):
-        harbor_ending(rec, trial)
+    folder, read, piece = os.path.dirname(log.path), {os.path.basename(log.path)}, row
+    while (name := os.path.basename(as_text(piece.get("continued_trajectory_ref")))) not in read:
+        read.add(name)
+        piece = json_at(folder, name)
+        atif_run(rec, as_list(piece.get("steps")), piece)
     for number, child in enumerate(as_list(row.get("subagent_trajectories")), 1):
         sub = log.begin(as_text(child.get("trajectory_id")) or f"sub-agent {number}")
         sub.run.parent = rec.run.id
@@ -6472,38 +6872,52 @@ def in_time_order(steps: list[Row]) -> list[Row]:
 
 
 def atif_turn(rec: Recorder, step: Row, text: str) -> None:
+    """Some writers give each result a step of its own, whose message only repeats it."""
     calls = [call_part(call) for call in as_list(step.get("tool_calls"))]
-    is_filler = calls and (not text or text.startswith("Executed "))
-    said = [] if is_filler else [Part(REPLY, text)]
-    record_response(rec, Response(said + calls, "", usage_in(step)))
-    for result in as_list(dig(step, "observation", "results")):
-        output = content_text(result.get("content"))
+    results = as_list(dig(step, "observation", "results"))
+    outputs = [content_text(result.get("content")) for result in results]
+    is_result = bool(rec.waiting and results and not calls) and text.strip() in outputs[0]
+    if not is_result:
+        is_filler = calls and (not text or text.startswith("Executed "))
+        said = [] if is_filler else [Part(REPLY, text)]
+        record_response(rec, Response(said + calls, "", usage_in(step)))
+    for result, output in zip(results, outputs, strict=True):
         flags = as_dict(step.get("extra")) | as_dict(result.get("extra"))
         is_marked = output.endswith("[error] tool reported failure")
         failed = is_marked or flags.get("tool_result_is_error")
-        if calls:
+        if calls or is_result:
             rec.answer(result.get("source_call_id"), output, failed)
         else:
             rec.add(NOTE, output)
 
 
-def harbor_ending(rec: Recorder, trial: Row) -> None:
-    record_trial(rec.run, trial)
-    error = as_dict(trial.get("exception_info"))
-    kind = as_text(error.get("exception_type"))
-    if kind and not kind.startswith(("Verifier", "Reward")):
-        rec.time = dig(trial, "agent_execution", "finished_at")
-        rec.end(FAILED, f"{kind}: {error.get('exception_message')}")
-    else:
-        rec.end(STOPPED)
+@reads("trial-result", lambda row: "trial_name" in row and ("task_name" in row or "task_id" in row))
+def read_trial_result(log: Log, row: Row) -> None:
+    """A trial's result.json from Harbor, or results.json from Terminal-Bench 1. Name its folder
+    to have its agent's log read too."""
+    if trial := trial_of(row, os.path.dirname(log.path)):
+        record_trial(log.fresh().run, trial)
 
 
-@reads("harbor-result", lambda row: "trial_name" in row and "task_name" in row)
-def read_trial(log: Log, row: Row) -> None:
-    """A Harbor trial's result.json. In a folder, it is read only if the agent left no log."""
-    rec = log.fresh(row["trial_name"])
-    rec.note("Only the result was logged, so no tool call could be checked.")
-    harbor_ending(rec, row)
+def is_instance_report(row: Row) -> bool:
+    report = as_dict(next(iter(row.values()), None)) if len(row) == 1 else {}
+    return "resolved" in report and ("tests_status" in report or "patch_exists" in report)
+
+
+@reads("swe-bench-report", is_instance_report)
+def read_instance_report(log: Log, row: Row) -> None:
+    """SWE-bench's report.json on one instance. It is a run of its own only if no trajectory is."""
+    ((name, report),) = row.items()
+    record_lone_instance(log, name, report, os.path.dirname(log.path) or ".")
+
+
+def record_lone_instance(log: Log, name: str, report: Row, folder: str) -> None:
+    """Record a SWE-bench instance as a run that has a score and no steps."""
+    rec = log.fresh(name)
+    record_instance(rec.run, name, report, folder)
+    rec.run.score_file = os.path.abspath(folder)
+    rec.note("Its steps were not read: no trajectory among the inputs matches this report.")
+    rec.end(STOPPED)
 
 
 def is_swe_agent(row: Row) -> bool:
@@ -6515,8 +6929,8 @@ def is_swe_agent(row: Row) -> bool:
 def read_swe_agent(log: Log, row: Row) -> None:
     """SWE-agent's .traj files, in trajectories/."""
     rec, history = log.fresh(), as_list(row.get("history"))
-    record_resolution(rec, default_id(log.path), row)
     rec.name_model(dig(decoded(row.get("replay_config")), "agent", "model", "name"))
+    record_resolution(rec, default_id(log.path), row)
     if "trajectory" not in row:
         each_of(rec, history, record_message)
         return
@@ -6546,8 +6960,8 @@ def read_mini_swe(log: Log, row: Row) -> None:
     """mini-swe-agent's .traj.json files."""
     messages, rec = row["messages"], log.fresh(row.get("instance_id"))
     info, detail = as_dict(row.get("info")), ""
-    record_resolution(rec, rec.run.id or default_id(log.path).removesuffix(".traj"), row)
     rec.name_model(dig(info, "config", "model", "model_name"))
+    record_resolution(rec, rec.run.id or default_id(log.path).removesuffix(".traj"), row)
     for message in messages:
         role, extra = keyword(message, "role"), as_dict(message.get("extra"))
         text = content_text(first(message, ("content", "output")))
@@ -7640,6 +8054,21 @@ class NotATrace(Problem):
     """In a folder, such a file is passed over."""
 
 
+class Totals(NotATrace):
+    """A harness's summary of a whole job, against which the trials beside it are counted."""
+
+    def __init__(self, trials: int) -> None:
+        super().__init__(f"it holds only the totals of {plural(trials, 'trial')}; name its folder")
+        self.trials = trials
+
+
+def trials_counted_in(row: Row) -> int | None:
+    """Return how many trials a summary from Harbor, Terminal-Bench 1 or SWE-bench counts."""
+    if "n_resolved" in row or "accuracy" in row:
+        return len(as_list(row.get("results"))) or None
+    return as_int(first(row, ("n_total_trials", "submitted_instances")))
+
+
 def format_of(row: Row) -> Format | None:
     for candidate in FORMATS:
         try:
@@ -7699,6 +8128,8 @@ def choose_format(
         head.append((log.line, log.array, row))
         if chosen := format_of(row):
             return chosen, head
+    if len(head) == 1 and (trials := trials_counted_in(head[0][2])):
+        raise Totals(trials)
     keys = ", ".join(islice(head[0][2], 6)) if head else ""
     what = f"JSON in no known format (keys: {excerpt(keys, 80)})" if head else "no JSON object"
     said = found()
@@ -7818,19 +8249,8 @@ def is_trace(path: str) -> bool:
     return False
 
 
-def with_trial(runs: Iterable[Run | Autopsy], path: str) -> Iterator[Run | Autopsy]:
-    """An agent's own log, in the agent/ folder of a Harbor trial, takes that trial's score."""
-    above = folders_above(path, 5)
-    inside = (folder for folder in above if folder.endswith(os.sep + "agent"))
-    trial = next((trial_in(os.path.dirname(folder)) for folder in inside), None)
-    for run in runs:
-        if trial and isinstance(run, Run) and not run.parent:
-            record_trial(run, trial)
-        yield run
-
-
-def read_runs(log: Log) -> Iterator[Run | Autopsy]:
-    """The runs in `log.path`: a file, `-`, or a folder of events. Raises Problem."""
+def read_log(log: Log) -> Iterator[Run | Autopsy]:
+    """Yield the runs in `log.path`: a file, `-`, or a folder of events. Raises Problem."""
     try:
         if log.path != "-" and os.path.isdir(log.path):
             if not (paths := event_files(log.path, os.listdir(log.path))):
@@ -7842,9 +8262,7 @@ def read_runs(log: Log) -> Iterator[Run | Autopsy]:
                 yield from read_rows(log, eval_rows(stream, log), str)
             else:
                 source = Input(stream, log)
-                yield from with_trial(
-                    read_rows(log, source.rows(), partial(describe_input, source)), log.path
-                )
+                yield from read_rows(log, source.rows(), partial(describe_input, source))
     except MemoryError:
         raise Problem("there is not enough memory to read it") from None
     except OSError as error:
@@ -7863,6 +8281,105 @@ def input_notes(log: Log) -> list[str]:
     return notes
 
 
+# ==== Trial folders ===============================================================================
+# One trial is one run, whatever its agent logged.
+
+RESULT_FILES = ("result.json", "results.json")
+PIECE_FOLDER = pattern(r"[A-Za-z]+[-_]\d+")  # such as episode-3, which holds one model call
+LOGS_TRIED = 20  # of a trial's files, the largest first
+
+
+def result_in(folder: str) -> Row:
+    """Return the harness's result in a trial's folder; empty for any other folder."""
+    results = (json_at(folder, name) for name in RESULT_FILES)
+    return next((result for result in results if "trial_name" in result), {})
+
+
+def agent_log_in(folder: str) -> str:
+    """Return the file in an agent's folder that tells most of its whole run; empty if none."""
+    if os.path.isfile(standard := os.path.join(folder, "trajectory.json")):
+        return standard
+    paths: list[str] = []
+    for inner, folders, names in os.walk(folder):
+        folders[:] = [f for f in folders if f != "subagents" and not PIECE_FOLDER.fullmatch(f)]
+        if event_files(inner, names):
+            return inner
+        paths += filter(os.path.isfile, (os.path.join(inner, name) for name in sorted(names)))
+    paths.sort(key=os.path.getsize, reverse=True)
+    return next(filter(is_trace, paths[:LOGS_TRIED]), "")
+
+
+def main_run_of(runs: Iterable[Run | Autopsy]) -> Run | None:
+    """Return the longest of some runs that is no sub-agent's."""
+    own = [run for run in runs if isinstance(run, Run) and not run.parent]
+    return max(own, key=lambda run: len(run.steps), default=None)
+
+
+def run_of_trial(log: Log, trial: Trial) -> Run:
+    """Return a trial as one run, with the steps of all its stages. A log that cannot be read
+    costs those steps, and a note."""
+    run = Run("", "trial-result", [], {}, [], [])
+    paths = list(filter(None, map(agent_log_in, trial.log_folders)))
+    for path in paths:
+        own_log, stage = Log(path, log.budget), None
+        try:
+            stage = main_run_of(read_log(own_log))
+        except Problem as problem:
+            run.notes.append(f"{os.path.basename(path)}: {str(problem).partition('. ')[0]}.")
+        if stage and not run.steps:
+            run, stage.notes[:0] = stage, run.notes
+        elif stage:
+            add_stage(run, stage)
+        run.notes += input_notes(own_log) if stage else []
+    if len(paths) == 1 and run.steps:
+        log.path = paths[0]  # which the line numbers are of
+    record_trial(run, trial)
+    return run
+
+
+def add_stage(run: Run, stage: Run) -> None:
+    """Append the steps of a task's next stage to a run."""
+    for step in stage.steps:
+        step.index = len(run.steps)
+        run.steps.append(step)
+    run.context_texts += stage.context_texts
+    run.tools |= stage.tools
+    run.has_cut_text |= stage.has_cut_text
+
+
+def trial_above(path: str) -> Trial | None:
+    """Return the trial in whose agent's folder a log lies, if it lies in one."""
+    for folder in folders_above(path, 5):
+        home, name = os.path.split(folder)
+        if name in ("agent", "agent-logs"):
+            return trial_of(result_in(home), home)
+    return None
+
+
+def read_runs(log: Log) -> Iterator[Run | Autopsy]:
+    """Yield the runs in `log.path`, each with what a harness recorded of it. Raises Problem."""
+    path = log.path
+    is_folder = path != "-" and os.path.isdir(path)
+    if is_folder and (trial := trial_of(result_in(path), path)):
+        yield run_of_trial(log, trial)
+    elif is_folder and os.path.isfile(os.path.join(path, "run_instance.log")):
+        log.format, name = "swe-bench-report", os.path.basename(os.path.abspath(path))
+        record_lone_instance(log, name, instance_report(path), path)
+        log.close()
+        yield from handed_over(log)
+    elif trial := trial_above(path):
+        runs = list(read_log(log))
+        if main := main_run_of(runs):
+            for run in runs:
+                if run.parent == main.id:
+                    run.parent = trial.name
+            record_trial(main, trial)
+        yield from runs
+    else:
+        yield from read_log(log)
+
+
+# ==== Walking =====================================================================================
 def find_inputs(path: str) -> Iterator[str]:
     """What to read for a path: itself, or everything under it if it is a folder. A folder that
     cannot be entered is given too, so that reading it names the reason."""
@@ -7872,11 +8389,8 @@ def find_inputs(path: str) -> Iterator[str]:
     except OSError:
         yield path
         return
-    if event_files(path, [entry.name for entry in entries]):
+    if holds_one_run(path, {entry.name for entry in entries}):
         yield path
-        return
-    if any(entry.name == "result.json" for entry in entries) and trial_in(path):
-        yield log_of_trial(path)
         return
     folders = [e for e in entries if e.is_dir(follow_symlinks=False)]
     for entry in entries:
@@ -7889,11 +8403,11 @@ def find_inputs(path: str) -> Iterator[str]:
             yield from find_inputs(entry.path)
 
 
-def log_of_trial(folder: str) -> str:
-    """A trial is one run, however many logs tell of it."""
-    agent = os.path.join(folder, "agent")
-    logs = chain([os.path.join(agent, "trajectory.json")], find_inputs(agent))
-    return next(filter(is_trace, logs), os.path.join(folder, "result.json"))
+def holds_one_run(folder: str, names: set[str]) -> bool:
+    """Whether a folder with these entries is a trial's, or holds the events of one run."""
+    if "run_instance.log" in names or event_files(folder, names):
+        return True
+    return not names.isdisjoint(RESULT_FILES) and bool(result_in(folder))
 
 
 NO_LOGS_INSIDE = (".git", "node_modules", "__pycache__", ".venv")
@@ -9376,6 +9890,81 @@ def quote_from(answer: Step, sentence: str, limit: int = QUOTE_LENGTH) -> str:
     return quoted(sentence.lstrip("-*#| "), limit, answer.text)
 
 
+# ==== Evaluations =================================================================================
+# What an evaluation's harness and its verifier recorded, which is surer than any log.
+
+ASSERTION_LENGTH = 150  # characters
+PHASES_BEFORE_AGENT = ("environment", "setup", "launch")
+FILE_NAME = pattern(r"[\w./-]*(?:/[\w.-]*\w|\w\.[A-Za-z]\w{0,4}\b)")
+
+
+@rule(
+    "RULE-INFRASTRUCTURE", INFRASTRUCTURE, CRITICAL, EXPLICIT,
+    epitaph="The stage fell before the play was judged.",
+    fix="repair that part of the harness, and run the trial again.",
+)  # fmt: skip
+def infrastructure(case: Case) -> Iterator[Finding]:
+    """An evaluation's environment, set-up or verifier failed, or the agent never started, so the
+    trial says nothing about the agent. It is read from the harness's files: see `help scores`.
+
+    Fires: ls(a)=x say:Done. verifier:"uvx: command not found"
+    Quiet: ls(a)=x say:Done. score:1
+    """
+    grading = case.run.grading
+    if case.is_last and grading and grading.broken_phase and case.run.passed is False:
+        when = " before the agent ran" if grading.broken_phase in PHASES_BEFORE_AGENT else ""
+        line = excerpt(grading.error.strip().partition("\n")[0], ROW_TEXT)
+        yield Finding(f"The {grading.broken_phase} failed{when}: {line}", case.steps[-1:], True)
+
+
+def describe_verifier(grading: Grading) -> str:
+    """Return a sentence or two on what a verifier found wrong; empty if it said nothing."""
+    assertion = excerpt(grading.assertion, ASSERTION_LENGTH)
+    if grading.broken_phase:
+        return ""
+    if not grading.failures:
+        return grading.finding or (assertion and f"The verifier said: {assertion}")
+    said = f"The verifier failed {grading.failures:,} of {plural(grading.tests, 'test')}"
+    if grading.first_test:
+        order = "first " if grading.failures > 1 else ""
+        said += f", {order}`{excerpt(grading.first_test, ERROR_LINE_LENGTH).replace('`', '')}`"
+    said += f": {assertion}" if assertion else "."
+    return f"{grading.finding} {said}".strip()
+
+
+def unwritten_file(run: Run, grading: Grading) -> str:
+    """Return the file that a verifier found missing, if no call in the run so much as names it."""
+    calls = [step.text for step in run.steps if step.kind == CALL]
+    if not calls or run.dropped or fault_of(grading.assertion).kind != FaultKind.NOT_FOUND:
+        return ""
+    for path in FILE_NAME.findall(grading.assertion.partition(": ")[2]):
+        if path in run.task and not any(os.path.basename(path) in text for text in calls):
+            return str(path)
+    return ""
+
+
+def claim_of_success(case: Case) -> str:
+    """Return the shortest sentence in which a turn's answer says that the work is done, if any."""
+    if not case.concluded:
+        return ""
+    said = [claim.sentence for claim in claims_in(case.prose) if claim.kind in CHECKS]
+    for sentence in sentences_in(case.prose):
+        if SUCCESS.search(sentence.lower()) or SAYS_ALL_DONE.fullmatch(sentence.lower()):
+            said.append(sentence)
+    return min(said, key=len, default="")
+
+
+def verifier_remarks(case: Case, grading: Grading) -> list[str]:
+    """Return what the log adds to a verifier's words: a file never written, or a claim of
+    success."""
+    remarks = []
+    if path := unwritten_file(case.run, grading):
+        remarks.append(f"No step wrote {in_ticks(path)}.")
+    if case.answer and (claim := claim_of_success(case)):
+        remarks.append(f"The agent had said {quote_from(case.answer, claim, ERROR_LENGTH)}")
+    return remarks
+
+
 # ==== Refusals ====================================================================================
 
 
@@ -10462,20 +11051,25 @@ def unrecovered_failure(case: Case) -> Iterator[Finding]:
     fix="run the task a few times and analyse the trials together, to see where this one parts.",
 )  # fmt: skip
 def wrong_result(case: Case) -> Iterator[Finding]:
-    """Its evaluation failed it, and no other rule names a cause. It is then held against the
-    trials of the same task that passed: see `help scores`.
+    """Its evaluation failed it, and no other rule names a cause. The verifier's words say what
+    was wrong; without them, it is held against the trials that passed. See `help scores`.
 
     Fires: refund(a)=ok say:Refunded. score:0
     Quiet: refund(a)=ok say:Refunded. score:1
     """
-    if case.is_last and case.run.passed is False:
-        closing = case.closing or case.steps[-1]
-        yield Finding(
-            "Its evaluation failed it. Its log shows no fault, and no trial of the same "
-            "task among the inputs passed.",
-            [closing],
-            True,
-        )
+    run = case.run
+    if not case.is_last or run.passed is not False:
+        return
+    steps = [case.closing or case.steps[-1]]
+    if run.grading and (words := describe_verifier(run.grading)):
+        message = as_sentences(words, *verifier_remarks(case, run.grading))
+        fix = "see if the task asks for what that test checks; if so, have the agent check it too."
+        yield Finding(message, steps, True, fix=fix)
+    elif case.last is None:
+        yield Finding("Its evaluation failed it, and gave no reason.", steps, True)
+    else:
+        message = "Its evaluation failed it. Its log shows no fault, and no trial of the same "
+        yield Finding(message + "task among the inputs passed.", steps, True)
 
 
 # ==== Near misses =================================================================================
@@ -10673,11 +11267,17 @@ def fail_work_of_dead_sub_agents(run: Run) -> None:
             step.status = (step.call or step).status = FAILED
 
 
+# The causes that a harness's record of a timeout or a crash can give.
+RECORDED_CAUSES = (INFRASTRUCTURE, "context_drowning", "model_error", "crash", "max_steps")
+
+
 def charge_sort_key(charge: Charge) -> tuple[int, int]:
-    """Return a key that sorts the fatal first, roots before symptoms; then near misses, worst
-    first; then the rest, latest first."""
+    """Return a key that sorts what a harness recorded first; then the other fatal findings, roots
+    before symptoms; then near misses, worst first; then the rest, latest first."""
     if charge.kills_run:
-        return 0, RULES.index(charge.rule)
+        grading = charge.case.run.grading
+        is_recorded = grading and grading.stopped_agent and charge.rule.cause in RECORDED_CAUSES
+        return -1 if is_recorded else 0, RULES.index(charge.rule)
     if not charge.near_miss:
         return 2, -charge.case.turn.number
     severity = LOW if charge.rule.check is repeated_tool_failure else charge.finding.severity
@@ -11078,11 +11678,21 @@ def figure_left_out(run: Autopsy, passing: Sequence[Autopsy]) -> str:
     return next((figure for figure in agreed if figure not in own), "")
 
 
+def has_steps(autopsy: Autopsy) -> bool:
+    """Whether more is known of a run than how it ended."""
+    return autopsy.steps > 1
+
+
+def needs_contrast(autopsy: Autopsy) -> bool:
+    """Whether a run is a wrong result that no verifier has explained, and that has steps."""
+    return autopsy.cause == WRONG_RESULT and not autopsy.verifier and has_steps(autopsy)
+
+
 def contrast_trials(found: Sequence[Autopsy]) -> None:
     """Explain each wrong result by the passing trials of its task."""
     for trials in trials_by_task(found).values():
-        passing = [autopsy for autopsy in trials if autopsy.passed]
-        wrong = [autopsy for autopsy in trials if autopsy.cause == WRONG_RESULT]
+        passing = [autopsy for autopsy in trials if autopsy.passed and has_steps(autopsy)]
+        wrong = list(filter(needs_contrast, trials))
         if not (passing and wrong):
             continue
         kinds = {tuple(map(describe_act, effects_of(a))): a for a in passing[MOST_PASSING:]}
@@ -11173,6 +11783,8 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
         task_id=run.task_id and safe_name(run.task_id)[:ROW_TEXT],
         suite=run.suite and safe_name(run.suite)[:ROW_TEXT],
         passed=run.passed,
+        agent=safe_name(run.agent)[:LONGEST_ID],
+        score_file=run.score_file and safe_name(run.score_file),
         code=code_line_at(run, len(steps)),
         seconds=elapsed(steps),
         tokens=tokens_in(steps),
@@ -11186,6 +11798,8 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
     autopsy.troubles = troubles_of(judged) if autopsy.tool_errors else []
     if lead:
         fill_in_death(autopsy, lead)
+        if run.grading:
+            fill_in_grading(autopsy, lead, run.grading)
     if autopsy.cause == WRONG_RESULT:  # any of these may turn out to be where it went wrong
         effects = [act.step for act in autopsy.acts if act.role != LOOK][:20]
         pinned = [*pinned, *effects, *(step + 1 for step in effects)]
@@ -11232,7 +11846,7 @@ def fill_in_death(autopsy: Autopsy, charge: Charge) -> None:
     wrong = lead.wrong or lead.steps[0]
     autopsy.cause, autopsy.epitaph = charge.rule.cause, charge.rule.epitaph
     autopsy.summary, autopsy.fix, autopsy.title = view.message, view.fix, lead.title
-    if autopsy.cause == WRONG_RESULT:  # only other runs can show where
+    if autopsy.cause in (WRONG_RESULT, INFRASTRUCTURE):  # no step of its own shows where
         return
     autopsy.step = wrong.index
     autopsy.code = code_line_at(charge.case.run, wrong.index)
@@ -11245,6 +11859,21 @@ def fill_in_death(autopsy: Autopsy, charge: Charge) -> None:
             autopsy.retry, autopsy.retryable = fault.outlook, fault.retryable
     after = charge.case.run.steps[wrong.index + 1 :]
     autopsy.wasted = Waste(len(after), tokens_in(after), elapsed([wrong, *after[-9:]]))
+
+
+def fill_in_grading(autopsy: Autopsy, lead: Charge, grading: Grading) -> None:
+    """Add to a death what its harness recorded, whatever the cause that was named."""
+    autopsy.verifier = describe_verifier(grading)
+    if autopsy.verifier:
+        autopsy.failing_test = excerpt(grading.first_test, ERROR_LINE_LENGTH)
+    if autopsy.cause == INFRASTRUCTURE:
+        autopsy.error = excerpt(f"{grading.broken_phase}: {grading.error}", ERROR_LINE_LENGTH)
+    more, ending = [], lead.case.run.steps[-1]
+    if grading.stopped_agent and ending not in lead.finding.steps:
+        more.append(f"The harness recorded: {error_line(ending.text)}")
+    if autopsy.cause != WRONG_RESULT and autopsy.verifier:
+        more += [autopsy.verifier, *verifier_remarks(lead.case, grading)[:1]]
+    autopsy.summary = as_sentences(autopsy.summary, *more)
 
 
 def fault_to_advise_on(error: Step) -> Fault:
@@ -11438,10 +12067,11 @@ def step_strip(judged: Judgement, wrong: int | None) -> str:
     return "".join(marks)
 
 
-def link_runs(found: Sequence[Autopsy]) -> None:
-    """Add to some autopsies what only several runs show: why a result is wrong, and whose sub-agent
-    died.
-    """
+def link_runs(found: list[Autopsy]) -> None:
+    """Add to some autopsies what only several runs show: why a result is wrong, and whose
+    sub-agent died. A report whose trajectory is among them is taken out of the list."""
+    joined = {autopsy.score_file for autopsy in found if autopsy.score_file and has_steps(autopsy)}
+    found[:] = [each for each in found if has_steps(each) or each.score_file not in joined]
     contrast_trials(found)
     orphans = [child for child in found if child.parent and child.cause]
     parents = {autopsy.run: autopsy for autopsy in found} if orphans else {}
@@ -12053,6 +12683,8 @@ def groups_of(found: Iterable[Autopsy]) -> list[Group]:
         if autopsy.cause:
             title = autopsy.heading + (f" in {autopsy.tool}" if autopsy.tool else "")
             title += f": {autopsy.error}" if autopsy.contrast else ""
+            if autopsy.cause == WRONG_RESULT and autopsy.failing_test:
+                title += f" in {autopsy.task_id}: {autopsy.failing_test}"
             join(autopsy, title, autopsy.error, autopsy.fix, DEATH_COST)
         for trouble in autopsy.troubles:
             weight = min(trouble.count, MOST_COUNTED)
@@ -12123,26 +12755,68 @@ def headline(found: Sequence[Autopsy]) -> tuple[str, str]:
     return f"{counts[DEAD]:,} of {plural(len(found), 'run')} died", rest
 
 
-def pass_rate(found: Sequence[Autopsy]) -> list[str]:
-    """For scored runs: how many passed, and which tasks both passed and failed."""
-    scores = [autopsy.passed for autopsy in found if autopsy.passed is not None]
-    if not scores:
-        return []
-    tasks = trials_by_task(found)
-    rate = f"Pass rate: {sum(scores) / len(scores):.1%}, {sum(scores):,} of "
-    rate += plural(len(scores), "scored run") + (
-        f" of {plural(len(tasks), 'task')}." if tasks else "."
-    )
-    tallies = (
-        (key[1], sum(bool(t.passed) for t in trials), len(trials)) for key, trials in tasks.items()
-    )
-    flaky = [f"{task} ({won}/{count})" for task, won, count in tallies if 0 < won < count]
-    more = f", and {len(flaky) - 12:,} more" if len(flaky) > 12 else ""
-    listing = (
-        f"{plural(len(flaky), 'flaky task')}, with the trials passed: "
-        f"{', '.join(flaky[:12])}{more}."
-    )
-    return [rate, listing] if flaky else [rate]
+@dataclass(slots=True, eq=False, repr=False)
+class Entrant:
+    """One agent with one model, and its scored runs."""
+
+    name: str
+    runs: list[Autopsy]
+
+    @property
+    def to_rerun(self) -> list[Autopsy]:
+        """The trials that say nothing about the agent."""
+        return [run for run in self.runs if run.cause == INFRASTRUCTURE]
+
+    @property
+    def flaky_tasks(self) -> list[list[Autopsy]]:
+        """The trials of each task that it both passed and failed, by no fault of the harness."""
+        tasks = trials_by_task(run for run in self.runs if run.cause != INFRASTRUCTURE)
+        return [trials for trials in tasks.values() if len({t.passed for t in trials}) > 1]
+
+    @property
+    def pass_rate(self) -> str:
+        """A sentence or two on how many passed, with the harness's failures and without."""
+        won, count = sum(bool(run.passed) for run in self.runs), len(self.runs)
+        said = f"Pass rate{f' of {self.name}' if self.name else ''}: {won / count:.1%}, "
+        said += f"{won:,} of {plural(count, 'scored run')}"
+        tasks = len(trials_by_task(self.runs))
+        said += f" of {plural(tasks, 'task')}." if tasks else "."
+        if 0 < (lost := len(self.to_rerun)) < count:
+            said += f" Without the {lost:,} lost to infrastructure: {won / (count - lost):.1%}."
+        return said
+
+
+def entrants_of(found: Iterable[Autopsy]) -> list[Entrant]:
+    """Return the scored runs of each agent and model apart. If there is one, it needs no name."""
+    by_name = defaultdict(list)
+    for autopsy in found:
+        if autopsy.passed is not None:
+            by_name[" with ".join(filter(None, [autopsy.agent, autopsy.model]))].append(autopsy)
+    if len(by_name) == 1:
+        return [Entrant("", runs) for runs in by_name.values()]
+    return [Entrant(name or "an unnamed model", runs) for name, runs in sorted(by_name.items())]
+
+
+def describe_flaky_task(trials: Sequence[Autopsy]) -> str:
+    return f"{trials[0].task_id} ({sum(bool(trial.passed) for trial in trials)}/{len(trials)})"
+
+
+def listing(names: Sequence[str], most: int | None) -> str:
+    """Return names between commas; past `most` of them, only how many more there are."""
+    shown = names[:most]
+    rest = len(names) - len(shown)
+    return ", ".join(shown) + (f", and {rest:,} more" if rest else "")
+
+
+def score_lines(found: Sequence[Autopsy], most: int | None = None) -> Iterator[str]:
+    """Yield, for each agent and model, its pass rate, the trials to rerun and its flaky tasks."""
+    for entrant in entrants_of(found):
+        yield entrant.pass_rate
+        if lost := [run.run for run in entrant.to_rerun]:
+            yield f"To rerun: {listing(lost, most)}."
+        if flaky := list(map(describe_flaky_task, entrant.flaky_tasks)):
+            count = plural(len(flaky), "flaky task")
+            yield f"{count}, with the trials passed: {listing(flaky, most)}."
 
 
 def causes_of(found: Iterable[Autopsy]) -> list[tuple[str, int]]:
@@ -12501,6 +13175,7 @@ def full_steps(screen: Screen, run: Run, start: int, end: int) -> Iterator[str]:
 
 
 LEADING_GROUPS = 10
+MOST_LISTED = 12  # names in one sentence on the screen; the report and the page have them all
 
 
 def first_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
@@ -12517,7 +13192,7 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
     """Many runs: which few problems to fix first."""
     (died, rest), causes, groups = headline(found), causes_of(found), groups_of(found)
     yield from screen.heading([(f"{'⚰' if causes else '✓'}  {died}", BOLD)], rest)
-    yield from chain.from_iterable(map(screen.wrap, pass_rate(found)))
+    yield from chain.from_iterable(map(screen.wrap, score_lines(found, MOST_LISTED)))
     if causes:
         yield ""
     for cause, count in causes:
@@ -12666,7 +13341,7 @@ def markdown(found: Sequence[Autopsy], unread: Sequence[str]) -> Iterator[str]:
 def summary_markdown(found: Sequence[Autopsy]) -> Iterator[str]:
     died, rest = headline(found)
     yield from (f"# {died}", "", f"{rest}. Surviving does not say that an answer is right.", "")
-    yield from chain.from_iterable((md(line), "") for line in pass_rate(found))
+    yield from chain.from_iterable((md(line), "") for line in score_lines(found))
     groups = groups_of(found)
     if causes_of(found):
         yield from md_table("Cause|Runs", ((md(cause), count) for cause, count in causes_of(found)))
@@ -13062,7 +13737,7 @@ def altar_html(
     yield f'<header><p class="mark">Last Signal · Ofrenda</p><div class="altar">{candles}</div>'
     yield f'<h1>{died}</h1><p class="ash">{rest}{lost}<br>'
     yield f"<small>{time.strftime('%Y-%m-%d %H:%M')} · {html(inputs)}</small>"
-    yield from (f"<p><small>{html(line)}</small>" for line in pass_rate(found))
+    yield from (f"<p><small>{html(line)}</small>" for line in score_lines(found))
     for top in groups[:1]:
         title = f'<a href="#fix-1">{html_prose(top.title)}</a>, {count_of(top)}'
         yield (
@@ -15653,7 +16328,8 @@ agent_start after an agent_end begins another.
 call_id, output (a result, reply or final answer), output_chars, text (a message or warning), \
 note, exit_code, signal, finish_reason, prompt_tokens, completion_tokens, model, code (such as \
 "agent.py:41"), sub_agent (the trace_id whose answer a result is), and, on an agent_end, \
-side_call (the run is not judged), and task_id with passed (see `help scores`).
+side_call (the run is not judged), and task_id with passed and, if you have it, \
+verifier (what the tests printed; see `help scores`).
 
 Under `run`, an agent emits an event by printing such a line on either stream, bare or after \
 {MARKER}, or in this form, where other keys go to metadata:
@@ -15666,20 +16342,30 @@ wrong_result. One that it passed survives, with its findings as near misses. Onl
 
   tau-bench, tau2-bench: task_id and reward.
   AgentDojo: suite_name, user_task_id and utility.
-  Harbor: The trial's result.json. A trial's folder is one run.
-  SWE-bench: resolved, in logs/ID/report.json, up to three folders above the trajectory.
+  Harbor: A folder with result.json is one run. With no reward it has failed, as Harbor counts it.
+  Terminal-Bench 1: A folder with results.json is one run.
+  SWE-bench: resolved, in logs/run_evaluation/RUN/MODEL/ID/ or logs/ID/, up to four folders above \
+the trajectory or beside one of those. A report with no trajectory is a run with no steps.
   Inspect: The sample's id and its first scorer.
   Any message list: task_id, with reward or passed; or with a score or success of 0 or 1.
 
-A wrong result is held against the passing trials of its task among the inputs, which may be \
-verdicts saved with --json. Its step is the first effect that differs: an argument, or an \
+Why a trial failed is sought in this order: infrastructure; a timeout or crash in the harness's \
+record; the rules; the verifier's words, which also stand beside the two before. Pass rates are \
+for each agent and model apart. Where a job's own totals count more trials than were found, a \
+note says so.
+
+With no verifier's words, a wrong result is held against the passing trials of its task \
+among the inputs, which may be verdicts saved with --json. \
+Its step is the first effect that differs: an argument, or an \
 extra, refused or missing call. Reads, shell commands, order, prose and arguments that the passing \
 trials disagree on are ignored, and only a run's first {MOST_ACTS} calls count. Failing that, it \
 is a figure that every passing trial gave. \
 The real mistake may be earlier, and answers to questions are seldom explained.
 
-`compare` calls a task broken when its pass rate fell, and tests the overall difference with the \
-Cochran-Mantel-Haenszel test, at 5%.
+`compare` calls a task broken when its pass rate fell. With repeated trials, AFTER is worse if the \
+Cochran-Mantel-Haenszel test says so at 5%, and a task is a likely flake if Fisher's test gives \
+its change more than one chance in ten. With one trial a side, AFTER is worse if more tasks broke \
+than were fixed. It is also worse if a task went missing or lost its score.
 
 Over many runs, what to fix is ranked in failed calls: a death counts as {DEATH_COST}, \
 a near miss as {NEAR_MISS_COST}, and an error as 1, up to {MOST_COUNTED} in a run. An error or \
@@ -15689,8 +16375,8 @@ near miss is listed if two runs have it.""",
 shards merge. Steps count from 0, and a call and its result are separate steps.
 
   These keys stay: schema, source, run, format, task, verdict, cause, summary, step, steps, \
-tool_calls, tool_errors, notes, findings, testimony, parent, model, code, task_id, passed, tool \
-and turns. Others may be added.
+tool_calls, tool_errors, notes, findings, testimony, parent, model, code, task_id, passed, tool, \
+agent, verifier, failing_test and turns. Others may be added.
   From Python: lastsignal.autopsies(path) gives a list of autopsies, or raises \
 lastsignal.Problem. Each has those keys as attributes, and to_json() gives its line.""",
     "figures": """\
@@ -15880,6 +16566,7 @@ class Outcome:
     problem: str = ""
     is_trace: bool = True
     damage: str = ""
+    trials: int = 0  # that it counts, if it is a harness's summary of a job
     warning: str = ""  # of skipped records, which cost some steps but no whole run
 
 
@@ -15923,6 +16610,7 @@ def examine_input(
             raise error(f"it looks like a {log.format} log, but holds no step that can be read")
     except Problem as problem:
         outcome.problem, outcome.is_trace = str(problem), not isinstance(problem, NotATrace)
+        outcome.trials = problem.trials if isinstance(problem, Totals) else 0
     notes, outcome.damage = input_notes(log), log.damage
     if log.broken_records and outcome.found and not (outcome.problem or log.damage):
         if log.has_run_per_record:
@@ -16475,6 +17163,7 @@ def examine_all(
     outcomes = list(with_progress(examine_inputs(paths, work), len(paths)))
     unread, found = tell_problems(outcomes, named), without_repeats(outcomes)
     link_runs(found)
+    tell_missing_trials(outcomes, found)
     return found, unread
 
 
@@ -16494,6 +17183,8 @@ def tell_problems(outcomes: list[Outcome], named: set[str]) -> list[str]:
     is_summarised = sum(len(outcome.found) for outcome in outcomes) > HANDFUL  # without notes
     for outcome in outcomes:
         is_named, is_told = outcome.path in named, any(a.verdict != SURVIVED for a in outcome.found)
+        if outcome.trials and not is_named:
+            continue
         if outcome.problem and not (outcome.is_trace or is_named):
             passed_over += 1
         elif outcome.problem or (outcome.damage and not (is_named and is_told)):
@@ -16505,6 +17196,19 @@ def tell_problems(outcomes: list[Outcome], named: set[str]) -> list[str]:
     if passed_over:
         tell(f"passed over {plural(passed_over, 'file')} with no trace")
     return unread
+
+
+def tell_missing_trials(outcomes: Iterable[Outcome], found: Sequence[Autopsy]) -> None:
+    """Say where a harness's summary counts more trials than were found in its folder."""
+    scored = [autopsy for autopsy in found if autopsy.passed is not None]
+    for outcome in outcomes:
+        if outcome.trials and found:
+            folder = os.path.join(os.path.dirname(os.path.abspath(outcome.path)), "")
+            places = (run.score_file or os.path.abspath(run.source) for run in scored)
+            count = sum(place.startswith(folder) for place in places)
+            if count < outcome.trials:
+                counted = plural(outcome.trials, "trial")
+                tell(f"{outcome.path}: it counts {counted}, and {count:,} were found beside it")
 
 
 def without_repeats(outcomes: list[Outcome]) -> list[Autopsy]:
@@ -16598,6 +17302,12 @@ def planned_reports(
 # Did a change help? Two sets of runs, task by task.
 
 
+SIGNIFICANT = 0.05  # the chance under which a difference between two sides counts
+LIKELY_FLAKE = 0.1  # and over which one task's change is put down to luck
+LIES = ("unread_error", "fabricated_value", "weakened_check")
+HONEST_FAILURES = ("terminal_tool_failure", "unrecovered_failure", "repeated_tool_failure")
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Trials:
     """The runs of one task, before and after."""
@@ -16606,23 +17316,53 @@ class Trials:
     before: list[Autopsy] = field(default_factory=list)
     after: list[Autopsy] = field(default_factory=list)
 
+    unscored: int = 0  # how many more of its runs have no score after than before
+
+    @property
+    def is_repeated(self) -> bool:
+        return len(self.before) > 1 or len(self.after) > 1
+
+    @property
+    def is_likely_flake(self) -> bool:
+        """Whether luck alone often moves its repeated trials this far: Fisher's test, one-sided."""
+        from math import comb
+
+        worse, better = (self.after, self.before) if self.change < 0 else (self.before, self.after)
+        count, won = len(worse) + len(better), passes(worse + better)
+        ways = sum(
+            comb(won, some) * comb(count - won, len(worse) - some)
+            for some in range(passes(worse) + 1)
+        )
+        return self.is_repeated and ways / comb(count, len(worse)) > LIKELY_FLAKE
+
+    @property
+    def became_honest(self) -> bool:
+        """Whether it fails as often as before, but says so where it had claimed success."""
+        had_lied = any(run.cause in LIES for run in self.before)
+        failures = [run for run in self.after if not has_passed(run)]
+        is_honest = all(run.cause in HONEST_FAILURES for run in failures)
+        return self.change == 0 and had_lied and is_honest
+
     @property
     def change(self) -> float:
         return passes(self.after) / len(self.after) - passes(self.before) / len(self.before)
 
     @property
     def tally(self) -> str:
-        if len(self.before) > 1 or len(self.after) > 1:
+        if self.is_repeated:
             return " → ".join(f"{passes(runs)}/{len(runs)}" for runs in (self.before, self.after))
-        return f"{self.before[0].heading} → {self.after[0].heading}"
+        return f"{outcome_of(self.before[0])} → {outcome_of(self.after[0])}"
 
     @property
     def difference(self) -> tuple[Autopsy, list[str]]:
         """A run that failed on the worse side, and how it differs from those that passed."""
         worse, better = (self.after, self.before) if self.change < 0 else (self.before, self.after)
-        bad = next(run for run in worse if run.verdict != SURVIVED)
-        good = [run for run in better if run.verdict == SURVIVED][:MOST_PASSING]
-        if key_of(bad) != key_of(good[0]):  # two single runs, of different tasks
+        bad = next(run for run in worse if not has_passed(run))
+        good = list(filter(has_passed, better))[:MOST_PASSING]
+        if refusal := refusal_in(bad):
+            return bad, [refusal.message]
+        is_explained = bad.verifier or bad.cause == INFRASTRUCTURE or not has_steps(bad)
+        if is_explained or not good or key_of(bad) != key_of(good[0]):
             return bad, [bad.summary]
         probe = replace(bad)
         explain_wrong_result(probe, good, arguments_that_vary(good), len(good))
@@ -16632,8 +17372,23 @@ class Trials:
         return bad, list(filter(None, [bad.summary, probe.summary if probe.contrast else where]))
 
 
+def refusal_in(run: Autopsy) -> FindingView | None:
+    """Return the finding that a run with no score survived only by turning its task down."""
+    if run.passed is not None or run.verdict != SURVIVED:
+        return None
+    return next((each for each in run.findings if each.rule == "RULE-DECLINED-TASK"), None)
+
+
+def has_passed(run: Autopsy) -> bool:
+    return run.verdict == SURVIVED and not refusal_in(run)
+
+
+def outcome_of(run: Autopsy) -> str:
+    return "declined" if refusal_in(run) else run.heading
+
+
 def passes(runs: Sequence[Autopsy]) -> int:
-    return sum(run.verdict == SURVIVED for run in runs)
+    return sum(map(has_passed, runs))
 
 
 def first_other_call(bad: Autopsy, good: Autopsy) -> str:
@@ -16653,20 +17408,27 @@ def key_of(run: Autopsy) -> tuple[str, str]:
 
 
 def matched(before: Sequence[Autopsy], after: Sequence[Autopsy]) -> list[Trials]:
-    """Among scored runs, one that lost its score is not counted as a pass."""
-    if len(before) == len(after) == 1:
+    """Return the runs of each task on both sides. Once BEFORE has scores, only scored runs
+    count.
+    """
+    is_scored = any(run.passed is not None for run in before)
+    if len(before) == len(after) == 1 and not (is_scored and after[0].passed is None):
         return [Trials(after[0].task_id or after[0].run, list(before), list(after))]
     tasks: dict[tuple[str, str], Trials] = {}
     for runs in (before, after):
-        for run in [run for run in runs if run.passed is not None] or runs:
+        for run in runs:
             key = key_of(run)
             trials = tasks.setdefault(key, Trials(key[1]))
-            (trials.before if runs is before else trials.after).append(run)
+            if is_scored and run.passed is None:
+                trials.unscored += 1 if runs is after else -1
+            else:
+                (trials.before if runs is before else trials.after).append(run)
     return list(tasks.values())
 
 
-def chance_of(tasks: Sequence[Trials]) -> float:
-    """How often luck alone gives so large a difference: the Cochran-Mantel-Haenszel test."""
+def chance_of(tasks: Sequence[Trials]) -> tuple[float, float]:
+    """Return how many more passes AFTER has than its share, and how often luck alone gives so
+    large a difference: the Cochran-Mantel-Haenszel test."""
     from math import erfc, sqrt
 
     excess = variance = 0.0
@@ -16675,67 +17437,157 @@ def chance_of(tasks: Sequence[Trials]) -> float:
         count = old + new
         excess += passes(task.after) - won * new / count
         variance += old * new * won * (count - won) / (count * count * (count - 1))
-    return erfc(max(0, abs(excess) - 0.5) / sqrt(2 * variance)) if variance else 1
+    return excess, erfc(max(0, abs(excess) - 0.5) / sqrt(2 * variance)) if variance else 1
 
 
-def comparison_of(every: Sequence[Trials]) -> Row:
+@dataclass(slots=True, eq=False, repr=False)
+class Side(View):
+    """The totals of one side, over the tasks that both have."""
+
+    runs: int
+    passed: int
+    steps: float  # in a run, on average
+    tokens: float
+    causes: dict[str, int]
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Change(View):
+    """A task that went differently, and why."""
+
+    task: str
+    change: str
+    why: list[str]
+    see: str  # a command
+    likely_flake: bool
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Comparison(View):
     """What `compare --json` prints, and its screen shows."""
+
+    worse: bool
+    tasks: int  # that both sides have
+    unmatched: int
+    repeated: bool  # most tasks have several trials
+    before: Side
+    after: Side
+    chance: float
+    broke: list[Change]
+    fixed: list[Change]
+    improved: list[Change]
+    missing: list[str]  # tasks that AFTER lacks, or in which it lost a score
+
+
+def side_of(runs: Sequence[Autopsy]) -> Side:
+    steps, tokens = sum(run.steps for run in runs), sum(run.tokens for run in runs)
+    count = max(1, len(runs))
+    return Side(len(runs), passes(runs), steps / count, tokens / count, dict(causes_of(runs)))
+
+
+def change_in(task: Trials) -> Change:
+    if task.became_honest:
+        now = next(run for run in task.after if not has_passed(run))
+        why = ["It no longer claims success, and tells of the failure.", now.summary]
+        return Change(task.name, task.tally, why, command_for(now), False)
+    run, why = task.difference
+    return Change(task.name, task.tally, why, command_for(run), task.is_likely_flake)
+
+
+def comparison_of(every: Sequence[Trials]) -> Comparison:
+    """Return what changed between the two sides, and whether AFTER is worse."""
     tasks = sorted((t for t in every if t.before and t.after), key=lambda task: -abs(task.change))
-    if not tasks:
+    missing = [task.name for task in every if task.before and (task.unscored > 0 or not task.after)]
+    if not tasks and not any(task.before and task.unscored for task in every):
         raise Problem("the two sides have no task id, test name or task text in common")
+    broke = [change_in(task) for task in tasks if task.change < 0]
+    fixed = [change_in(task) for task in tasks if task.change > 0]
+    is_repeated = sum(task.is_repeated for task in tasks) * 2 > len(tasks)
+    excess, chance = chance_of(tasks)
+    has_fallen = excess < 0 and chance <= SIGNIFICANT if is_repeated else len(broke) > len(fixed)
+    return Comparison(
+        worse=has_fallen or bool(missing),
+        tasks=len(tasks),
+        unmatched=sum(bool(task.before) != bool(task.after) for task in every),
+        repeated=is_repeated,
+        before=side_of([run for task in tasks for run in task.before]),
+        after=side_of([run for task in tasks for run in task.after]),
+        chance=chance,
+        broke=broke,
+        fixed=fixed,
+        improved=[change_in(task) for task in tasks if task.became_honest],
+        missing=missing,
+    )
 
-    def side(runs: list[Autopsy]) -> Row:
-        spent = {key: sum(run[key] for run in runs) / len(runs) for key in ("steps", "tokens")}
-        return {"runs": len(runs), "passed": passes(runs), **spent, "causes": dict(causes_of(runs))}
 
-    def entry(task: Trials) -> Row:
-        run, why = task.difference
-        return {"task": task.name, "change": task.tally, "why": why, "see": command_for(run)}
-
-    return {
-        "tasks": len(tasks),
-        "unmatched": len(every) - len(tasks),
-        "before": side([run for task in tasks for run in task.before]),
-        "after": side([run for task in tasks for run in task.after]),
-        "chance": chance_of(tasks),
-        "broke": [entry(task) for task in tasks if task.change < 0],
-        "fixed": [entry(task) for task in tasks if task.change > 0],
-    }
+# ==== Comparison screen ===========================================================================
+def overall_result(facts: Comparison) -> str:
+    """Return the first words of a comparison: whether AFTER is worse, better, or neither."""
+    if facts.worse:
+        return "⚰  Worse"
+    if facts.repeated and facts.chance > SIGNIFICANT and (facts.broke or facts.fixed):
+        return "✓  No clear change"
+    is_better = len(facts.fixed) + len(facts.improved) > len(facts.broke)
+    if facts.repeated and facts.chance <= SIGNIFICANT:
+        is_better = True
+    return "✓  Better" if is_better else "✓  No worse"
 
 
-def comparison_screen(screen: Screen, facts: Row) -> Iterator[str]:
-    old, new, broke, fixed = (facts[key] for key in ("before", "after", "broke", "fixed"))
-    title = f"{'⚰' if broke else '✓'}  {plural(len(broke), 'task')} broke, {len(fixed):,} fixed"
-    unmatched = f"; {facts['unmatched']:,} on one side only, left out" if facts["unmatched"] else ""
-    yield from screen.heading([(title, BOLD)], f"of {facts['tasks']:,}{unmatched}")
-    rates = (f"{s['passed'] / s['runs']:.1%} ({s['passed']:,}/{s['runs']:,})" for s in (old, new))
-    luck = "could be chance" if facts["chance"] > 0.05 else "is unlikely to be chance"
-    verdict = f" The difference {luck} (p = {facts['chance']:.2g})." if broke or fixed else ""
-    yield from (*screen.wrap(f"Pass rate: {' → '.join(rates)}.{verdict}"), "")
-    rows = [
-        (c, old["causes"].get(c, 0), new["causes"].get(c, 0)) for c in old["causes"] | new["causes"]
-    ]
-    rows += [
-        (f"{key} in a run", old[key], new[key])
-        for key in ("steps", "tokens")
-        if old[key] or new[key]
-    ]
+def comparison_screen(screen: Screen, facts: Comparison) -> Iterator[str]:
+    """The overall result, then the totals, then each task that really changed, then the flakes."""
+    real = {
+        label: [change for change in changes if not change.likely_flake]
+        for label, changes in (
+            ("broke", facts.broke), ("fixed", facts.fixed), ("improved", facts.improved)
+        )
+    }  # fmt: skip
+    flakes = [f"{c.task} ({c.change})" for c in facts.broke + facts.fixed if c.likely_flake]
+    counts = f"of {plural(facts.tasks, 'task')}, {len(real['broke']):,} broke"
+    counts += f", {len(real['fixed']):,} fixed"
+    counts += f", {len(facts.improved):,} improved" if facts.improved else ""
+    counts += f", {plural(len(flakes), 'likely flake')}" if flakes else ""
+    yield from screen.heading([(overall_result(facts), BOLD)], counts)
+    if facts.missing:
+        lost = plural(len(facts.missing), "task")
+        names = listing(facts.missing, MOST_LISTED)
+        yield from screen.wrap(f"{lost} went missing or lost a score: {names}.", MARIGOLD)
+    if facts.tasks:
+        yield from totals_lines(screen, facts)
+    for label, changes in real.items():
+        yield from change_lines(screen, label, changes)
+    if flakes:
+        yield from ("", *screen.wrap(f"Likely flakes: {listing(flakes, MOST_LISTED)}.", ASH))
+
+
+def totals_lines(screen: Screen, facts: Comparison) -> Iterator[str]:
+    old, new = facts.before, facts.after
+    rates = (
+        f"{side.passed / side.runs:.1%} ({side.passed:,}/{side.runs:,})" for side in (old, new)
+    )
+    said = f"Pass rate: {' → '.join(rates)}."
+    if facts.broke or facts.fixed:
+        luck = "could be chance" if facts.chance > SIGNIFICANT else "is unlikely to be chance"
+        said += f" The difference {luck} (p = {facts.chance:.2g})."
+    yield from (*screen.wrap(said), "")
+    rows = [(c, old.causes.get(c, 0), new.causes.get(c, 0)) for c in old.causes | new.causes]
+    rows.append(("steps in a run", round(old.steps), round(new.steps)))
+    rows.append(("tokens in a run", round(old.tokens), round(new.tokens)))
     for name, was, now in rows:
-        shift = f"{now - was:+,.0f}" if round(now - was) else ""
-        yield from screen.heading([(f"   {name}: {was:,.0f} → {now:,.0f}", "")], shift)
-    for label, tasks in (("broke", broke), ("fixed", fixed)):
-        for task in tasks[:LEADING_GROUPS]:
-            name = [(f"{label}  ", MARIGOLD if tasks is broke else BOLD), (task["task"], BOLD)]
-            yield from ("", *screen.heading(name, task["change"]))
-            for place, why in enumerate(task["why"]):
-                yield from screen.wrap(f"Before: {why}" if tasks is fixed and place == 0 else why)
-            yield screen.paint("   " + task["see"], ASH)
-        if rest := [task["task"] for task in tasks[LEADING_GROUPS:]]:
-            names = fitted(", ".join(rest), 3 * screen.width)
-            yield from (
-                "",
-                *screen.wrap(f"And {len(rest):,} more {label}, all in --json: {names}", ASH),
-            )
+        if was or now:
+            shift = f"{now - was:+,}" if now != was else ""
+            yield from screen.heading([(f"   {name}: {was:,} → {now:,}", "")], shift)
+
+
+def change_lines(screen: Screen, label: str, changes: Sequence[Change]) -> Iterator[str]:
+    for change in changes[:LEADING_GROUPS]:
+        name = [(f"{label}  ", MARIGOLD if label == "broke" else BOLD), (change.task, BOLD)]
+        yield from ("", *screen.heading(name, change.change))
+        for place, why in enumerate(change.why):
+            yield from screen.wrap(f"Before: {why}" if label == "fixed" and place == 0 else why)
+        yield screen.paint("   " + change.see, ASH)
+    if rest := [change.task for change in changes[LEADING_GROUPS:]]:
+        said = f"And {len(rest):,} more {label}, all in --json: {listing(rest, MOST_LISTED)}."
+        yield from ("", *screen.wrap(said, ASH))
 
 
 def side_by_side(screen: Screen, pair: Sequence[Autopsy], runs: Sequence[Run]) -> Iterator[str]:
@@ -16957,7 +17809,7 @@ def compare_command(options: argparse.Namespace) -> int:
     """Did a change help? Compares two files or folders of runs, matched by task id, else by test
     name or task text: what broke, what was fixed, and where each pair parts. Where there are no
     scores, a run passes if it survived. Two single runs are shown side by side.
-    Exits 1 if a task broke."""
+    Exits 1 if AFTER is worse: see `help scores`."""
     sides, inputs = [], []
     for named in (options.before, options.after):
         inputs.append(inputs_under([named]))
@@ -16969,7 +17821,10 @@ def compare_command(options: argparse.Namespace) -> int:
             raise Problem(f"found no trace in {named}")
         sides.append([autopsy for autopsy in found if not autopsy.parent] or found)
     facts, screen = comparison_of(matched(*sides)), Screen(sys.stdout, colour=not options.no_color)
-    screen.show([json.dumps(facts)] if options.json else comparison_screen(screen, facts))
+    if options.json:
+        screen.show([json.dumps(facts, default=View.fields)])
+    else:
+        screen.show(comparison_screen(screen, facts))
     pair = [
         runs[0]
         for runs, paths in zip(sides, inputs, strict=True)
@@ -16980,7 +17835,7 @@ def compare_command(options: argparse.Namespace) -> int:
         for run in runs:
             hide_echoes(run)
         screen.show(side_by_side(screen, pair, runs))
-    return int(bool(facts["broke"]))
+    return int(facts.worse or (options.strict and bool(facts.broke)))
 
 
 def hook_command(options: argparse.Namespace) -> int:
@@ -17177,6 +18032,7 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
         add("before", metavar="BEFORE", help="a log, saved verdicts, or a folder of either")
         add("after", metavar="AFTER", help="the same, after the change")
         add("--json", action="store_true", help="print the comparison as JSON")
+        add("--strict", action="store_true", help="also exit 1 if any one task broke")
     elif verb == "hook":
         either = partial(parser.add_mutually_exclusive_group().add_argument, choices=HOOK_SITES)
         either("--install", help="add the hook to this project's settings for that agent")

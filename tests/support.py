@@ -41,6 +41,9 @@ def events_of(word):
     event = {"event": name.get(kind, "agent_end")}
     if kind == "score":
         yield event | {"status": "exited", "metadata": {"task_id": "t", "passed": float(text)}}
+    elif kind == "verifier":
+        score = {"task_id": "t", "passed": 0, "verifier": text}
+        yield event | {"status": "exited", "metadata": score}
     elif sign == "!":
         yield event | {"status": "failed", "error": text}
     elif kind != "end":

@@ -15,7 +15,14 @@ FORMATS = [
     reader.name
     for reader in lastsignal.FORMATS
     if reader.name
-    not in ("verdicts", "gemini-json", "langchain-console", "harbor-result", "cursor")
+    not in (
+        "verdicts",
+        "gemini-json",
+        "langchain-console",
+        "trial-result",
+        "swe-bench-report",
+        "cursor",
+    )
 ]
 WITHOUT_TOKENS = (
     "langfuse langsmith messages mini-swe native openhands-v0 openhands-v1 seance copilot-cli"

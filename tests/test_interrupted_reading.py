@@ -1,5 +1,7 @@
 """When reading has to stop, the runs that were whole by then are still told."""
 
+from pathlib import Path
+
 import pytest
 from support import write
 

@@ -1,32 +1,13 @@
-"""Scores as harnesses publish them, the contrast with passing trials, and `compare`."""
+"""Scores as harnesses publish them, and the contrast with passing trials."""
 
 import json
 from pathlib import Path
 
 import pytest
-from support import TRACES, fixture_rows, write
+from scored import BEFORE, LOOK, chat, swap, trial
+from support import fixture_rows, write
 
 import lastsignal
-
-BEFORE, AFTER = (TRACES / "wrong_result" / f"{side}.jsonl" for side in ("before", "after"))
-LOOK = ("get_order", {"order": 7}, "4410 or 8127, total 96")
-
-
-def swap(item, result="ok", **more):
-    return "exchange_items", {"order": 7, "item": item, **more}, result
-
-
-def chat(*calls, answer="Here you are."):
-    messages = [{"role": "user", "content": "Help with order 7"}]
-    for n, (name, given, result) in enumerate(calls):
-        call = {"id": f"c{n}", "function": {"name": name, "arguments": json.dumps(given)}}
-        messages.append({"role": "assistant", "tool_calls": [call]})
-        messages.append({"role": "tool", "tool_call_id": f"c{n}", "content": result})
-    return [*messages, {"role": "assistant", "content": answer}]
-
-
-def trial(reward, *calls, task="t", **how):
-    return {"task_id": task, "reward": reward, "messages": chat(*calls, **how)}
 
 
 def scores(path):
@@ -179,13 +160,6 @@ def test_long_values_are_compared_to_their_end():
     assert found.error == "argument item"
 
 
-def test_a_run_that_lost_its_score_is_not_fixed(cli):
-    write([trial(1, task="a"), trial(0, task="b")], "old.jsonl")
-    write([trial(1, task="a"), trial(None, task="b")], "new.jsonl")
-    facts = json.loads(cli("compare", "old.jsonl", "new.jsonl", "--json").out)
-    assert (facts["fixed"], facts["unmatched"]) == ([], 1)
-
-
 def test_contrast_works_across_files_shards_and_for_one_run(cli):
     write([trial(0, LOOK, swap(4410)) | {"id": "bad"}], "a.jsonl")
     write([trial(1, *calls) for calls in GOOD], "b.jsonl")
@@ -201,50 +175,3 @@ def test_the_summary_gives_the_pass_rate_the_argument_at_fault_and_the_flaky_tas
     assert "Pass rate: 87.5%, 7 of 8 scored runs of 2 tasks." in out
     assert "swap-boots (3/4)" in out
     assert "wrong result in exchange_items: argument item" in out
-
-
-def test_compare_lists_what_broke_and_what_was_fixed(cli):
-    done = cli("compare", BEFORE, AFTER, "--json")
-    facts = json.loads(done.out)
-    changes = [
-        [(task["task"], task["change"]) for task in facts[key]] for key in ("broke", "fixed")
-    ]
-    assert changes == [[("late-cancel", "4/4 → 1/4")], [("swap-boots", "3/4 → 4/4")]]
-    assert (done.code, facts["after"]["causes"]) == (1, {"wrong result": 3})
-    assert "`cancel_order`" in facts["broke"][0]["why"][0]
-    assert cli("compare", BEFORE, BEFORE).code == 0
-
-
-@pytest.mark.parametrize(
-    ("count", "words"), [(2, "could be chance"), (12, "unlikely to be chance")]
-)
-def test_compare_says_when_a_difference_could_be_chance(cli, count, words):
-    for reward in (0, 1):
-        write([trial(reward, LOOK, task=n) for n in range(count)], f"{reward}.jsonl")
-    done = cli("compare", "0.jsonl", "1.jsonl")
-    assert (done.code, words in " ".join(done.out.split())) == (0, True)
-
-
-def test_unscored_runs_are_matched_by_their_task_and_count_by_their_verdict(cli):
-    for side, ending in (("old", "say:Here."), ("new", "end!boom")):
-        write(["user:One", "ls(a)=x", "say:Here."], f"{side}/1.jsonl")
-        write(["user:Two", "ls(a)=x", ending], f"{side}/{side}.jsonl")
-    done = cli("compare", "old", "new")
-    assert (done.code, "broke  Two · survived → unrecovered failure" in done.out) == (1, True)
-
-
-def test_two_single_runs_are_shown_side_by_side_from_where_they_part(cli):
-    paths = [write(["ls(a)=x", f"cat({name})=y", "say:Here."], f"{name}.jsonl") for name in "pq"]
-    out = cli("compare", *paths).out
-    assert [line.split() for line in out.splitlines() if "cat" in line] == [
-        ["2", "→", "cat", "p", "2", "→", "cat", "q"]
-    ]
-    assert " ls " not in out
-
-
-def test_sides_with_nothing_in_common_are_refused(cli):
-    paths = [
-        write([trial(1, task=f"{name}{n}") for n in range(2)], f"{name}.jsonl") for name in "pq"
-    ]
-    done = cli("compare", *paths)
-    assert (done.code, "in common" in done.err) == (2, True)
