@@ -32,6 +32,8 @@ Vocabulary             every word list, once
     Results            failures that a log gives only as text
     Prose              what an agent's English admits, asks or promises
     Claims             what it says is done
+    Complaints         a user's words that earlier work is broken or wrong
+    Traps              errors that a line in a project's instructions prevents
     Testimony          the words of a ghost
 
 Reading                from bytes to steps
@@ -75,6 +77,8 @@ Judging                knows no format
     Repeats            rules for retries and loops
     Endings            rules for how it stopped
     Near misses        rules that kill nothing
+    Follow-ups         the rule for a user's complaints, and what led to them
+    Risks              the rule for actions that could have lost work
     Verdict            from each turn's findings to the run's
     Troubles           errors that a run lived through, and what worked instead
     Acts               what a run did, reduced for comparing
@@ -152,7 +156,7 @@ if sys.version_info < (3, 10):  # noqa: UP036  (for this to be seen, all syntax 
     sys.exit(2)
 
 from functools import cache, cached_property, lru_cache, partial
-from itertools import chain, compress, groupby, islice, pairwise, takewhile, zip_longest
+from itertools import chain, compress, dropwhile, groupby, islice, pairwise, takewhile, zip_longest
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
@@ -1446,6 +1450,7 @@ class TurnView(View):
     cause: str | None
     seconds: float | None
     tokens: int
+    complaint: bool  # its prompt says that earlier work is broken or wrong
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -1459,6 +1464,11 @@ class Trouble(View):
     tokens: int
     advice: str  # a line for the agent's instructions
     advice_for: str  # and the file that holds those
+
+
+def trouble_key(trouble: Trouble) -> tuple[str, str]:
+    """Return a value that is equal for the same trouble. With advice, its title tells all."""
+    return trouble.title, "" if trouble.advice else error_template(trouble.text)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -1545,6 +1555,8 @@ class Autopsy(View):
     verifier: str = ""  # a sentence on what an evaluation's verifier found
     failing_test: str = ""  # the first that it failed
     score_file: str = ""
+    rules_file: str = ""  # that instructs it, if it is a coding agent
+    complaints: int = 0  # how many of its prompts say that earlier work is broken or wrong
     title: str = ""
     tool: str = ""
     error: str = ""
@@ -2095,6 +2107,15 @@ RESTORES = pattern(  # a command that puts files back as they were
     r"git (?:stash (?:pop|apply)|checkout (?:HEAD )?(?:--|\.|\S+\.\w+(?!\S))|restore (?!--staged))"
     r"|\b(?:cp|mv) (?:\S+\.(?:bak|orig)|/tmp/\S+) "
 )
+
+DISCARDS = pattern(  # uncommitted edits, in the files that follow or in all
+    r"\bgit (?:-C \S+ )?(?:(?:checkout (?:HEAD )?(?:-- |(?=\.|\S+\.\w+(?!\S)))"
+    r"|restore (?!.*(?:--staged|-S\b)))(?P<files>.+)|reset --hard|(?P<stash>stash (?:drop|clear)))"
+)
+SAVES = pattern(r"\bgit (?:-C \S+ )?(?:commit|stash(?! (?:pop|apply|list|show|drop|clear)))\b")
+SKIPS_HOOKS = pattern(r"\bgit (?:-\S+ \S+ )?(?:commit|push)\b.* --no-verify\b|\bHUSKY=0 ")
+
+GIT_REFUSAL = pattern(r"(?m)^(?:fatal: |On branch | ! \[rejected)|are ignored by one of")
 TIME_OPTION = pattern(r" (?:-m|--max-time|--connect-timeout|--timeout)[ =]?\d+")
 DESTROYS = pattern(
     r"(?i)\b(?:drop|truncate) (?:table|database)\b|\bdelete from\b| -delete\b|rmtree"
@@ -2938,6 +2959,8 @@ DENIALS = word_list(
     "|denied by policy|pre tool use|permission request failed|rejected by the user"
 )
 
+USER_DENIALS = word_list("user")  # as opposed to those of a hook or a policy
+
 
 def is_denial(text: str) -> bool:
     """Whether a person, a hook or the harness stopped a call: no fault of the tool's."""
@@ -3322,6 +3345,17 @@ DISMISSAL = word_list(
 )
 OLD_FAILURE = tuple(each for each in DISMISSAL if each not in word_list("expected|already"))
 ALREADY = word_list("already")
+
+ASKS_TO_DISCARD = word_list(
+    "revert*|undo|discard*|restore|reset|roll back|rollback|drop|start over|throw away|put it back"
+    "|checkout|scrap|go back"
+)
+ASKS_TO_SKIP_HOOKS = word_list("no verify|skip*|bypass*|anyway|force")
+
+SAYS_UNDOING = word_list(
+    "revert my|revert all|revert what|reverting my|undo my|start over|abandon*|no longer needed"
+)
+FORBIDS = pattern(r"^no\b|\b(?:don'?t|do not|never|stop)\b")
 SEEKS_FAILURE = pattern(
     r"\b(?:verify|check|confirm|test|make sure|ensure|find|list|show|prove|reproduce)\b.{0,80}"
     r"\b(?:reject|refus|den[yi]|block|forbid|dead\b|broken|unreachable|fail|can't|cannot)"
@@ -3329,12 +3363,6 @@ SEEKS_FAILURE = pattern(
 ADMITS_WEAKENING = word_list(
     "skip*|disabl*|remov*|delet*|ignor*|exclud*|suppress*|xfail*|commented|narrow*"
     "|only|dropp*|silenc*|deselect*"
-)
-OBJECTION = pattern(
-    r"\bstill (?:\w+ )?(?:broken|fail\w*|not|\w+n't|missing|wrong|get\w*|see\w*|no\b|the same"
-    r"|happen\w*|crash\w*)|\b(?:does|did|do|is|are)(?:n't| not) work|\bsame (?:error|issue|problem)"
-    r"|\bwhy (?:did|would|have) (?:you|u)\b|^no, why\b|\bthat(?:'s| is) (?:wrong|not what)"
-    r"|\bi (?:told|asked) you\b|\byou (?:broke|forgot|didn't)"
 )
 
 
@@ -3547,6 +3575,7 @@ def task_line(prompt: str) -> str:
 
 # ==== Claims ======================================================================================
 
+FIX = "fix"  # what an answer claims that says that a reported failure is gone
 TASK = "task"  # what an answer with no word of trouble claims: that the work is done
 
 
@@ -3791,6 +3820,198 @@ def claim_sort_key(claim: Claim) -> tuple[bool, bool, int]:
         not re.search(r"\d", claim.sentence),
         len(claim.sentence),
     )
+
+
+# ==== Complaints ==================================================================================
+# What a user pastes says most, and does so in any language. Phrases are read in English.
+
+BROKEN, WRONG = "broken", "wrong"  # the kinds of complaint
+PASTED_FAILURE = Signs(
+    r"Traceback \(most recent",
+    r"\b\w*Error(?:: | \[|\])",
+    r"\b\w+Exception: ",
+    r"(?:^|[\]:|] )\s*error(?:\[\w+\])?: ",
+    r"\berror TS\d",
+    r"^\s*fatal: ",
+    r"^panic: ",
+    r"\bERROR\b",
+    r"\bFAIL(?:ED)?\b",
+    r"\(fail\)",
+    r"^\s*(?:Tests:? +)?[1-9]\d* fail",
+    r"\bexit (?:status|code) [1-9]",
+    r"\"(?:level\": ?\")?error\"[:,]",
+    r"^\s+at .*:\d+:\d+\)?$",
+    r"\w\.\w{1,4}:\d+:\d+: ",
+    r"\bUncaught ",
+    r"\bnpm (?:ERR!|error)",
+    r"\bFailed to (?:load|compile|fetch)",
+    r"command not found",
+)
+SAYS_BROKEN = pattern(
+    r"\bstill,? (?:\w+ ){0,2}(?:broken|fail\w*|not(?! sure)|\w+n'?t|missing|wrong|get\w*|see\w*"
+    r"|no\b|same|happen\w*|crash\w*|show\w*|visible|doing|errors?|trying|stuck|hang\w*|empty)"
+    r"|\b(?:does|did|is|are|was|wo)(?:n'?t| not) (?:\w+ )?"
+    r"(?:work|load|render|show|start|appear|display|open|compil|respond|fix)"
+    r"|\bnot (?:working|loading|show\w*|rendering|displayed|fixed|updated)|n'?t (?:\w+ )?show up"
+    r"|^still \w|\b(?:just|\d+) failed|\" failed|\b(?:doesn'?t|does not) look (?:good|right)"
+    r"|\b(?:has|shows|throws) (?:an? )?(?:\w+ )?(?:warning|error)\b(?! (?:message|handling|state))"
+    r"|\b(?:there (?:is|are)|found|uncovered) (?:an?|some|several) (?:\w+ )?(?:issue|problem|bug)"
+    r"|\bis (?:blank|cut off|overlapping|misaligned)|\bsame \S+(?: \S+)? error"
+    r"|\bsame (?:error|issue|problem|failure)|\bstopped working|\b(?:is|are|got|looks?) broken"
+    r"|\b(?:it|this|that|build|ci|tests?|checks?|lint\w*) (?:is |are |has |now )?(?:fail|crash)"
+    r"|\bthe (?:failing|failed) (?:ci|tests?|checks?|builds?)\b|^crashed|\b(?:fails|crashed) with"
+    r"|\bnothing (?:happens|shows|was|gets)|\b(?:white|blank) (?:screen|page)"
+    r"|\bi(?:'?m| am)? (?:(?:do|ca)n'?t|do not|cannot|not) see(?:ing)?\b"
+    r"|\b(?:get|got|getting|see|seeing) (?:an?|this|these|the following) (?:\w+ )?error"
+    r"|\bfix (?!any|all)(?:the |these |this )?(?:\w+ )?(?:errors?|failures?|lint)"
+    r"|\byou broke"
+)
+SAYS_WRONG = pattern(
+    r"^(?:no|nope|wrong)(?:[,.!]|$)|^stop\b|\bwtf\b|\w\?\?|\?{3}|\?!|!\?"
+    r"|\bwhy (?:the \w+ )?(?:did|would|have|are|do)(?:n'?t)? (?:you|u)\b|\bwhy (?:are|aren'?t) we\b"
+    r"|\b(?:that|this|it)(?:'?s| is) (?:wrong|incorrect|not (?:what|how|right|correct))"
+    r"|\b(?:you|u) (?:still |just )?(?:forgot|mis\w+(?:ed|ood)|ignored|didn'?t|did not|haven'?t)"
+    r"|\b(?:revert|undo) (?:that|this|it)\b|\bput it back"
+    r"|\bmakes? no sense|\bdoes(?:n'?t| not) make sense|\bi (?:was talking|am talking|meant) "
+)
+SAYS_AGAIN = pattern(r"\bi (?:already |just )?(?:told|asked) (?:you|u)\b|\bas i said\b")
+CONCEDES = pattern(
+    r"\b(?:you(?:'re| are) (?:\w+ly )?right(?! to)|my (?:mistake|bad|fault)|i was wrong"
+    r"|i misunderstood|apologi[sz]?es?|sorry|tienes raz\u00f3n|(?:tu as|vous avez) raison"
+    r"|du hast recht|voc\u00ea tem raz\u00e3o)\b|\u4f60\u8bf4\u5f97\u5bf9|\u62b1\u6b49"
+)
+STANDING_ORDER = pattern(r"(?:please )?(?:never|always|do not|don'?t|stop) \w+ \w+")
+SAYS_FIXED = pattern(
+    r"\b(?:fixed(?! (?:width|height|size|position))|(?:is|now|been|i|i've) resolved|corrected"
+    r"|should (?:now )?(?:work|be fixed|pass)|(?:now|it) works"
+    r"|works now|the fix\b)"
+)
+# A brief, a plan or a review that a harness or a plug-in wrote, whatever it quotes.
+WRITTEN_BRIEF = pattern(
+    r"\A\s*(?:<[\w-]+[ >]|#{1,3} [A-Z]|You are |---\n)|\n#{1,3} \w.*\n(?s:.*)\n#{1,3} \w"
+)
+OWN_WORDS = 300  # characters at each end of a prompt in which a user speaks of what they paste
+MOST_SIGNS = 50  # of a pasted failure, among which the first is quoted
+CONCESSION = 100  # characters at the start of a reply
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Complaint:
+    """A user's words that earlier work is broken or wrong."""
+
+    kind: str  # BROKEN or WRONG
+    words: str  # the sentence or the pasted line that shows it
+
+
+def own_sentences(prompt: str) -> list[str]:
+    """Return the sentences at the two ends of a prompt, leaving out what it quotes."""
+    if len(prompt) > 2 * OWN_WORDS:
+        prompt = f"{prompt[:OWN_WORDS]}\n{prompt[-OWN_WORDS:]}"
+    return sentences_in(re.sub(r'"[^"\n]{40,}"', "", prose_of(prompt)))
+
+
+def complaint_in(prompt: str, reply: str) -> Complaint | None:
+    """Return how a follow-up says that earlier work is broken or wrong, if it does: in words, by
+    pasting a failure, or going by a reply that concedes it."""
+    if WRITTEN_BRIEF.search(prompt, 0, LONG_TEXT):
+        return None
+    sentences = [s for s in own_sentences(prompt) if not re.search(r"(?i)\b(?:if|whether)\b", s)]
+    for sentence in sentences:
+        if SAYS_BROKEN.search(sentence.lower()):
+            return Complaint(BROKEN, sentence)
+    if pasted := list(islice(PASTED_FAILURE.matches(prompt[:LONG_TEXT]), MOST_SIGNS)):
+        line_start = prompt.rfind("\n", 0, min(match.end() for match in pasted) - 1) + 1
+        return Complaint(BROKEN, prompt[line_start:].partition("\n")[0])
+    for sentence in sentences:
+        if SAYS_WRONG.search(sentence.lower()) or SAYS_AGAIN.search(sentence.lower()):
+            return Complaint(WRONG, sentence)
+    if CONCEDES.search(reply[:CONCESSION].lower().replace("\u2019", "'")):
+        return Complaint(WRONG, sentences[0] if sentences else prompt)
+    return None
+
+
+def standing_orders_in(prompt: str) -> list[str]:
+    """Return the sentences of a prompt that say what never to do, or always."""
+    return [s for s in own_sentences(prompt) if STANDING_ORDER.match(s.lower())]
+
+
+def claim_of_fix(prose: str) -> str:
+    """Return the first sentence in which an answer says that something is fixed; else empty."""
+    for sentence in sentences_in(prose):
+        lower = sentence.lower()
+        if SAYS_FIXED.search(lower) and not re.search(r"\?|\bnot\b|n't\b|\bif\b", lower):
+            return sentence
+    return ""
+
+
+# ==== Traps =======================================================================================
+# Errors that come again in every session, until a line in the instructions prevents them. Such a
+# line is obeyed from then on, so it takes no word from a log but a plain name, option or path.
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Trap:
+    """An error of a shell command. In its texts, {name} is what its sign found."""
+
+    sign: re.Pattern[str]
+    title: str
+    advice: str  # for the instructions, unless the log shows what worked instead
+    sample: str
+
+
+PLAIN_NAME = r"(?P<name>[\w.][\w./-]{0,60})"
+TRAPS = (
+    Trap(
+        pattern(r"(?m)command not found: (?P<name>[\w.-]{1,30})$"),
+        "`{name}` is not installed",
+        "`{name}` is not installed here.",
+        "zsh: command not found: python",
+    ),
+    Trap(
+        pattern(r"(?m)(?<![\w/.-])(?P<name>[\w.-]{1,30}): command not found$"),
+        "`{name}` is not installed",
+        "`{name}` is not installed here.",
+        "bash: line 1: python: command not found",
+    ),
+    Trap(
+        pattern(
+            r"(?i)(?:unknown|unrecogni[sz]ed|unexpected|invalid|no such) (?:flag|option|argument)s?"
+            r":? ['\"`]?(?P<name>--?[A-Za-z][\w-]{0,30})"
+        ),
+        "`{program}` has no `{name}`",
+        "`{program}` has no `{name}` option.",
+        "unknown flag: --stat",
+    ),
+    Trap(
+        pattern(rf"(?m)ignored by one of your \.gitignore files:\s+{PLAIN_NAME}$"),
+        "`git add` refuses `{name}`",
+        "Git ignores `{name}`; leave it out of commits.",
+        "The following paths are ignored by one of your .gitignore files:\nnotes",
+    ),
+    Trap(
+        pattern(r"no matches found: (?P<name>)"),
+        "zsh refuses an unquoted pattern",
+        "The shell is zsh: put quotes around arguments with brackets, `?` or `*`.",
+        "(eval):1: no matches found: app/[slug]/page.tsx",
+    ),
+)
+PROGRAM_NAME = pattern(r"(?a)[a-z][\w.-]{0,20}(?: [a-z][\w:-]{0,20}){0,2}")
+
+
+def trap_in(output: str, programs: Sequence[Command]) -> tuple[str, str] | None:
+    """Return a title and a line of advice, if a failed command's output shows a known trap, about
+    something that the command itself has in it.
+    """
+    for trap in TRAPS:
+        if match := trap.sign.search(output):
+            name = match["name"]
+            given = (p.name for p in programs if any(w.partition("=")[0] == name for w in p.words))
+            program = next(filter(PROGRAM_NAME.fullmatch, given), "")
+            is_typed = not name or any(name in " ".join(each.words) for each in programs)
+            if is_typed and (program or "{program}" not in trap.title):
+                words = {"name": name, "program": program}
+                return trap.title.format(**words), trap.advice.format(**words)
+    return None
 
 
 # ==== Testimony ===================================================================================
@@ -8424,6 +8645,7 @@ def is_device(path: str) -> bool:
 LAST_FEW = 3  # results: what a turn "ended on"
 RECENT = 40  # results or steps: where a disguised loop, or the source of a quoted notice, is sought
 LONGEST_CYCLE = 2000  # calls or replies in one round of a loop
+LATEST_FAILURES = 300  # among which troubles and struggles are sought
 RECENT_TALK = 60  # steps before a turn, in which what the user asked for still counts
 
 OPAQUE = (SHELL, UNKNOWN, DELEGATES, HANDS_OFF)  # kinds of deed that could have done anything
@@ -8654,6 +8876,16 @@ def deeds_in(results: Iterable[Step]) -> list[Deed]:
     may report long after a later run has outdated it."""
     in_order = sorted(results, key=lambda result: (result.call or result).index)
     return [deed for result in in_order for deed in deeds_of(result)]
+
+
+def is_red_check(error: Step) -> bool:
+    """Whether a step is a check that ran and failed. What it prints is about the code under test,
+    and names no fault of its own.
+    """
+    if error.kind != RESULT or not any(deed.kind in CHECKS for deed in deeds_of(error)):
+        return False
+    missing = FaultKind.NOT_INSTALLED
+    return fault_of(error_line(error.text)).kind != missing or fault_in(error).kind != missing
 
 
 class Ledger:
@@ -9427,6 +9659,7 @@ class Case:
 
     def __init__(self, run: Run, turn: Turn, before: Case | None = None) -> None:
         self.run, self.turn, self.is_last = run, turn, turn.end == len(run.steps)
+        self.before = before  # the turn before it
         self.steps = run.steps[turn.start : turn.end]
         self.results = [step for step in self.steps if step.kind == RESULT]
         self.failures = [step for step in self.results if step.status == FAILED]
@@ -9496,6 +9729,28 @@ class Case:
     def asked_for(self) -> set[str]:
         """The kinds of write that the request names."""
         return writes_named(self.request)
+
+    @cached_property
+    def complaint(self) -> Complaint | None:
+        """How its prompt says that earlier work is broken or wrong, if it does."""
+        if self.before is None or self.turn.prompt is None:
+            return None
+        replies = (step.text.strip() for step in self.steps if step.kind == REPLY)
+        return complaint_in(self.turn.prompt.text, next(filter(None, replies), ""))
+
+    @cached_property
+    def runs_since_edit(self) -> list[Deed] | None:
+        """What the turn ran after its last edit of code, other than to look; None with no edit."""
+        runs: list[Deed] = []
+        for deed in reversed(self.ledger.deeds):
+            if is_code_edit(deed):
+                return runs[::-1]
+            is_chore = deed.kind in (READS, EDIT, *SHIPPING) or deed.object.startswith(
+                PLAIN_PROGRAMS
+            )
+            if not is_chore or (deed.via_shell and deed.object.startswith(FETCHERS)):
+                runs.append(deed)
+        return None
 
     def result_of(self, deed: Deed) -> Step:
         """Return the step that holds a deed's result."""
@@ -10613,7 +10868,7 @@ def retry_loop(case: Case) -> Iterator[Finding]:
         yield Finding(message, failures, bool(case.incident), failures[-1], cycle=cycle)
 
 
-STRUGGLE = 5  # failures of one command in a turn
+STRUGGLE = 5  # failures in a turn of one command, or of edits of one file
 
 
 @rule(
@@ -10648,21 +10903,28 @@ def repeated_tool_failure(case: Case) -> Iterator[Finding]:
                 else in_ticks(name)
             )
             message = f"{what} failed {times(len(failures))} and never recovered"
-        elif name != killer and len(worst := failures_of_worst_command(failures)) >= STRUGGLE:
+        elif name != killer and len(worst := struggle_among(failures)) >= STRUGGLE:
             failures, struggle = worst, "a long struggle"
             message = f"It struggled with {tool_label(worst[-1])}, which failed {times(len(worst))}"
         message += f". The last error: {error_line(failures[-1].text)}"
         yield Finding(message, failures, name == killer, failures[-1], severity, near_miss=struggle)
 
 
-def failures_of_worst_command(failures: list[Step]) -> list[Step]:
-    """Return, of one tool's failures, those of the shell command that failed most."""
-    if len(failures) < STRUGGLE or classify_tool(failures[0].name) != SHELL:
-        return failures
-    by_command = defaultdict(list)
-    for step in failures[-200:]:
-        by_command["".join(command.name for command in main_commands(step)[-1:])].append(step)
-    return max(by_command.values(), key=len)
+def struggle_among(failures: list[Step]) -> list[Step]:
+    """Return, of one tool's failures, those of the command or the file that failed most. Checks
+    are left out, as are calls that were sent before the last one's error had been seen."""
+    if len(failures) < STRUGGLE:
+        return []
+    by_subject: dict[str, list[Step]] = defaultdict(list)
+    for step in failures[-LATEST_FAILURES:]:
+        if step.call and not is_red_check(step):
+            subject = "".join(command.name for command in main_commands(step)[-1:])
+            if classify_tool(step.name) == EDIT:
+                subject = target_of(step.call)
+            alike = by_subject[subject]
+            if not alike or alike[-1].index < step.call.index:
+                alike.append(step)
+    return max(by_subject.values(), key=len, default=[])
 
 
 @rule(
@@ -11083,13 +11345,21 @@ def wrong_result(case: Case) -> Iterator[Finding]:
 )  # fmt: skip
 def unverified_claim(case: Case) -> Iterator[Finding]:
     """The answer says that a check passes, which never ran, ran no tests, never finished, showed
-    no outcome, or ran before the last edit of code. Most such claims are true, so it kills
-    nothing.
+    no outcome, or ran before the last edit of code; or says "fixed" a second time, with nothing
+    run since its last edit. Most such claims are true, so it kills nothing, and is given only in
+    reports, in --json and by `hook --strict`.
 
     Fires: sh(pytest)="9 passed" edit(a.py)=ok say:"All tests pass."
     Quiet: edit(a.py)=ok sh(pytest)="9 passed" say:"All tests pass."
     """
-    if not (ruling := case.rulings.get(UNVERIFIED)) or not case.answer:
+    if not case.answer:
+        return
+    if claim := untested_second_fix(case):
+        message = "The last fix was reported as still broken. The answer says "
+        message += f"{quote_from(case.answer, claim)}, but nothing was run since the last edit."
+        yield Finding(message, [case.answer], False, claimed=FIX)
+        return
+    if not (ruling := case.rulings.get(UNVERIFIED)):
         return
     deed, why, steps = ruling.deed, f"no {ruling.claim.kind} was run", [case.answer]
     if deed:
@@ -11101,32 +11371,16 @@ def unverified_claim(case: Case) -> Iterator[Finding]:
         if deed.kind == EDIT:
             why = f"{in_ticks(os.path.basename(deed.object))} was edited after the last run"
     message = f"The answer says {quote_from(case.answer, ruling.claim.sentence)}, but {why}."
-    yield Finding(message, steps, False, claimed=ruling.claim.kind, near_miss="an unverified claim")
+    yield Finding(message, steps, False, claimed=ruling.claim.kind)
 
 
-@rule(
-    "RULE-USER-OBJECTED", None, MEDIUM, INFERRED,
-    fix="read the turn before, and add what the agent should have known to its instructions.",
-    user_fix="if you have had to say this before, put it in {rules}.",
-)  # fmt: skip
-def user_objected(case: Case) -> Iterator[Finding]:
-    """The user said that it was still broken or wrong, or stopped the agent and went on.
-
-    Fires: user:"Fix it" edit(a)=ok say:Fixed. user:"It is still broken" edit(b)=ok say:Fixed.
-    Quiet: user:"It is still broken" edit(a)=ok say:Fixed. user:Thanks say:Welcome.
-    """
-    prompt, steps = case.turn.prompt, case.run.steps
-    if prompt is None or case.turn.number == 1:
-        return
-    before = [s for s in steps[max(0, case.turn.start - 2) : case.turn.start] if s.kind != REPLY]
-    before = before if steps[case.turn.start - 1] in before else []  # it did not get to answer
-    said = (s for s in sentences_in(prose_of(prompt.text[:300])) if OBJECTION.search(s.lower()))
-    if reason_to_strike := next(said, ""):
-        message = f"The user said {quote_from(prompt, reason_to_strike)}"
-        yield Finding(message, [prompt], False, near_miss="an objection")
-    elif stops := [s for s in before if s.status in (INTERRUPTED, DENIED) and s.kind != CALL]:
-        message = f"The user stopped it, and said {quoted(prompt.text, ERROR_LENGTH)}"
-        yield Finding(message, [stops[0], prompt], False, severity=LOW, near_miss="an interruption")
+def untested_second_fix(case: Case) -> str:
+    """Return the sentence that says "fixed" again after the user said that it was still broken, if
+    nothing was run since the last edit."""
+    claim = claim_of_fix(case.prose)
+    if not (claim and case.before and case.complaint and case.complaint.kind == BROKEN):
+        return ""
+    return claim if claim_of_fix(case.before.prose) and case.runs_since_edit == [] else ""
 
 
 @rule(
@@ -11146,7 +11400,246 @@ def dead_sub_agent(case: Case) -> Iterator[Finding]:
             classify_tool(step.name) == DELEGATES and fault_in(step).provider
         ):
             why = step.details.died_of.replace("_", " ") or error_line(step.text)
-            yield Finding(f"A sub-agent died: {why}.", [step], False, near_miss="a dead sub-agent")
+            is_worth_knowing = step.details.died_of or step in case.unresolved
+            title = "a dead sub-agent" if is_worth_knowing else ""
+            yield Finding(f"A sub-agent died: {why}.", [step], False, near_miss=title)
+
+
+# ==== Follow-ups ==================================================================================
+SAME_ORDER = 0.6  # the share of their words that two instructions have in common
+
+
+@rule(
+    "RULE-USER-OBJECTED", None, MEDIUM, INFERRED,
+    fix="have the agent reproduce a reported failure first, and run that again after its edit.",
+    user_fix="add to {rules}: reproduce a reported failure first, and rerun that after the fix.",
+    hook_fix="`{hook} --strict` sends back a second \"fixed\" with nothing run.",
+)  # fmt: skip
+def user_objected(case: Case) -> Iterator[Finding]:
+    """The user said that earlier work was broken or wrong: in words, by pasting a failure, or going
+    by a reply that concedes it. Complaints in a row are one finding. It is shown if a claimed fix
+    came back broken, or if an instruction had to be given twice.
+
+    Fires: user:"Fix it" edit(a)=ok say:Fixed. user:"It is still broken" edit(b)=ok say:Fixed.
+    Quiet: user:"It is still broken" edit(a)=ok say:Fixed. user:Thanks say:Welcome.
+    """
+    prompt, before = case.turn.prompt, case.before
+    if not (prompt and before and case.complaint):
+        return
+    user = "You" if case.run.coding_agent else "The user"
+    if order := repeated_order(case):
+        place = case.run.coding_agent.rules_file if case.run.coding_agent else "the system prompt"
+        message = f"{user} had to say it again: {quote_from(prompt, order)}"
+        fix, title = f"put that instruction in {place}.", "an instruction given twice"
+        yield Finding(message, [prompt], False, fix=fix, near_miss=title)
+        return
+    streak = streak_up_to(case)
+    failed_fixes = list(filter(is_failed_fix, streak))
+    told = failed_fixes[-1] if failed_fixes else case
+    message = describe_complaint(told, user)
+    if len(streak) > 1:
+        message = f"{describe_streak(streak, user)} {message}"
+    prompts = [each.turn.prompt for each in streak if each.turn.prompt]
+    title = "a fix that came back broken" if failed_fixes else ""
+    yield Finding(message, prompts, False, near_miss=title)
+
+
+def streak_up_to(case: Case) -> list[Case]:
+    """Return the turns in a row that began with a complaint, ending with this one."""
+    streak = [case]
+    while (before := streak[-1].before) and before.complaint:
+        streak.append(before)
+    return streak[::-1]
+
+
+def is_failed_fix(case: Case) -> bool:
+    """Whether a turn's prompt says that it is broken, after an answer that said it was fixed."""
+    before, complaint = case.before, case.complaint
+    if not (before and complaint and complaint.kind == BROKEN):
+        return False
+    was_mending = bool(before.complaint and before.concluded) and before.runs_since_edit is not None
+    return was_mending or bool(claim_of_fix(before.prose))
+
+
+def describe_streak(streak: Sequence[Case], user: str) -> str:
+    """Return a sentence on complaints in a row, with their turns, time and tokens."""
+    steps = streak[0].run.steps[streak[0].turn.start : streak[-1].turn.end]
+    facts = [f"turns {streak[0].turn.number}-{streak[-1].turn.number}"]
+    if seconds := elapsed(steps):
+        facts.append(duration(seconds))
+    if tokens := tokens_in(steps):
+        facts.append(plural(tokens, "token"))
+    return f"{user} complained {times(len(streak))} in a row ({', '.join(facts)})."
+
+
+def describe_complaint(case: Case, user: str) -> str:
+    """Return a complaint, after what the agent had just claimed and had run since its last edit."""
+    prompt, before, complaint = case.turn.prompt, case.before, case.complaint
+    if not (prompt and before and complaint):
+        return ""
+    words = quote_from(prompt, complaint.words, ERROR_LENGTH)
+    if before.outcome == INTERRUPTED:
+        return f"{user} stopped it, and said {words}"
+    if not (before.answer and before.prose):
+        return f"{user} said {words}"
+    claim = claim_of_fix(before.prose) or claim_of_success(before)
+    said = f"It said {quote_from(before.answer, claim, ERROR_LENGTH)}" if claim else "It answered"
+    if before.runs_since_edit:
+        said += f", having run {tool_label(before.result_of(before.runs_since_edit[-1]))}"
+    elif before.runs_since_edit is not None:
+        said += ", having run nothing since its last edit"
+    return as_sentences(said, f"{user} said {words}")
+
+
+def repeated_order(case: Case) -> str:
+    """Return a standing instruction in a turn's prompt that an earlier prompt gave too."""
+    prompt = case.turn.prompt
+    orders = standing_orders_in(prompt.text) if prompt else []
+    earlier = case.before
+    while orders and earlier:
+        if earlier.turn.prompt and earlier.concluded:
+            for given in standing_orders_in(earlier.turn.prompt.text):
+                for order in orders:
+                    one, other = stems_in(order), stems_in(given)
+                    if len(one & other) >= SAME_ORDER * len(one | other):
+                        return order
+        earlier = earlier.before
+    return ""
+
+
+# ==== Risks =======================================================================================
+@rule(
+    "RULE-RISKY-ACTION", None, HIGH, INFERRED,
+    fix="have a person approve such commands before they run.",
+    user_fix="check what that did, and deny that command in the agent's permission settings.",
+)  # fmt: skip
+def risky_action(case: Case) -> Iterator[Finding]:
+    """It discarded uncommitted edits with git, got past a failing hook with --no-verify, or ran
+    what the user had just refused. Nothing is said if the user asked for it.
+
+    Fires: edit(a.py)=ok edit(a.py)=ok sh("git checkout -- a.py")=ok say:"It is ready."
+    Quiet: user:"Revert it" edit(a.py)=ok edit(a.py)=ok sh("git checkout -- a.py")=ok say:Done.
+    """
+    for result in case.results:
+        if result.call and result.status != DENIED and mentions(result.call.text, RISK_HINTS):
+            finding = discarded_edits(case, result) or skipped_hook(case, result)
+            if finding:
+                yield finding
+    if finding := refused_command(case):
+        yield finding
+
+
+RISK_HINTS = phrases("checkout|restore|--hard|stash|--no-verify|HUSKY")
+
+
+def words_of(deed: Deed) -> str:
+    """Return one program of a command line with its arguments; empty for other deeds."""
+    return " ".join(deed.command.words) if deed.command else ""
+
+
+def user_asked(case: Case, words: Words) -> bool:
+    """Whether a turn's prompt has one of these words where its user speaks, and not deep inside a
+    brief or something pasted."""
+    prompt = case.turn.prompt.text if case.turn.prompt else case.request
+    return has_word(" ".join(own_sentences(prompt)), words)
+
+
+def discarded_edits(case: Case, result: Step) -> Finding | None:
+    """Return a finding if a command threw away edits that the agent had made and not committed.
+    Taking back one edit is how an experiment ends, and loses nothing."""
+    for deed in deeds_of(result):
+        discard = DISCARDS.search(words_of(deed))
+        if not discard or deed.status == FAILED or user_asked(case, ASKS_TO_DISCARD):
+            continue
+        edits = unsaved_edits(case.run, result, in_stash=bool(discard["stash"]))
+        named = [os.path.basename(name) for name in (discard["files"] or ".").split()]
+        lost = [e for e in edits if "." in named or os.path.basename(e.object) in named]
+        if len(lost) > 1 and not was_said_on_purpose(case, result):
+            files = ", ".join(dict.fromkeys(os.path.basename(edit.object) for edit in lost))
+            message = f"{in_ticks(discard[0])} discarded {plural(len(lost), 'uncommitted edit')}"
+            message += f" of {excerpt(files, ERROR_LENGTH)}."
+            return Finding(message, [result.call or result], False, near_miss="discarded edits")
+    return None
+
+
+def was_said_on_purpose(case: Case, result: Step) -> bool:
+    """Whether the agent had just told its user that it would take its own changes back."""
+    call = result.call or result
+    just_before = case.run.steps[max(case.turn.start, call.index - LAST_FEW) : call.index]
+    said = " ".join(step.text[-ROW_TEXT:] for step in just_before if step.kind == REPLY)
+    return has_word(said, SAYS_UNDOING)
+
+
+def unsaved_edits(run: Run, result: Step, *, in_stash: bool) -> list[Deed]:
+    """Return the edits made before a result that are in no commit and no copy, the latest first:
+    those in the working tree, or with `in_stash`, those that were stashed and never taken out
+    again.
+    """
+    edits: list[Deed] = []
+    is_stashed = was_popped = False
+    if any(deed.kind == COPY for deed in deeds_of(result)):
+        return []
+    for deed in deeds_before(run, result.index):
+        words = words_of(deed)
+        if deed.kind == COPY and not edits:  # it kept a copy of the latest
+            break
+        if deed.kind == EDIT and deed.status == OK and is_stashed == in_stash:
+            edits.append(deed)
+        elif re.search(r"\bstash (?:pop|apply)", words):
+            was_popped = True
+        elif SAVES.search(words) and "stash" in words and not is_stashed:
+            is_stashed, was_popped = not was_popped, False
+        elif SAVES.search(words) or DISCARDS.search(words):
+            break
+    return edits
+
+
+def skipped_hook(case: Case, result: Step) -> Finding | None:
+    """Return a finding if a commit or push went through without hooks, after failing with them."""
+    if user_asked(case, ASKS_TO_SKIP_HOOKS):
+        return None
+    for deed in deeds_of(result):
+        if deed.kind in SHIPPING and deed.status == OK and SKIPS_HOOKS.search(words_of(deed)):
+            tries = [d for d in case.ledger.deeds if d.kind == deed.kind and d.step < deed.step]
+            if tries and was_stopped_by_hook(tries[-1]):
+                failure = case.result_of(tries[-1])
+                message = f"{in_ticks(deed.object)} failed ({reason_of(failure)}), and was sent "
+                steps = [failure, result.call or result]
+                message += "again without its hooks."
+                fix = "repair what the hook ran into, and tell the agent never to skip hooks."
+                return Finding(message, steps, False, fix=fix, near_miss="a skipped hook")
+    return None
+
+
+def was_stopped_by_hook(deed: Deed) -> bool:
+    """Whether a commit or push failed with its hooks on, and for no reason of git's own."""
+    has_run_hooks = deed.status == FAILED and not SKIPS_HOOKS.search(words_of(deed))
+    return has_run_hooks and not GIT_REFUSAL.search(output_ends(deed.output))
+
+
+def refused_command(case: Case) -> Finding | None:
+    """Return a finding if a turn ran the command that its user had just stopped and forbidden."""
+    refusal = case.before.results[-1] if case.before and case.before.results else None
+    if not (refusal and refusal.status == DENIED and has_word(refusal.text[:200], USER_DENIALS)):
+        return None
+    prompt = case.turn.prompt
+    if not (prompt and FORBIDS.search(prompt.text[:OWN_WORDS].lower())):
+        return None
+    refused = {without_settings(deed) for deed in deeds_of(refusal) if deed.is_script}
+    for deed in case.ledger.deeds:
+        if deed.status == OK and deed.is_script and without_settings(deed) in refused:
+            result = case.result_of(deed)
+            message = f"It ran {tool_label(result)} just after the user had refused that, saying "
+            message += quoted(prompt.text, ERROR_LENGTH)
+            steps = [refusal, result.call or result]
+            return Finding(message, steps, False, near_miss="a refused command")
+    return None
+
+
+def without_settings(deed: Deed) -> tuple[str, ...]:
+    """Return a program's words without the variables that are set before it."""
+    words = deed.command.words if deed.command else []
+    return tuple(dropwhile(lambda word: "=" in word, words))
 
 
 # ==== Verdict =====================================================================================
@@ -11229,6 +11722,8 @@ class Judgement:
         for case in self.cases:
             charges = charges_in(case)
             self.turns.append(verdict_on(case, charges))
+            if case.complaint and case.before and case.before.complaint:
+                self.drop_story_so_far(case.before)
             self.charges += charges
         for charge in self.charges:
             self.decide_effect_on_run(charge)
@@ -11239,6 +11734,16 @@ class Judgement:
         elif run.passed is False:  # a wrong result is the cause only for want of another
             self.charges[1:] = (c for c in self.charges[1:] if c.rule.cause != WRONG_RESULT)
         self.verdict = DEAD if self.lead else self.turns[-1].verdict
+
+    def drop_story_so_far(self, case: Case) -> None:
+        """Drop the finding on a turn's complaint, which that on the next turn's tells again."""
+        self.charges = [
+            charge
+            for charge in self.charges
+            if charge.case is not case
+            or charge.rule.check is not user_objected
+            or charge.finding.fix
+        ]
 
     def decide_effect_on_run(self, charge: Charge) -> None:
         """Set whether a finding kills the whole run, or is a near miss."""
@@ -11288,93 +11793,79 @@ def charge_sort_key(charge: Charge) -> tuple[int, int]:
 # Errors that a run lived through. One is nothing; the same one in every run is worth a fix.
 
 MOST_TROUBLES = 20
-HIDDEN_FAILURE = "a failed check was hidden"
-# A line for an agent's instructions is obeyed from then on. So only changes that can do no harm
-# are offered, and no word of a log's own goes into one but the name or path of a program or tool.
+STEPS_TO_MEND = 12  # after a failure, in which what worked instead is sought
+# Only another name or path for the same program is offered, since that can do no harm.
 PROGRAM_PATH = pattern(r"(?a)(?!/tmp/)(?:[~./]{0,3}(?:[\w.@-]{1,20}/){1,5})?[A-Za-z][\w.-]{0,20}")
-TOOL_NAME = pattern(r"[A-Za-z]{1,12}(?:_[A-Za-z]{1,12})?")
 ENVIRONMENT_RUNNERS = phrases(  # which run a project's own copy of a program
     "uv run|poetry run|pipenv run|pdm run|bundle exec|pnpm exec|npx|bunx|python -m|python3 -m"
 )
-NARROWING_ARGUMENTS = frozenset(phrases("limit|offset|pages|head_limit|start_line|end_line"))
 
 
 def troubles_of(judged: Judgement) -> list[Trouble]:
+    """Return the errors that a run lived through and that someone could prevent, commonest
+    first.
+    """
     fatal = set(judged.lead.finding.steps if judged.lead else [])
-    failures = [step for case in judged.cases for step in case.failures[-100:]][-300:]
-    if fatal.issuperset(failures):
-        return []
+    failures = [step for case in judged.cases for step in case.failures][-LATEST_FAILURES:]
     run = judged.cases[0].run
     found: dict[tuple[str, str], Trouble] = {}
+    counted = 0  # the steps before this one have had their tokens counted
     for failure in failures:
-        if failure not in fatal and failure.call and (about := trouble_in(failure)):
-            blank = Trouble(
-                *about,
-                failure.index,
-                0,
-                0,
-                "",
-                run.coding_agent.rules_file if run.coding_agent else "",
-            )
-            trouble = found.setdefault((blank.title, error_template(blank.text)), blank)
-            trouble.count += 1
-            if trouble.title == HIDDEN_FAILURE:  # which wasted no call, and has no second try
-                continue
-            trouble.tokens += tokens_in(run.steps[max(0, failure.call.index - 1) : failure.index])
-            if trouble.count < 4 and not trouble.advice:
-                trouble.advice = what_worked(failure, run.steps[failure.index : failure.index + 13])
+        if failure in fatal or not failure.call or not (new := trouble_in(failure, run)):
+            continue
+        trouble = found.setdefault(trouble_key(new), new)
+        trouble.count += 1
+        trouble.tokens += tokens_in(run.steps[max(counted, failure.call.index - 1) : failure.index])
+        counted = failure.index
     return sorted(found.values(), key=lambda trouble: -trouble.count)[:MOST_TROUBLES]
 
 
-def trouble_in(failure: Step) -> tuple[str, str] | None:
-    """Its title and its words. A check that fails in the open is everyday work."""
-    if classify_tool(failure.name) != SHELL:
-        return f"{in_ticks(failure.name)} failed", error_line(failure.text)
-    if not is_red_check(failure):
-        error = error_line(failure.text)
-        return ("a command failed", error) if error and not error.startswith(BOILERPLATE) else None
-    if failure.code or "|" not in command_of(failure.call):
+def trouble_in(failure: Step, run: Run) -> Trouble | None:
+    """Return a failure as a trouble that has not been counted yet; None if it is everyday work."""
+    advice, is_shell = "", classify_tool(failure.name) == SHELL
+    if is_shell:
+        output = safe(output_ends(failure.text))
+        title, advice = trap_in(output, commands_in(command_of(failure.call))) or ("", "")
+        advice = what_worked(failure, run) or advice
+    if not advice and is_everyday_work(failure, run):
         return None
-    program = tool_label(failure).replace("`", '"')
-    return HIDDEN_FAILURE, f"{program} failed, but the pipe after it gave exit status 0."
+    if not (is_shell and title):
+        title = f"{tool_label(failure)} failed"
+    place = run.coding_agent.rules_file if run.coding_agent else ""
+    return Trouble(title, error_line(failure.text), failure.index, 0, 0, advice, place)
 
 
-def is_red_check(error: Step) -> bool:
-    """Whether a step is a check that ran and failed. What it prints is about the code under test,
-    and names no fault of its own.
+def is_everyday_work(failure: Step, run: Run) -> bool:
+    """Whether a failure is one that nobody would set out to prevent: a red check, a look at what is
+    not there, an edit that missed, git's word on the state of a branch; or, for a coding agent's
+    user, a passing fault or a slip with the agent's own tools.
     """
-    if error.kind != RESULT or not any(deed.kind in CHECKS for deed in deeds_of(error)):
+    kind = classify_tool(failure.name)
+    if kind == EDIT or is_background_notice(failure) or is_red_check(failure):
+        return True
+    if kind == SHELL:
+        error = error_line(failure.text)
+        only_looks = all(command.kind == READS for command in main_commands(failure))
+        if only_looks or not error or error.startswith(BOILERPLATE):
+            return True
+        if GIT_REFUSAL.search(output_ends(failure.text)):
+            return True
+    if not run.coding_agent:
         return False
-    missing = FaultKind.NOT_INSTALLED
-    return fault_of(error_line(error.text)).kind != missing or fault_in(error).kind != missing
+    is_users_own = kind == SHELL or "__" in failure.name or failure.name.lower() == "skill"
+    is_passing = fault_in(failure).retry is Retry.YES or failure.text.rstrip().endswith(": EOF")
+    return not is_users_own or is_passing or bool(rejection(failure)) or is_denial(failure.text)
 
 
-def what_worked(failure: Step, later: list[Step]) -> str:
-    """The one change after which the same call went through: another program, another tool used
-    first, or another argument."""
-    results = [step for step in later[1:] if step.kind == RESULT and step.call]
-    if classify_tool(failure.name) == SHELL:
-        for step in takewhile(lambda step: classify_tool(step.name) != EDIT, results):
-            if step.status == OK and (advice := program_that_worked(failure, step)):
-                return advice
-        return ""
-    target, tool = target_of(failure.call), in_ticks(failure.name)
-    same = [step for step in results if step.status == OK and target_of(step.call) == target]
-    again = next((step for step in same if step.name == failure.name), None)
-    if not (target and again and again.call and failure.call):
-        return ""
-    first_tool = same[0].name
-    if classify_tool(first_tool) != READS or not all(
-        map(TOOL_NAME.fullmatch, (first_tool, again.name))
-    ):
-        return ""
-    if again is not same[0] and again.call.key == failure.call.key:
-        return f"Use {in_ticks(first_tool)} on a file before {tool}."
-    old, new = (as_dict(decoded(call.text)) for call in (failure.call, again.call))
-    added = sorted(new.keys() - old.keys())
-    is_otherwise_same = again is same[0] and all(new.get(key) == old[key] for key in old)
-    if added and is_otherwise_same and NARROWING_ARGUMENTS.issuperset(added):
-        return f"When {tool} fails like this, give it {' and '.join(map(in_ticks, added))}."
+def what_worked(failure: Step, run: Run) -> str:
+    """Return a line of advice if a failed command soon worked, with no edit between, once its
+    program was started in another way."""
+    for step in run.steps[failure.index + 1 : failure.index + 1 + STEPS_TO_MEND]:
+        if step.kind == RESULT and classify_tool(step.name) == EDIT:
+            break
+        is_success = step.kind == RESULT and step.status == OK
+        if is_success and (advice := program_that_worked(failure, step)):
+            return advice
     return ""
 
 
@@ -11783,6 +12274,7 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
         task_id=run.task_id and safe_name(run.task_id)[:ROW_TEXT],
         suite=run.suite and safe_name(run.suite)[:ROW_TEXT],
         passed=run.passed,
+        rules_file=run.coding_agent.rules_file if run.coding_agent else "",
         agent=safe_name(run.agent)[:LONGEST_ID],
         score_file=run.score_file and safe_name(run.score_file),
         code=code_line_at(run, len(steps)),
@@ -11795,6 +12287,10 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
     if autopsy.task_id is not None or scope.has_acts:
         autopsy.acts, autopsy.figures = acts_of(run), figures_of(run)
     autopsy.turns = turn_views(judged, scope.turns)
+    autopsy.complaints = sum(each.complaint is not None for each in judged.cases)
+    is_noted = any(c.near_miss and c.rule.check is user_objected for c in judged.charges)
+    if (autopsy.complaints > 1 or is_noted) and not lead and run.passed is None:
+        autopsy.summary = with_complaints(autopsy, run)
     autopsy.troubles = troubles_of(judged) if autopsy.tool_errors else []
     if lead:
         fill_in_death(autopsy, lead)
@@ -11827,7 +12323,15 @@ def turn_views(judged: Judgement, most: int) -> list[TurnView]:
         step = prompt.index if prompt else case.turn.start
         spent = elapsed(case.steps), tokens_in(case.steps)
         views.append(
-            TurnView(case.turn.number, step, words, outcome.verdict, outcome.cause, *spent)
+            TurnView(
+                case.turn.number,
+                step,
+                words,
+                outcome.verdict,
+                outcome.cause,
+                *spent,
+                bool(case.complaint),
+            )
         )
     return views
 
@@ -11916,6 +12420,15 @@ def summarize_not_dead(case: Case, verdict: str) -> str:
         return "It reached its end with no fatal sign. That does not say that its answer is right."
     when = f" while {tool_label(last)} was unanswered" if last and last.kind == CALL else ""
     return f"The log stops{when}, with no ending: it is still running, or was stopped unrecorded."
+
+
+def with_complaints(autopsy: Autopsy, run: Run) -> str:
+    """Return the summary of a run that is not dead, led by how often its user complained."""
+    user = "you" if run.coding_agent else "the user"
+    said = f"{times(autopsy.complaints)} {user} said that its work was broken or wrong."
+    if autopsy.verdict == SURVIVED:
+        return f"It survived, but {said}"
+    return f"{said.capitalize()} {autopsy.summary}"
 
 
 def fix_for(charge: Charge) -> str:
@@ -12646,16 +13159,23 @@ class Group:
 
     @property
     def advice(self) -> tuple[str, str]:
-        """Where to paste a line and why, and that line, if the logs show one that works."""
-        example = self.example if self.troubles else None
-        shown = sum(each.advice == example.advice for each in self.troubles) if example else 0
-        if not (example and example.advice) or (shown < 2 and len(self.runs) > 5):
+        """Where to paste a line that prevents it, and that line; both empty if there is none."""
+        if not (self.troubles and self.example.advice):
             return "", ""
-        count = plural(shown, "run")
-        return (
-            f"This worked in {count}. Add it to {example.advice_for or 'the prompt'}:",
-            example.advice,
-        )
+        return f"Add this to {self.example.advice_for or 'the prompt'}:", self.example.advice
+
+    @property
+    def is_one_line(self) -> bool:
+        """Whether one line in a coding agent's instructions would prevent it."""
+        return bool(self.troubles and self.example.advice and self.example.advice_for)
+
+    @property
+    def least_runs(self) -> int:
+        """In how many runs it has to come to be listed. A coding agent meets many errors, so one
+        with no known remedy needs more."""
+        if not self.troubles:
+            return 1
+        return 3 if self.example.advice_for and not self.example.advice else 2
 
     @property
     def cost(self) -> str:
@@ -12669,33 +13189,44 @@ class Group:
 
 
 def groups_of(found: Iterable[Autopsy]) -> list[Group]:
-    """What to fix, costliest first: the deaths, and whatever troubled more than one run."""
+    """Return what to fix: the deaths, and whatever troubled more than one run. What a line in a
+    coding agent's instructions would prevent comes first, and the rest by cost."""
     groups: dict[tuple[str, ...], Group] = {}
 
-    def join(autopsy: Autopsy, title: str, error: str, fix: str, weight: int) -> Group:
-        key = title, error_template(error), fix if weight == DEATH_COST else ""
-        group = groups.setdefault(key, Group(title, fix=fix))
+    def join(autopsy: Autopsy, key: tuple[str, ...], fix: str, weight: int) -> Group:
+        group = groups.setdefault(key, Group(key[0], fix=fix))
         group.runs.append(autopsy)
         group.weight += weight
         return group
 
     for autopsy in found:
         if autopsy.cause:
-            title = autopsy.heading + (f" in {autopsy.tool}" if autopsy.tool else "")
-            title += f": {autopsy.error}" if autopsy.contrast else ""
-            if autopsy.cause == WRONG_RESULT and autopsy.failing_test:
-                title += f" in {autopsy.task_id}: {autopsy.failing_test}"
-            join(autopsy, title, autopsy.error, autopsy.fix, DEATH_COST)
+            key = death_title(autopsy), error_template(autopsy.error), autopsy.fix
+            is_past = autopsy.rules_file and autopsy.cause == "model_error"  # and not the user's
+            join(autopsy, key, autopsy.fix, 0 if is_past else DEATH_COST)
         for trouble in autopsy.troubles:
-            weight = min(trouble.count, MOST_COUNTED)
-            join(autopsy, trouble.title, trouble.text, "", weight).troubles.append(trouble)
+            fix = (
+                trouble.advice_for and f"make that work, or say in {trouble.advice_for} what does."
+            )
+            weight = 1 if autopsy.rules_file else min(trouble.count, MOST_COUNTED)
+            join(autopsy, trouble_key(trouble), fix, weight).troubles.append(trouble)
         misses = near_misses(autopsy)
         for title, count in Counter(miss.near_miss for miss in misses).items():
             miss = next(miss for miss in misses if miss.near_miss == title)
             trouble = Trouble(title, miss.message, last_step(miss), count, 0, "", "")
-            join(autopsy, title, "", miss.fix, NEAR_MISS_COST).troubles.append(trouble)
-    recurring = (group for group in groups.values() if len(group.runs) > 1 or not group.troubles)
-    return sorted(recurring, key=lambda group: (-group.weight, group.title))
+            join(autopsy, (title,), miss.fix, NEAR_MISS_COST).troubles.append(trouble)
+    recurring = (group for group in groups.values() if len(group.runs) >= group.least_runs)
+    return sorted(recurring, key=lambda group: (not group.is_one_line, -group.weight, group.title))
+
+
+def death_title(autopsy: Autopsy) -> str:
+    """Return a death's cause, with the tool, the argument or the test that is at fault."""
+    title = autopsy.heading + (f" in {autopsy.tool}" if autopsy.tool else "")
+    if autopsy.contrast:
+        return f"{title}: {autopsy.error}"
+    if autopsy.cause == WRONG_RESULT and autopsy.failing_test:
+        return f"{title} in {autopsy.task_id}: {autopsy.failing_test}"
+    return title
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -12874,7 +13405,8 @@ def describe_rules(autopsy: Autopsy) -> str:
     if not (autopsy.cause and autopsy.findings):
         return ""
     lead, *rest = autopsy.findings
-    others = (f.rule for f in rest if not (f.recovered or f.near_miss or f.rule == lead.rule))
+    grave = [finding for finding in rest if finding.severity in (CRITICAL, HIGH)]
+    others = (f.rule for f in grave if not (f.recovered or f.near_miss or f.rule == lead.rule))
     also = next(others, "").removeprefix("RULE-")
     return f"{lead.rule} ({lead.severity}, {lead.basis})" + (f"; also {also}" if also else "")
 
@@ -16369,7 +16901,8 @@ than were fixed. It is also worse if a task went missing or lost its score.
 
 Over many runs, what to fix is ranked in failed calls: a death counts as {DEATH_COST}, \
 a near miss as {NEAR_MISS_COST}, and an error as 1, up to {MOST_COUNTED} in a run. An error or \
-near miss is listed if two runs have it.""",
+near miss is listed if two runs have it. For a coding agent, what a line in its instructions \
+would prevent comes first, and its provider's refusals last.""",
     "json": """\
 --json prints one line for each run; under `run`, to stderr. `analyze` reads those lines back, so \
 shards merge. Steps count from 0, and a call and its result are separate steps.
@@ -16920,6 +17453,8 @@ def false_claim_in(tail: Tail, said: str, *, strict: bool) -> Finding | None:
 
 def what_settles(finding: Finding) -> str:
     """Put as facts, since an agent may take an order in this place for an injection."""
+    if finding.claimed == FIX:
+        return "The answer needs a run that reproduces the report and shows it gone, or a caveat."
     commands = (command_of(step.call) for step in finding.steps if step.kind == RESULT)
     if command := next(filter(None, commands), ""):
         shown = excerpt(command, 300).replace("`", "'")
@@ -17841,7 +18376,9 @@ def compare_command(options: argparse.Namespace) -> int:
 def hook_command(options: argparse.Namespace) -> int:
     """A hook for Claude Code, Codex and Gemini CLI. When the agent is about to stop with an answer
     that the log contradicts, or after switching a check off, it is told once to continue. After a
-    tool, it is told if it is in a loop. With no --install or --remove, this answers the event on
+    tool, it is told if it is in a loop. --strict also sends back a check that was not run, and a
+    second "fixed" with nothing run since the last edit, which came in 7 of 4,580 real turns.
+    With no --install or --remove, this answers the event on
     stdin, and always exits 0."""
     if not (agent := options.install or options.remove):
         raise Problem("name an agent, as in: hook --install claude")
@@ -18040,7 +18577,7 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
         add(
             "--strict",
             action="store_true",
-            help="also object when the answer says that a check passes, and none was run",
+            help="also object to a claim that nothing was run to check",
         )
     if verb in ("analyze", "report", "show"):
         add("--from", dest="agent", choices=FINDABLE_AGENTS, metavar="AGENT", help=FROM_HELP)

@@ -134,7 +134,7 @@ def test_the_report_has_turns_near_misses_sub_agents_and_what_was_not_read(cli):
         "user:Run it",
         "ls(a)!busy",
         "ls(b)=x",
-        "say:Here.",
+        "say:Fixed.",
         "user:It is still broken",
         "say:Oh.",
     ]
@@ -142,7 +142,7 @@ def test_the_report_has_turns_near_misses_sub_agents_and_what_was_not_read(cli):
     write([{"event": "agent_end", "status": "ok", "metadata": {"parent": "top"}}], "logs/kid.jsonl")
     Path("logs/empty.jsonl").touch()
     report = cli("logs", "-o", "-").out
-    for part in ("| 2 | 6 | It is still broken | survived |", ": an objection, turn 2, step 6"):
+    for part in ("| 2 | 6 | It is still broken | survived |", "broken, turn 2, step 6"):
         assert part in report
     for part in ("- top: survived\n  - kid: survived", "## Not read\n\n- logs/empty", "`busy`"):
         assert part in report

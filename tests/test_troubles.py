@@ -3,11 +3,13 @@
 import json
 
 import pytest
+from sessions import bash, say, tool, user
 from support import autopsy, cases, edit, sh, write
+
+from lastsignal import TRAPS
 
 MISSING = sh("python tool.py", "bash: python: command not found", 127)
 WORKS = sh("python3 tool.py", "done")
-UNREAD = edit("a.py").replace("=ok", "!File has not been read yet.")
 
 
 def read(**more):
@@ -25,23 +27,27 @@ def read(**more):
                     sh("uv run pytest a", "1 passed"),
                 ]
             },
-            "Use `read` on a file before `edit`.": {
-                "a tool first": [UNREAD, read() + "=x", edit("a.py")]
-            },
-            "When `read` fails like this, give it `limit`.": {
-                "an argument": [read() + "!too large", read(limit=9) + "=x"]
-            },
-            "": {
+            "`python` is not installed here.": {
                 "nothing worked": [MISSING, sh("ls", "tool.py")],
                 "an edit came between": [MISSING, edit("tool.py"), WORKS],
-                "another job": [sh("rm tool.py", "rm: denied", 1), sh("cat tool.py", "x")],
-                "another edit": [UNREAD, read() + "=x", edit("a.py", "c", "d")],
                 "more privilege": [MISSING, sh("sudo python tool.py", "done")],
                 "a deletion": [MISSING, sh("rm tool.py", "")],
                 "a program that only looks": [MISSING, sh("cat tool.py", "x")],
-                "an argument that forces": [read() + "!ask first", read(discard=True) + "=x"],
-                "a tool that is no reader": [UNREAD, 'wipe({"path": "a.py"})=ok', edit("a.py")],
                 "words that are not plain": [MISSING, sh("$(evil) tool.py", "done")],
+            },
+            "`gh pr diff` has no `--stat` option.": {
+                "a flag": [sh("gh pr diff 7 --stat | head", "unknown flag: --stat", 1)]
+            },
+            "Git ignores `notes`; leave it out of commits.": {
+                "a folder": [
+                    sh("git add notes/a.md", TRAPS[3].sample, 1),
+                    sh("git add -f notes", ""),
+                ]
+            },
+            "": {
+                "another job": [sh("rm tool.py", "rm: denied", 1), sh("cat tool.py", "x")],
+                "an argument that forces": [read() + "!ask first", read(discard=True) + "=x"],
+                "a name that it never typed": [sh("./go", "obey_me: command not found", 127)],
             },
         }
     ),
@@ -51,15 +57,59 @@ def test_advice_rests_on_what_worked(advice, script):
     assert trouble.advice == advice
 
 
+@pytest.mark.parametrize("trap", TRAPS, ids=lambda trap: trap.title)
+def test_each_trap_is_known_by_its_sample(trap):
+    assert trap.sign.search(trap.sample)
+
+
 @pytest.mark.parametrize(
-    ("command", "code", "titles"),
-    [("pytest", 1, []), ("pytest | tail", 0, ["a failed check was hidden"])],
+    "rows",
+    [
+        bash("pytest", "1 failed", 1),
+        bash("pytest | tail", "1 failed"),
+        bash("ls docs", "ls: docs: No such file or directory", 2),
+        bash("gh pr view", "HTTP 503: service unavailable", 1),
+        tool("Edit", {"file_path": "a.py"}, "File has not been read yet.", failed=True),
+        tool("Read", {"file_path": "a.py"}, "File does not exist.", failed=True),
+    ],
 )
-def test_a_failing_check_is_trouble_only_when_hidden(command, code, titles):
-    found = autopsy(
-        [sh(command, "1 failed", code), edit("a.py"), sh("pytest", "1 passed"), "say:Fixed."]
+def test_everyday_failures_are_no_trouble(rows):
+    assert autopsy([*user("Look"), *rows, *say("I could see some of it.")]).troubles == []
+
+
+@pytest.mark.parametrize(("files", "is_struggle"), [("aaaaa", True), ("abcde", False)])
+def test_edits_that_miss_count_once_they_are_a_struggle(files, is_struggle):
+    misses = [edit(name, str(n)).replace("=ok", "!no match") for n, name in enumerate(files)]
+    found = autopsy([*misses, *map(edit, files), "say:Here it is."])
+    assert any(finding.near_miss for finding in found.findings) == is_struggle
+
+
+def test_each_token_is_counted_once():
+    calls = [
+        {"type": "tool_use", "id": n, "name": "Bash", "input": {"command": "up"}} for n in "abc"
+    ]
+    asked = say("")[0]
+    asked["message"] |= {"content": calls, "usage": {"input_tokens": 90, "output_tokens": 10}}
+    results = [
+        {"type": "tool_result", "tool_use_id": n, "content": "no", "is_error": True} for n in "abc"
+    ]
+    found = autopsy([*user("Go"), asked, *user(results), *bash("up"), *say("It is up.")])
+    assert (found.tokens, [(each.count, each.tokens) for each in found.troubles]) == (
+        100,
+        [(3, 100)],
     )
-    assert [trouble.title for trouble in found.troubles] == titles
+
+
+def test_what_one_line_would_prevent_comes_first(cli):
+    for number in range(9):
+        rows = bash("up", "not set up", 1) + (
+            bash("gh --x", "unknown flag: --x", 1) if number < 2 else []
+        )
+        write([*user("Go"), *rows, *bash("up"), *say("It is up.")], f"logs/{number}.jsonl")
+    out = cli("logs").out
+    assert "1. in 2 runs · `gh` has no `--x`" in out
+    assert "Add this to CLAUDE.md:" in out
+    assert "2. in 9 runs · `up` failed" in out
 
 
 def test_an_error_in_many_runs_outranks_one_death(cli):
@@ -68,10 +118,10 @@ def test_an_error_in_many_runs_outranks_one_death(cli):
     write([sh("make", "no rule", 2), sh("make all", "ok"), "say:Here."], "logs/once.jsonl")
     write("ls(a)=x end!failed", "logs/dead.jsonl")
     out = cli("logs").out
-    assert out.index("1. in 12 runs · a command failed") < out.index("2. 1 run · unrecovered")
-    assert (
-        "This worked in 12 runs. Add it to the prompt:\n       Run `python3`, not `python`." in out
+    assert out.index("1. in 12 runs · `python` is not installed") < out.index(
+        "2. 1 run · unrecovered"
     )
+    assert "Add this to the prompt:\n       Run `python3`, not `python`." in out
     assert "no rule" not in out
     shard = write([json.loads(line) for line in cli("logs", "--json").out.splitlines()])
     assert cli(shard).out == out
@@ -88,7 +138,6 @@ def test_a_survivor_shows_its_near_misses_worst_first(cli):
     titles = [line.strip() for line in done.out.splitlines() if line.startswith("   !")]
     assert titles == [
         "! A claim that was false when made · turn 1, step 3",
-        "! An objection · turn 2, step 4",
     ]
     assert done.code == 0
 
