@@ -27,9 +27,11 @@ Vocabulary             every word list, once
     Tools              what a tool's name and arguments say about it
     Runners            test runners, linters and compilers: their names, and their red and green
     Shell              what a command line runs, and what its output says
-    Faults             kinds of error, and their remedies
+    Fault table        each family of errors: its signs, its cause and its remedy
+    Faults             which family an error is of
     Errors             the line of an error that says most, and where it was raised
     Results            failures that a log gives only as text
+    Ending errors      the error that ended a text in no known format
     Prose              what an agent's English admits, asks or promises
     Claims             what it says is done
     Complaints         a user's words that earlier work is broken or wrong
@@ -42,6 +44,7 @@ Reading                from bytes to steps
     Messages           every chat dialect, as parts
     Actions as text    calls written as words, and a harness that speaks as the user
     Exchanges          requests and responses, and what is new in each
+    Bare errors        a text in no known format, as a run that has only its ending
 
 Formats                one reader for each; a reader reports and never judges
     Readers            the registry
@@ -55,6 +58,7 @@ Formats                one reader for each; a reader reports and never judges
     Other coding agents  opencode, Copilot CLI, pi and OpenClaw
     Harnesses          ATIF, SWE-agent, mini-swe-agent, OpenHands, Inspect
     Message lists      saved conversations
+    Printed runs       what LangChain and LangGraph print, and messages inside other JSON
     Attributes         a span's values, unwrapped and unflattened
     Spans              what each tracing convention says in one span
     Span runs          from spans in any order to runs
@@ -162,7 +166,7 @@ TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
     import subprocess
     import threading
-    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+    from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
     from typing import Any, AnyStr, TextIO, TypeVar
 
     Registered = TypeVar("Registered")
@@ -400,17 +404,29 @@ def first(row: Row, keys: Iterable[str]) -> Json:
     return None
 
 
+ENUM_REPR = pattern(r"<[\w.]+: ('[^']*'|\d+)>")
+
+
+def class_kind(name: str) -> str:
+    """Return a printed object's class as its JSON names it: `ToolCallPart` is "tool-call"."""
+    if name.endswith("Part"):
+        return re.sub(r"\B([A-Z])", r"-\1", name.removesuffix("Part")).lower()
+    return name.removeprefix("Model").removesuffix("Message")
+
+
 def repr_in(line: str) -> Json:
-    """What `print` made of a list or dict, with any SDK's objects in it as dicts. It is only
-    parsed, and never run."""
-    if not re.match(r"\[\{?'|\{'|\[\w+\(\w+=", line) or len(line) > 1 << 24:
+    """Return what `print` made of a list, a dict or an object, with any SDK's objects in it as
+    dicts; None for other text. It is only parsed, and never run."""
+    if line.startswith("messages=["):  # as Pydantic prints a result's fields
+        line = line[line.index("[") : line.rfind("]") + 1]
+    if not re.match(r"\[\{?'|\{'|\[?[A-Z]\w+\(\w+=|\[\w+\(\w+=", line) or len(line) > 1 << 24:
         return None
     import ast
     import warnings
 
     def plain(node: ast.AST) -> Json:
         if isinstance(node, ast.Call):
-            kind = getattr(node.func, "id", "").removesuffix("Message")
+            kind = class_kind(getattr(node.func, "id", ""))
             return {"type": kind} | {field.arg: plain(field.value) for field in node.keywords}
         if isinstance(node, ast.Dict):
             return {
@@ -419,11 +435,11 @@ def repr_in(line: str) -> Json:
             }
         if isinstance(node, ast.List | ast.Tuple):
             return list(map(plain, node.elts))
-        return ast.literal_eval(node)
+        return node.attr if isinstance(node, ast.Attribute) else ast.literal_eval(node)
 
     with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return plain(ast.parse(line.strip(), mode="eval").body)
+        return plain(ast.parse(ENUM_REPR.sub(r"\1", line.strip()), mode="eval").body)
     return None
 
 
@@ -1067,6 +1083,8 @@ class CodingAgent:
     variable: str = ""  # that moves that folder
     sessions: str = ""  # patterns in it, between bars; {slug} and {md5} stand for a project's path
     children: str = ""  # the pattern for a session's sub-agents, from its folder and its id
+    title: str = ""  # as the table of errors knows it
+    screen_signs: tuple[str, ...] = ()  # by which a copy of its terminal is known
     hook: HookSite | None = None
 
 
@@ -1078,6 +1096,8 @@ CLAUDE = CodingAgent(
     variable="CLAUDE_CONFIG_DIR",
     sessions="projects/{slug}/*.jsonl",
     children="{id}/subagents/**/agent-*.jsonl",
+    title="Claude Code",
+    screen_signs=("\u23bf", "API Error: ", "API Error (", "$ claude "),
     hook=HookSite(
         ".claude/settings.local.json",
         ("Stop", "PostToolBatch"),
@@ -1091,6 +1111,8 @@ CODEX = CodingAgent(
     folder=".codex",
     variable="CODEX_HOME",
     sessions="sessions/**/rollout-*.jsonl*|archived_sessions/*.jsonl*",
+    title="Codex",
+    screen_signs=("\u25a0 ", "/codex/", "$ codex "),
     hook=HookSite(
         ".codex/hooks.json",
         ("Stop", "PostToolUse"),
@@ -1106,6 +1128,8 @@ GEMINI = CodingAgent(
     variable="GEMINI_CLI_HOME",
     sessions="tmp/*/chats/session-*.json*",
     children="{id}/**/*.json*",
+    title="Gemini CLI",
+    screen_signs=("[API Error: ", "\u2139 ", "$ gemini "),
     hook=HookSite(
         ".gemini/settings.json",
         ("AfterAgent", "AfterTool"),
@@ -1196,6 +1220,9 @@ class FaultKind(Enum):
     CONNECTION = "connection"
     CONFLICT = "conflict"
     NOT_FOUND = "not found"
+    REJECTED = "rejected request"
+    SET_UP = "set-up"
+    KILLED = "killed"
     BAD_REQUEST = "bad request"
     OTHER = "other"
 
@@ -1464,6 +1491,7 @@ class Trouble(View):
     tokens: int
     advice: str  # a line for the agent's instructions
     advice_for: str  # and the file that holds those
+    call: int | None = None  # the step that its first result answers
 
 
 def trouble_key(trouble: Trouble) -> tuple[str, str]:
@@ -1490,6 +1518,7 @@ class Act(View):
 
 
 EFFECT, REFUSED, LOOK = "effect", "refused", "look"
+ERROR_ONLY = "error-text"  # the format of a text in which only the ending error was read
 WRONG_RESULT, INFRASTRUCTURE = "wrong_result", "infrastructure"
 
 
@@ -1700,7 +1729,7 @@ VERBS = {
     for tool_kind, verbs in {
         READS: "get list read search find fetch lookup look query view show check describe grep "
         "glob ls cat open browse retrieve inspect calculate status tail download scrape "
-        "snapshot screenshot history",
+        "snapshot screenshot history go goto navigate visit extract",
         SHELL: "bash shell sh terminal exec execute cmd command commands powershell python "
         "ipython run",
         **WRITES,
@@ -2383,7 +2412,7 @@ def call_signature(call: Step) -> object:
     return call.name, frozenset(text.strip("{}").split(", "))
 
 
-# ==== Faults ======================================================================================
+# ==== Fault table =================================================================================
 
 
 class Retry(Enum):
@@ -2396,17 +2425,21 @@ class Retry(Enum):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Fault:
-    """A kind of error: how to know it, whether retrying can help, and the remedy."""
+    """A family of errors: how to know it, whether retrying can help, and the remedy."""
 
     kind: FaultKind
-    signs: str = ""  # for `word_list`; a number is an HTTP status
+    # For `word_list`. A number is an HTTP status, and `+` joins phrases that must all be there.
+    signs: str = ""
     retry: Retry = Retry.MAYBE
-    why: str = ""  # that is so
+    why: str = ""  # that is so: what happened
     fix: str = ""
-    provider: bool = False  # a model provider says this
+    sample: str = ""
+    cause: str = ""  # of a run that ends on it, if the error alone tells that
+    provider: bool = False  # a model's provider may say this, as may other services
     rejects_call: bool = False  # as a tool's result, it means that the tool never ran
-    is_limit: bool = False  # on a run's steps, time or cost
     user_fix: str = ""  # for someone who uses a coding agent, and cannot change it
+    # A sentence on a framework's own setting, under the signs that the error is that framework's.
+    settings: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def retryable(self) -> bool:
@@ -2414,58 +2447,283 @@ class Fault:
         return self.retry is not Retry.NO
 
     @property
+    def is_limit(self) -> bool:
+        """Whether it is a limit on a run's steps, time or cost."""
+        return self.cause == "max_steps"
+
+    @property
+    def is_providers(self) -> bool:
+        """Whether a model's provider says this."""
+        return self.provider or self.cause == MODEL_ERROR
+
+    @property
     def outlook(self) -> str:
         """A sentence on whether retrying can help; empty for an error of no known kind."""
         return f"{self.retry.value}: {self.why}" if self.why else ""
 
 
+MODEL_ERROR, DROWNING, MALFORMED = "model_error", "context_drowning", "malformed_output"
 RESEND = "wait a little, and send the prompt again."
-# In order: a status alone misleads, since 429 covers four of these rows.
+GO_BACK = "go back to before the error, or start a new session."
+REWIND = {
+    "gemini cli": "In Gemini CLI, use `/clear`.",
+    "claude code": "In Claude Code, use `/rewind`.",
+    "codex": "In Codex, use `/new`.",
+}
+WAIT = "wait as the error or its Retry-After asks, back off with jitter, and lower concurrency."
+# The first row that fits wins, so the particular come before the general. Statuses are tried last.
 FAULTS = (
     Fault(  # first, since it quotes a file that may say anything
         FaultKind.STALE_EDIT,
         "string to replace not found|does not match anything|has not been read yet|failed to edit"
         "|modified since read|apply patch verification|no replacement was|patch does not apply",
-        Retry.NO,
-        "the text to replace is not in the file.",
+        Retry.NO, "the text to replace is not in the file.",
         "reread the file, and check tabs, spaces and line endings.",
+        "String to replace not found in file.",
+    ),
+    # The history that is sent.
+    Fault(
+        FaultKind.HISTORY,
+        "thinking+signature|thinking+cannot be modified|expected thinking|thinking block*+must"
+        "|corrupted thought signature|encrypted content+verif*",
+        Retry.NO, "the history has a thinking block that was changed, or is another model's.",
+        "send thinking blocks back unchanged, and strip those of another model or account.",
+        "messages.3.content.0: Invalid `signature` in `thinking` block", MODEL_ERROR,
+        user_fix=GO_BACK, settings=REWIND,
+    ),
+    Fault(
+        FaultKind.HISTORY,
+        "reasoning+without its required|thought signature*|reasoning content+missing"
+        "|reasoning content+passed back|item*+not persisted|item with id+not found",
+        Retry.NO, "the model's reasoning was not sent back with the reply that it led to.",
+        "send each reply back whole, with its reasoning item, thought signature or "
+        "`reasoning_content`.",
+        "Item 'fc_1' was provided without its required 'reasoning' item", MODEL_ERROR,
+        user_fix=GO_BACK,
+        settings={
+            "persisted|item with id": "Set `store=true`, or include `reasoning.encrypted_content`.",
+            "required following|required reasoning": "Or use `previous_response_id`.",
+            "thought signature*": "Keep `thought_signature` on each function call.",
+        },
+    ),
+    Fault(
+        FaultKind.HISTORY,
+        "must be a response to a|unexpected tool use id|no tool call found|tool result+previous "
+        "message|role tool+preced*|role tool+after role|function response turn comes"
+        "|tool result blocks+exceeds|tool call id+not found",
+        Retry.NO, "the history has a tool result whose call is gone.",
+        "trim a call and its result only as a pair, and keep the assistant message that made it.",
+        "messages with role 'tool' must be a response to a message with 'tool_calls'", MODEL_ERROR,
+        user_fix=GO_BACK, settings=REWIND,
+    ),
+    Fault(
+        FaultKind.HISTORY,
+        "ids were found without|invalid chat history|must be followed by tool|no tool output found"
+        "|tool use concurrency|tool result*+missing for|missing tool result*|unprocessed tool calls"
+        "|tool call*+corresponding tool|number of function response|expected tool result"
+        "|same number of function calls",
+        Retry.NO, "the history has a tool call that was never answered.",
+        "give every tool call a tool result before the next request, even after a stop.",
+        "`tool_use` ids were found without `tool_result` blocks", MODEL_ERROR,
+        user_fix=GO_BACK, settings=REWIND,
+    ),
+    Fault(
+        FaultKind.HISTORY,
+        "tool call id+must be|tool use id+pattern|ids must be unique|duplicate+tool call id"
+        "|call id+too long|tool calls+id+too long|duplicate item found",
+        Retry.NO, "an id in the history is repeated, or in a form that this provider refuses.",
+        "give each call a unique, short, alphanumeric id, and the same in its result.",
+        "Tool call id was x_1 but must be a-z, A-Z, 0-9, with a length of 9", MODEL_ERROR,
+        user_fix=GO_BACK, settings=REWIND,
+    ),
+    Fault(
+        FaultKind.HISTORY,
+        "assistant+prefill|must end with a user|last message+must|expected last role"
+        "|final assistant content",
+        Retry.NO, "the history ends on the assistant's words, which this model refuses.",
+        "drop the trailing assistant message, so that the request ends on a user turn.",
+        "The conversation must end with a user message.", MODEL_ERROR, user_fix=GO_BACK,
+    ),
+    Fault(
+        FaultKind.HISTORY,
+        "unexpected role|roles must alternate|turn comes immediately after|first message must"
+        "|must start with a user|must alternate|system message+beginning|successive user",
+        Retry.NO, "the messages are in an order that this provider refuses.",
+        "trim the history so that it will start with a user turn, and merge consecutive messages "
+        "of one role.",
+        "Conversation roles must alternate user/assistant", MODEL_ERROR, user_fix=GO_BACK,
+    ),
+    Fault(
+        FaultKind.HISTORY,
+        "content+got null|content+must be non empty|must have non empty content|non whitespace text"
+        "|contents is not specified|parts must not be empty|content field+empty|text field+blank"
+        "|empty text parameter",
+        Retry.NO, "a message in the history is empty.",
+        "leave out each empty message, and make null content or an empty string real text.",
+        "messages: text content blocks must be non-empty", MODEL_ERROR,
+        user_fix=GO_BACK, settings=REWIND,
+    ),
+    Fault(
+        FaultKind.HISTORY,
+        "no low surrogate|invalid high surrogate|surrogates not allowed+request",
+        Retry.NO, "the history holds half of a character, from text that was cut inside one.",
+        "cut text between characters, and strip lone surrogates before each request.",
+        "The request body is not valid JSON: no low surrogate in string", MODEL_ERROR,
+        user_fix=GO_BACK, settings=REWIND,
+    ),
+    # The tools and options that are sent.
+    Fault(
+        FaultKind.REJECTED,
+        "tools+name+pattern|invalid function name|tool names must be unique|tools+name+too long"
+        "|tools+name+at most|duplicate function declaration",
+        Retry.NO, "the provider refuses a tool's name.",
+        "rename the tool: unique, up to 64 letters, digits, underscores or hyphens, with no dots.",
+        "Invalid 'tools[0].function.name': string does not match pattern", MODEL_ERROR,
+        user_fix="disconnect the MCP server that has that tool, or rename it there.",
+    ),
+    Fault(
+        FaultKind.REJECTED,
+        "tools+array too long|too many tools|maximum+128+tools|at most+function declarations",
+        Retry.NO, "the request offers more tools than the provider takes.",
+        "offer fewer tools: filter the tool list, or switch off an MCP server.",
+        "Invalid 'tools': array too long.", MODEL_ERROR,
+    ),
+    Fault(
+        FaultKind.SET_UP,
+        "additional properties should not be set|strict+schema+not valid",
+        Retry.NO, "a tool's parameter is a free-form dict, which a strict schema cannot have.",
+        "type that parameter with a BaseModel or a TypedDict, or set `strict_mode=False`.",
+        "UserError: additionalProperties should not be set for object types.",
+        "crash",
+    ),
+    Fault(
+        FaultKind.REJECTED,
+        "invalid schema for|input schema+invalid|input schema+does not support"
+        "|json schema is invalid|function declarations+parameters|array schema missing"
+        "|tools+input schema",
+        Retry.NO, "the provider refuses a schema that it was sent.",
+        "mend the schema at the path that is named: give arrays `items`, and drop unsupported "
+        "keywords such as `anyOf`, `$ref` or `additionalProperties`. In strict mode, require every "
+        "property, and make the optional nullable.",
+        "Invalid schema for function 'pay': array schema missing items", MODEL_ERROR,
+        user_fix="update or disconnect the MCP server whose tool is named.",
+    ),
+    Fault(
+        FaultKind.REJECTED,
+        "tool use with function calling|built in tools+cannot be combined"
+        "|multiple tools+search tools",
+        Retry.NO, "this model cannot have a built-in tool beside function tools.",
+        "give the built-in tool to a separate agent, and call that as a tool (`AgentTool` in ADK).",
+        "Tool use with function calling is unsupported", MODEL_ERROR,
+    ),
+    Fault(
+        FaultKind.WRONG_MODEL,
+        "does not support tools|support tool use|does not support function calling|enable auto tool"
+        "|function calling is not enabled|tool*+not supported+this model|tools+not supported in"
+        "|tools param requires",
+        Retry.NO, "this model, or its server, cannot call tools.",
+        "pick a model that supports tool calling.",
+        "tiny:1b does not support tools", MODEL_ERROR,
+        user_fix="pick a model that supports tool calling, with `/model`.",
+        settings={
+            "enable auto tool": "Or start vLLM with `--enable-auto-tool-choice` and "
+            "`--tool-call-parser`.",
+            "jinja": "Or start llama.cpp with `--jinja`.",
+        },
+    ),
+    Fault(
+        FaultKind.REJECTED,
+        "cache control+maximum|cache point*+maximum",
+        Retry.NO, "the request has more cache breakpoints than are allowed.",
+        "clear `cache_control` from earlier turns, so that at most four are sent.",
+        "A maximum of 4 blocks with cache_control may be provided.", MODEL_ERROR,
+    ),
+    Fault(
+        FaultKind.CREDENTIALS,
+        "organization must be verified|organization+verify",
+        Retry.NO, "this model, or streaming it, needs a verified organization.",
+        "verify the organization in the provider's settings, or turn streaming off.",
+        "Your organization must be verified to stream this model.", MODEL_ERROR,
+    ),
+    Fault(
+        FaultKind.CREDENTIALS,
+        "organization has been disabled|account+deactivated|account+suspended",
+        Retry.NO, "the key belongs to an account that is closed.",
+        "unset or replace the key's environment variable, which overrides a login.",
+        "This organization has been disabled.", MODEL_ERROR,
+    ),
+    # Size.
+    Fault(
+        FaultKind.CONTEXT,
+        "no user query found|truncating input|available context size|n ctx+n keep"
+        "|loaded with context length|tokens to keep+context length",
+        Retry.NO, "the local model's window is smaller than the prompt.",
+        "enlarge the model's context length (`num_ctx` in Ollama, `--ctx-size` in llama.cpp), and "
+        "cap tool output.",
+        "truncating input prompt limit=4096", DROWNING, rejects_call=True,
     ),
     Fault(
         FaultKind.CONTEXT,
-        "no user query found|truncating input|available context size",
-        Retry.NO,
-        "the same prompt will not fit next time.",
-        "enlarge the local model's window (`num_ctx` in Ollama), and cap tool output.",
-        rejects_call=True,
+        "max tokens+exceed context|max tokens+too large+context|in the completion+context length",
+        Retry.NO, "the prompt and the room that is kept for the reply do not fit together.",
+        "lower `max_tokens`, or trim the history.",
+        "input length and `max_tokens` exceed context limit", DROWNING, rejects_call=True,
+        user_fix="compact the conversation (`/compact`), or start a new one.",
     ),
     Fault(
         FaultKind.CONTEXT,
         "context window|context length|context limit|context overflow|exit context|model length"
         "|prompt is too long|input is too long|prompt too long|conversation too long"
-        "|input tokens exceed|input token count|maximum prompt size",
-        Retry.NO,
-        "the same prompt will not fit next time.",
-        "cap tool output, and summarise or drop old turns before the window fills.",
+        "|input tokens exceed|input token count|maximum prompt size|maximum prompt length"
+        "|reduce the length of the messages",
+        Retry.NO, "the same prompt will not fit next time.",
+        "cap tool output, and summarise or trim old turns before the window fills.",
+        "prompt is too long: 206971 tokens", DROWNING, rejects_call=True,
         user_fix="compact the conversation, or start a new one for the rest of the work.",
-        rejects_call=True,
+        settings={
+            "during compaction": "Since compacting failed, first step back with `/rewind`.",
+            "claude code|codex": "Use `/compact`.",
+            "gemini cli": "Use `/compress`.",
+            "langchain*|langgraph": "LangChain has `trim_messages`.",
+        },
     ),
+    Fault(
+        FaultKind.OVERSIZED,
+        "request too large+tpm|request too large+per min*|request too large+requested",
+        Retry.NO, "one request is over the limit for a whole minute, however long you wait.",
+        "shrink the request and `max_tokens`, or move to a higher tier.",
+        "429 Request too large on tokens per min: Limit 30000, Requested 41000", MODEL_ERROR,
+    ),
+    Fault(
+        FaultKind.OVERSIZED,
+        "request too large|payload too large|entity too large|image+exceeds|image+too large|413",
+        Retry.NO, "one request is over the limit in bytes, however long you wait.",
+        "shrink the request: drop or scale down images and attachments, and cap tool output.",
+        "413 request_too_large", provider=True,
+        user_fix="go back to before the large image or attachment, or use `/compact`.",
+    ),
+    # What the model did.
     Fault(
         FaultKind.UNKNOWN_TOOL,
         "unknown tool|no such tool|not a valid tool|not found in agent|unavailable tool"
         "|unsupported call|unsupported custom tool|is not registered|tool not found"
         "|tool not registered|list of available commands|forbidden function evaluation"
-        "|unknown function|invalid tool name|no tool named",
-        Retry.NO,
-        "the tool does not exist.",
-        "answer an unknown name with the list of real tools, and check the prompt's names.",
-        rejects_call=True,
+        "|unknown function|invalid tool name|no tool named|tool+not in request tools"
+        "|not found in the tools",
+        Retry.NO, "the tool does not exist.",
+        "register the tool, or take its name out of the prompt; answer an unknown name with the "
+        "list of real tools.",
+        "Tool refund not found in agent Triage", "phantom_tool", rejects_call=True,
+        settings={"in registry": "Headless, Gemini CLI needs `--approval-mode` to write."},
     ),
     Fault(
         FaultKind.LOOP,
-        "stuck in a loop|loop was detected|loop detected",
-        Retry.NO,
-        "it would go round the same way.",
-        "tell the model after the second repeat, and stop it after the third.",
+        "stuck in a loop|loop was detected|loop detected|reusing the same input",
+        Retry.NO, "it would go round the same way.",
+        "tell the model after the second repeat to try a different approach, and stop it after "
+        "the third.",
+        "A potential loop was detected.", "infinite_loop",
+        user_fix="tell it that it is looping, and name a different approach.",
     ),
     Fault(
         FaultKind.STEP_LIMIT,
@@ -2474,244 +2732,419 @@ FAULTS = (
         "|request limit of|limits exceeded|exit cost|maximum budget|max budget|budget exhausted"
         "|budget limit*|session turns|step limit|message limit|turn limit*|cost limit|usd budget"
         "|maximum number of steps|maximum steps|maximum number of iterations|maximum number of tool"
-        "|step budget|turn budget|call limit|out of steps|out of turns|session cost|max cost",
-        Retry.MAYBE,
-        "only with a higher limit, and only if it was making progress.",
-        "find what used the steps; if it was progress, raise the limit and force a wrap-up.",
-        is_limit=True,
+        "|step budget|turn budget|call limit|out of steps|out of turns|session cost|max cost"
+        "|llm calls limit",
+        Retry.MAYBE, "only with a higher limit, and only if it was making progress.",
+        "find what used the steps, which is most often a loop; only if it was progress, raise "
+        "the limit.",
+        "Max turns (10) exceeded", "max_steps",
+        settings={
+            "recursion": "LangGraph's is `recursion_limit`.",
+            "request limit": "Pydantic AI's is `UsageLimits(request_limit=...)`.",
+            "claude code|claude p|reached max turns": "Claude Code's is `--max-turns`.",
+            "max turns": "The setting is `max_turns`.",
+            "finish reason tool calls": "The AI SDK takes one step unless `stopWhen` allows more.",
+            "llm calls limit": "ADK's is `max_llm_calls`.",
+            "session turns": "Gemini CLI's is `model.maxSessionTurns`.",
+            "node operation": "In n8n it is the option Max Iterations.",
+            "crewai|maximum iterations reached": "CrewAI's is `max_iter`.",
+            "max steps": "The setting is `max_steps`.",
+            "iteration*": "The setting is `max_iterations`.",
+        },
     ),
     Fault(
         FaultKind.TIME_LIMIT,
         "time limit|time exceeded|agent timeout|total execution time",
-        Retry.MAYBE,
-        "only with a higher limit, and only if it was making progress.",
+        Retry.MAYBE, "only with a higher limit, and only if it was making progress.",
         "find what used the time; `run --stall S` shows where an agent is stuck.",
-        is_limit=True,
+        "stopped at its time limit", "max_steps",
     ),
     Fault(
-        FaultKind.OVERSIZED,
-        "request too large|413",
-        Retry.NO,
-        "one request is over the limit, however long you wait.",
-        "shrink the request: cap tool output, and drop old turns.",
-        provider=True,
+        FaultKind.CUT_OUTPUT,
+        "response incomplete|max output tokens+reached|output token exceeded|cut off at the output"
+        "|output token maximum|length limit was reached|max tokens reached|max tokens limit"
+        "|incomplete+max output tokens|token limit+before any response",
+        Retry.NO, "the output will be cut at the same place.",
+        "raise `max_tokens`, or have the model write in smaller pieces.",
+        "Could not parse response content as the length limit was reached", MALFORMED,
+        rejects_call=True,
+        settings={"claude code": "Claude Code's limit is `CLAUDE_CODE_MAX_OUTPUT_TOKENS`."},
     ),
+    Fault(
+        FaultKind.UNUSABLE,
+        "none or empty|empty response|empty model response|no response text|empty assistant"
+        "|did not provide any assistant|no generations found|model output must contain",
+        Retry.YES, "the model's reply was empty, and another sample may not be.",
+        "resample once; leave a thinking model enough `max_tokens`, or fall back to another model.",
+        "Invalid response from LLM call - None or empty.", MALFORMED,
+    ),
+    Fault(
+        FaultKind.UNUSABLE,
+        "malformed function call|malformed tool use|tool use failed|failed to call a function"
+        "|error parsing tool call|invalid tool call arguments|failed to parse tool call"
+        "|did not use a tool|less capable models",
+        Retry.YES, "the model wrote a broken tool call, and another sample may be well formed.",
+        "resample at a lower temperature; if it recurs, enlarge the context window, or use another "
+        "model.",
+        "500 error parsing tool call: raw='{'", MALFORMED,
+    ),
+    Fault(
+        FaultKind.UNUSABLE,
+        "error in code parsing|plain text responses are not|exit format|format error"
+        "|not formatted correctly|had parsing errors|invalid format|output parser|unusable reply"
+        "|could not parse llm output|structured output retries|retries+output validation"
+        "|maximum output retries|no object generated|invalid json when parsing"
+        "|model output+required format",
+        Retry.YES, "the reply was not in the form that was asked for, and another sample may be.",
+        "resample once; if it recurs, use native tool calling or structured output, or a stronger "
+        "model.",
+        "OutputParserException: Could not parse LLM output", MALFORMED,
+        settings={
+            "required format": "In n8n, simplify the schema, or turn on the parser's auto-fix.",
+            "output parser|llm output": "LangChain has `handle_parsing_errors=True`.",
+            "code parsing": "In smolagents, set `code_block_tags`, or use `ToolCallingAgent`.",
+            "output validation|output retries": "In Pydantic AI, simplify `output_type`.",
+        },
+    ),
+    # The provider's state.
     Fault(  # the wording of a spent quota, with a wait that gives it away
         FaultKind.RATE_LIMIT,
         "temporarily limiting|per minute|short wait",
-        Retry.YES,
-        "it is a rate limit, so wait as long as the error asks.",
-        "obey the stated wait, back off with jitter, and lower concurrency.",
-        provider=True,
-        user_fix=RESEND,
+        Retry.YES, "it is a rate limit, so wait as long as the error asks.", WAIT,
+        "Quota exceeded. Please retry in 20s", provider=True, user_fix=RESEND,
     ),
     Fault(
         FaultKind.QUOTA,
         "insufficient quota|credit balance|usage limit|session limit|weekly limit|per day"
-        "|billing error|billing not"
-        "|budget has been exceeded"
-        "|hit your|reached your|you re out of|out of credits|exhausted your capacity|quota exceeded"
-        "|insufficient credits|daily quota|more credits|insufficient balance|spend limit"
-        "|spending limit|key limit|billing hard limit",
-        Retry.NO,
-        "the quota or the credit is spent, until it is reset.",
-        "stop at the first such error; add credit, switch model or wait for the reset.",
-        provider=True,
-        user_fix="wait for the reset, switch model, or add credit.",
+        "|billing error|billing not|budget has been exceeded|hit your|reached your|you re out of"
+        "|out of credits|exhausted your capacity|quota exceeded|insufficient credits|daily quota"
+        "|more credits|insufficient balance|spend limit|spending limit|key limit"
+        "|billing hard limit",
+        Retry.NO, "the quota or the credit is spent, until it is reset.",
+        "add credit or enable billing, switch to another model, or wait for the reset.",
+        "Error code: 429 - insufficient_quota", provider=True,
     ),
     Fault(
         FaultKind.RATE_LIMIT,
         "resource exhausted|exceeded your current quota",
-        Retry.MAYBE,
-        "this wording covers both a rate limit and a spent quota.",
-        "wait a minute and retry once; if that fails, check the project's quota.",
-        provider=True,
+        Retry.MAYBE, "this wording covers both a rate limit and a spent quota.",
+        "back off for a minute and retry once; if that fails, check the quota and billing.",
+        "429 RESOURCE_EXHAUSTED", provider=True,
+    ),
+    Fault(
+        FaultKind.CONNECTION,
+        "self signed certificate|certificate verify failed|local issuer certificate"
+        "|unable to verify the first certificate",
+        Retry.NO, "a proxy presents a certificate that this machine does not trust.",
+        "point `NODE_EXTRA_CA_CERTS` or `SSL_CERT_FILE` at your organization's CA bundle.",
+        "Self-signed certificate detected", provider=True,
     ),
     Fault(
         FaultKind.OUTAGE,
-        "overloaded|stream disconnected|service unavailable|bad gateway|server error|at capacity"
-        "|no capacity|high demand|malformed response|exit api|api connection error|500|502|503|529",
-        Retry.YES,
-        "the service was down or overloaded.",
-        "retry with growing waits, and fall back to another service if it lasts.",
-        provider=True,
-        user_fix=RESEND,
+        "stream disconnected|incomplete chunked read|stream+idle timeout|stream+terminated",
+        Retry.YES, "the connection broke in the middle of a reply.",
+        "retry with growing waits; if it lasts, check any proxy or VPN for an idle timeout.",
+        "stream disconnected before completion", provider=True,
+        settings={"codex": "Codex has `stream_idle_timeout_ms` in config.toml."},
+    ),
+    Fault(
+        FaultKind.OUTAGE,
+        "overloaded|service unavailable|bad gateway|server error|at capacity|no capacity"
+        "|high demand|malformed response|exit api|500|502|503|529",
+        Retry.YES, "the service was down or overloaded.",
+        "retry with growing waits, and keep a fallback for when it lasts.",
+        "529 Overloaded", provider=True,
+        user_fix="wait a little and send the prompt again, or switch with `/model`.",
     ),
     Fault(
         FaultKind.RATE_LIMIT,
         "rate limit*|ratelimit*|too many requests|throttl*|try again in|please retry|429",
-        Retry.YES,
-        "it is a rate limit, so wait as long as the error asks.",
-        "obey the stated wait, back off with jitter, and lower concurrency.",
-        provider=True,
-        user_fix=RESEND,
+        Retry.YES, "it is a rate limit, so wait as long as the error asks.", WAIT,
+        "Too Many Requests", provider=True, user_fix=RESEND,
     ),
     Fault(
         FaultKind.MISSING_KEY,
         "missing api key|no api key|api key is missing|api key not set|api key is not set"
         "|token is not set|api key client option must|missing credentials"
         "|unable to locate credentials|could not resolve authentication",
-        Retry.NO,
-        "no key was given.",
-        "set the key in the environment that the agent runs in.",
-        provider=True,
+        Retry.NO, "no key was given.",
+        "set the key's environment variable where the agent runs.",
+        "KeyError: 'SHOP_API_KEY'", provider=True,
     ),
     Fault(
         FaultKind.CREDENTIALS,
         "authenticat*|unauthorized|token has expired|token expired|invalid token|invalid grant"
         "|api key|not logged in|login expired|run login|token revoked|session expired|auth method"
-        "|security token|401",
-        Retry.NO,
-        "the credentials were rejected.",
+        "|security token|refresh token|sign in again|log in again|401",
+        Retry.NO, "the credentials were rejected.",
         "refresh the key or token once, and stop on a second rejection.",
-        provider=True,
+        "401 Unauthorized", provider=True,
         user_fix="sign in again with {login}, and resend the prompt.",
-    ),
-    Fault(
-        FaultKind.HISTORY,
-        "ids were found without|invalid chat history|unexpected role|must be followed by tool"
-        "|no tool output found|must be a response to a|unexpected tool use id|tool use concurrency",
-        Retry.NO,
-        "every request carries the same broken history.",
-        "give every tool call a result before the next request, even a stub.",
-        provider=True,
-        user_fix="go back to before the error with `/rewind`, or start a new session.",
+        settings={"incorrect api key|invalid x api key": "Check that key and `base_url` match."},
     ),
     Fault(
         FaultKind.FILTER,
         "content filter*|responsible ai policy|content policy|content management policy"
-        "|usage policy",
-        Retry.NO,
-        "the same prompt trips the same filter.",
+        "|usage policy|usage policies|prohibited content",
+        Retry.NO, "the same prompt trips the same filter.",
         "reword the prompt or the fetched text, or adjust the provider's filter.",
-        provider=True,
+        "ResponsibleAIPolicyViolation", provider=True,
     ),
     Fault(
         FaultKind.WRONG_MODEL,
-        "does not support tools|more system memory|model not found|no such model|try pulling"
-        "|you do not have access to it|issue with the selected model",
-        Retry.NO,
-        "this model cannot serve the request.",
-        "check the model's name, and pick one that supports tools and fits the machine.",
-        provider=True,
-        user_fix="pick another model with `/model`.",
+        "more system memory|runner+terminated|unable to allocate+model",
+        Retry.NO, "this model does not fit the machine's memory.",
+        "pick a smaller or more quantized model, or lower `num_ctx`.",
+        "model requires more system memory", MODEL_ERROR,
+    ),
+    Fault(
+        FaultKind.WRONG_MODEL,
+        "model not found|no such model|try pulling|you do not have access to it|inference profile"
+        "|issue with the selected model|deployment not found|provider not provided"
+        "|not a valid model|model+decommissioned|model+has been deprecated"
+        "|model identifier is invalid"
+        "|not found for api version|not a chat model|model+only supported in",
+        Retry.NO, "the provider has no such model for this request.",
+        "check the model name against the provider's current list.",
+        "model 'x' not found", MODEL_ERROR, user_fix="pick another model with `/model`.",
+        settings={
+            "inference profile": "On Bedrock, use the inference profile: a prefix such as `us.`.",
+            "deployment": "On Azure, give the deployment name in place of the model's.",
+            "try pulling|ollama": "Fetch it with `ollama pull`.",
+            "provider not provided": "LiteLLM needs a provider prefix, as in `openai/NAME`.",
+            "not a chat model|only supported in": "This one needs the Responses API.",
+        },
+    ),
+    Fault(
+        FaultKind.REJECTED,
+        "unsupported parameter*|unsupported params|unsupported value|not supported for this model"
+        "|not supported with this model|unrecognized request argument|does not support parameters"
+        "|cannot both be specified|invalid request error+extra inputs|does not support thinking",
+        Retry.NO, "this model does not take a parameter that was sent.",
+        "remove the parameter that the error names, or send the one that it offers instead.",
+        "Unsupported parameter: 'max_tokens' is not supported with this model.", MODEL_ERROR,
+        user_fix="update the agent, or pick another model with `/model`.",
+        settings={
+            "max completion tokens": "Here that is `max_completion_tokens`.",
+            "adaptive": "Here that is adaptive thinking, without `budget_tokens`.",
+            "temperature": "Leave `temperature` at its default.",
+            "litellm": "LiteLLM drops such ones with `drop_params=True`.",
+        },
+    ),
+    # Tools and frameworks.
+    Fault(
+        FaultKind.ARGUMENTS,
+        "32602|arguments for tool|invalid input for tool|tool input+schema|arguments validation"
+        "|invalid tool params|error validating tool|invalid tool input|invalid json input for tool",
+        Retry.NO, "the same arguments will be rejected again.",
+        "show the model the field at fault, and simplify the tool's schema: coerce numbers, and "
+        "take text as a string.",
+        "Received tool input did not match expected schema", "bad_arguments", rejects_call=True,
+    ),
+    Fault(
+        FaultKind.REJECTED,
+        "invalid request error|bad request error|400 invalid argument",
+        Retry.NO, "the provider refused the request itself, and will again.",
+        "mend the field of the request that the error names; a tool's result has to be a string.",
+        "Error code: 400 - {'type': 'invalid_request_error', 'param': 'messages[3]'}", MODEL_ERROR,
+        user_fix=GO_BACK, settings=REWIND,
     ),
     Fault(
         FaultKind.CUT_OUTPUT,
-        "eof while parsing|unterminated string|response incomplete|max output tokens"
-        "|output token exceeded|cut off at the output|output token maximum",
-        Retry.NO,
-        "the output will be cut at the same place.",
-        "raise the output token cap, or have the model write in smaller pieces.",
-        rejects_call=True,
-    ),
-    Fault(
-        FaultKind.UNUSABLE,
-        "malformed function call|error in code parsing|plain text responses are not|exit format"
-        "|format error|malformed tool use|not formatted correctly|had parsing errors|invalid format"
-        "|output parser|could not parse llm output|structured output retries|unusable reply",
-        Retry.YES,
-        "another sample may be well formed.",
-        "resample once; if it recurs, check the chat template and the context window.",
+        "eof while parsing|unterminated string|max output tokens",
+        Retry.NO, "the output will be cut at the same place.",
+        "raise `max_tokens`, or have the model write in smaller pieces.",
+        "JSONDecodeError: Unterminated string starting at: line 1", MALFORMED, rejects_call=True,
     ),
     Fault(
         FaultKind.ARGUMENTS,
         "validation error*|validation failed|missing required|required positional"
         "|required parameter*|required argument*|unexpected keyword argument|unexpected argument*"
-        "|invalid argument*|invalid input for tool|invalid json|not valid json|32602"
-        "|input should be|failed to parse|error parsing|json parsing failed|but should be"
-        "|error invoking tool|error validating tool|invalid tool params|field required"
+        "|invalid argument*|invalid json|not valid json|input should be|failed to parse"
+        "|error parsing|json parsing failed|but should be|error invoking tool|field required"
         "|is expected to be one of|invalid param*|required property",
-        Retry.NO,
-        "the same arguments will be rejected again.",
+        Retry.NO, "the same arguments will be rejected again.",
         "show the model the field at fault, and simplify the tool's schema.",
-        rejects_call=True,
+        "1 validation error: amount", rejects_call=True,
     ),
+    Fault(
+        FaultKind.TIMEOUT,
+        "32001|mcp+timed out|timed out+client request",
+        Retry.MAYBE, "but the MCP server may still have done the work.",
+        "give that call a longer timeout, or have the server send progress notifications.",
+        "MCP error -32001: Request timed out", "hang",
+    ),
+    Fault(
+        FaultKind.SET_UP,
+        "spawn+enoent|mcp+failed to start|mcp+connection closed|32000+connection closed",
+        Retry.NO, "the server's process did not start, or died at once.",
+        "run its command by hand and read its stderr; give it as an absolute path, and keep its "
+        "logs off stdout.",
+        "Error: spawn npx ENOENT",
+        "crash",
+    ),
+    Fault(
+        FaultKind.SET_UP,
+        "cancel scope+different task",
+        Retry.NO, "a client was opened in one task and closed in another.",
+        "open and close it in the same task, with `async with`.",
+        "RuntimeError: Attempted to exit cancel scope in a different task",
+        "crash",
+    ),
+    Fault(
+        FaultKind.SET_UP,
+        "event loop is already running|cannot be called from a running event loop",
+        Retry.NO, "a blocking call was made inside a running event loop, as in a notebook.",
+        "`await` the asynchronous form of that call.",
+        "RuntimeError: This event loop is already running",
+        "crash",
+    ),
+    Fault(
+        FaultKind.SET_UP,
+        "import+not allowed+authorized imports",
+        Retry.NO, "the agent's sandbox does not allow that module.",
+        "add it to `additional_authorized_imports`.",
+        "Import of pandas is not allowed. Authorized imports are: ['re']",
+        "crash",
+    ),
+    Fault(
+        FaultKind.SET_UP,
+        "context variable not found|prompt template+missing variables"
+        "|missing required template variable",
+        Retry.NO, "the prompt has a {placeholder} that nothing fills.",
+        "put that value in the inputs or the session state, or escape braces that are plain text.",
+        "KeyError: 'Context variable not found: `tier`.'",
+        "crash",
+    ),
+    Fault(
+        FaultKind.SET_UP,
+        "only one value per step|invalid concurrent graph update",
+        Retry.NO, "two nodes wrote one key of the state in the same step.",
+        "give that key a reducer, as in `Annotated[list, operator.add]`.",
+        "InvalidUpdateError: Can receive only one value per step.",
+        "crash",
+    ),
+    Fault(
+        FaultKind.SET_UP,
+        "checkpointer requires",
+        Retry.NO, "the graph keeps checkpoints, and was given no thread to keep them under.",
+        "pass a `thread_id` under `configurable`.",
+        "ValueError: Checkpointer requires one or more of the following 'configurable' keys",
+        "crash",
+    ),
+    Fault(
+        FaultKind.SET_UP,
+        "model info is required",
+        Retry.NO, "the client does not know what a model of that name can do.",
+        "pass `model_info`, with `function_calling` set.",
+        "ValueError: model_info is required when model name is not a valid OpenAI model",
+        "crash",
+    ),
+    # Any program.
     Fault(
         FaultKind.MEMORY,
         "out of memory|memory error|oom killed|cannot allocate memory",
-        Retry.NO,
-        "the same work needs the same memory.",
+        Retry.NO, "the same work needs the same memory.",
         "work in smaller pieces, or give the process more memory.",
+        "JavaScript heap out of memory",
+    ),
+    Fault(
+        FaultKind.KILLED,
+        "by signal sigkill|by sigkill|exited with code 137|exit code 137|signal killed",
+        Retry.MAYBE, "but it was killed from outside, most often for its memory.",
+        "look for the out-of-memory killer in `dmesg` or the container's log.",
+        "process terminated by signal SIGKILL", "killed",
     ),
     Fault(
         FaultKind.NOT_INSTALLED,
         "no module named|cannot find module",
-        Retry.NO,
-        "the module is not installed.",
-        "install the module where the agent runs.",
+        Retry.NO, "the module is not installed.", "install the module where the agent runs.",
+        "Error: Cannot find module 'zod'",
     ),
     Fault(
         FaultKind.NOT_INSTALLED,
         "can t open file",
-        Retry.NO,
-        "there is no script at that path.",
+        Retry.NO, "there is no script at that path.",
         "check the script's name, and the folder that the command runs in.",
+        "python3: can't open file 'agent.py'",
     ),
     Fault(
         FaultKind.NOT_INSTALLED,
         "command not found|not recognized as an internal",
-        Retry.NO,
-        "the shell cannot find the command.",
+        Retry.NO, "the shell cannot find the command.",
         "install the command, or correct its name or the PATH.",
+        "sh: jq: command not found",
     ),
     Fault(
         FaultKind.PERMISSION,
         "permission denied|permission error|not permitted|read only file|access denied|forbidden"
         "|eacces|403",
-        Retry.NO,
-        "access was refused.",
+        Retry.NO, "access was refused.",
         "grant the access, or have the agent ask for it instead of trying again.",
-        provider=True,
+        "Read-only file system", provider=True,
     ),
     Fault(
         FaultKind.TIMEOUT,
         "api timeout|api connection timeout|litellm timeout",
-        Retry.YES,
-        "the model did not answer in time.",
+        Retry.YES, "the model did not answer in time.",
         "retry with growing waits, stream the reply, or raise the client's timeout.",
-        provider=True,
-        user_fix=RESEND,
+        "openai.APITimeoutError: Request timed out.", provider=True, user_fix=RESEND,
     ),
     Fault(
         FaultKind.TIMEOUT,
-        "timed out|timeout|32001|deadline exceeded|etimedout|504",
-        Retry.MAYBE,
-        "but a write that timed out may already have happened.",
+        "timed out|timeout|deadline exceeded|etimedout|504",
+        Retry.MAYBE, "but a write that timed out may already have happened.",
         "find what slows or blocks the call; before sending a write again, check its outcome.",
+        "ReadTimeout",
+    ),
+    Fault(
+        FaultKind.CONNECTION,
+        "api connection error|unable to connect to api|connect to ollama|11434+refused"
+        "|11434+econn*",
+        Retry.YES, "but only once the model's server can be reached.",
+        "check `base_url`, the network and any proxy, and that the server is running.",
+        "openai.APIConnectionError: Connection error.", MODEL_ERROR,
+        user_fix="check the network and any proxy, and send the prompt again.",
+        settings={
+            "ollama|11434": "Start it with `ollama serve`; from Docker, use `host.docker.internal`."
+        },
     ),
     Fault(
         FaultKind.CONNECTION,
         "connection refused|connection reset|connection lost|connection error|connection closed"
         "|connection aborted|broken pipe|closed resource|connect error|econn*|socket hang up"
         "|name resolution|resolve host|fetch failed|unable to connect|session terminated",
-        Retry.YES,
-        "but only once the service is reachable.",
+        Retry.YES, "but only once the service is reachable.",
         "check that the service is up at that address, and reconnect before retrying.",
+        "Connection refused",
         user_fix="check the network and any proxy, and send the prompt again.",
     ),
     Fault(
         FaultKind.CONFLICT,
         "already|file exists|taken|duplicate|conflict|409",
-        Retry.NO,
-        "it clashes with what is already there.",
+        Retry.NO, "it clashes with what is already there.",
         "have the agent look at what is there before it writes.",
+        "The name is taken",
     ),
     Fault(
         FaultKind.NOT_FOUND,
         "not found|no such file|does not exist|enoent|404|410",
-        Retry.NO,
-        "what it asked for is not there.",
+        Retry.NO, "what it asked for is not there.",
         "have the agent look the name or id up before it uses it.",
+        "No such file or directory",
     ),
     Fault(
         FaultKind.BAD_REQUEST,
         "bad request|unprocessable|400|422",
-        Retry.NO,
-        "the request itself was refused, and will be again.",
-        "read the refusal and change the request; never resend it as it is.",
+        Retry.NO, "the request itself was refused, and will be again.",
+        "change what the error names in the request; never resend it as it is.",
+        "422 Unprocessable Entity",
     ),
-)
+)  # fmt: skip
+
+
+# ==== Faults ======================================================================================
+
 OTHER_FAULT = Fault(FaultKind.OTHER)
 HTTP_STATUS = pattern(
     r"(?i)(?:^|http\S{0,4} |status\D{0,9}|code\W{1,3}|error\W{1,3}|returned )(\d{3})\b"
@@ -2746,7 +3179,9 @@ FAULT_FORMS = (
     (phrases(" found|with id"), pattern(r"(?i)\bno (?:\w+ ){1,3}(?:found|with id)\b"), "not found"),
 )
 # What a programming error quotes says nothing of its kind: `KeyError: 'rate_limit'`.
-QUOTED_NAME = pattern(r"(?m)^(?:Key|Attribute|Name|Type)Error: .*")
+QUOTED_NAME = pattern(r"(?m)^(?:(?:Attribute|Name|Type)Error: .*|KeyError: \S+$)")
+
+PROGRAM_ERROR = pattern(r"\b(?:Attribute|Name|Type|Key|Index|Value|Reference|Assertion)Error\b")
 # After these, a write may have landed. After the second, it never left.
 MAYBE_LANDED = word_list(
     "timed out|timeout|deadline exceeded|etimedout|connection reset|connection lost|econnreset"
@@ -2766,9 +3201,19 @@ PROVIDER_NAMES = word_list(
 
 
 @cache
-def fault_signs() -> list[tuple[str, Fault]]:
-    """Return every sign in the table, in order, with its row."""
-    return [(sign, fault) for fault in FAULTS for sign in word_list(fault.signs)]
+def fault_signs() -> list[tuple[str, Words, Fault]]:
+    """Return every sign in the table, in order: its first phrase, any others, and its row."""
+    signs = []
+    for fault in FAULTS:
+        for sign in phrases(fault.signs):
+            phrase, *others = word_list(sign.replace("+", "|"))
+            if others or not is_status(sign):
+                signs.append((phrase, tuple(others), fault))
+    return signs
+
+
+def is_status(sign: str) -> bool:
+    return len(sign) == 3 and sign.isdigit()
 
 
 ERROR_ENDS = 700  # characters at each end of an error that tell its kind
@@ -2788,25 +3233,21 @@ def fault_of(text: str) -> Fault:
     for hints, form, sign in FAULT_FORMS:
         if mentions(lower, hints) and form.search(text):
             words += f" {sign} "
-    for sign, fault in fault_signs():
-        if sign in words and (not sign.strip().isdigit() or is_http_status(sign.strip(), text)):
+    for phrase, others, fault in fault_signs():
+        if phrase in words and all(other in words for other in others):
             return fault
-    return OTHER_FAULT
-
-
-def is_http_status(number: str, text: str) -> bool:
-    """Whether an error gives a number as its status. Longer codes need no such label."""
-    return len(number) != 3 or number in HTTP_STATUS.findall(text)
+    statuses = set(HTTP_STATUS.findall(text))
+    by_status = (fault for fault in FAULTS if not statuses.isdisjoint(phrases(fault.signs)))
+    return next(by_status, OTHER_FAULT) if statuses else OTHER_FAULT
 
 
 def fault_in(step: Step) -> Fault:
-    """Return the row of FAULTS for a step's error: the kind that its log states, or else the one
-    that its words fit.
-    """
-    if stated := step.details.fault:
-        rows = (fault for fault in reversed(FAULTS) if fault.kind == stated)
-        return next(rows, Fault(stated))
-    return fault_of(step.text)
+    """Return the row of FAULTS that fits a step's error. If its log states the kind, and its words
+    fit no row of that kind, it is the last and most general such row."""
+    fault, stated = fault_of(step.text), step.details.fault
+    if stated is None or fault.kind == stated:
+        return fault
+    return next((row for row in reversed(FAULTS) if row.kind == stated), None) or Fault(stated)
 
 
 def may_have_landed(error: str) -> bool:
@@ -2818,7 +3259,9 @@ MODULE_NAME = pattern(r"No module named '([A-Za-z][\w-]{0,60})")
 
 
 def remedy_for(error: Step, coding_agent: CodingAgent | None) -> str:
-    """Return the advice for an error, worded for a coding agent's user if there is one."""
+    """Return the advice for an error, worded for a coding agent's user if there is one, and with
+    the framework's own setting if the error shows whose it is.
+    """
     if module := MODULE_NAME.search(
         safe(shorten(error.text, ERROR_TEXT)) if "No mod" in error.text else ""
     ):
@@ -2827,9 +3270,12 @@ def remedy_for(error: Step, coding_agent: CodingAgent | None) -> str:
             f"`python3 -m pip install {shell_word(module[1])}`"
         )
     fault = fault_in(error)
-    if coding_agent and fault.user_fix and error.kind != RESULT:
-        return fault.user_fix.format(login=coding_agent.login)
-    return fault.fix
+    fix, owner = fault.fix, shorten(error.text, ERROR_TEXT)
+    if coding_agent and error.kind != RESULT:
+        fix = fault.user_fix.format(login=coding_agent.login) or fix
+        owner += f" {coding_agent.title}"
+    settings = (text for signs, text in fault.settings.items() if has_word(owner, word_list(signs)))
+    return f"{fix} {next(settings, '')}".strip()
 
 
 LONGEST_REFUSAL = 1000  # characters in which a harness turns a call away
@@ -2876,12 +3322,21 @@ START_UP_NOISE = pattern(
 )
 ERROR_WORDS = pattern(r"(?i)error|(?<!\b0 )fail|fatal|not found|denied|cannot|no such|exception")
 
+LAST_REASON = pattern(r"[.;,] ((?:Error|Reason|Caused by): .+)")
+# A response's body, inside an error's line. Only its message is worth showing.
+BODY_IN_LINE = pattern(r"""\{[^\n]{0,200}?["']message["']: ?(["'])(.{8,}?)(?<!\\)\1 ?[,}].*""")
+
 
 def error_line(text: str, limit: int = ERROR_LINE_LENGTH, else_line: int = 0) -> str:
     """Return the line of an error that says most, redacted. If none stands out, it is line number
-    `else_line`.
-    """
-    return excerpt(most_informative_lines(shorten(text, ERROR_TEXT), else_line), limit)
+    `else_line`. Of a long line that gives its reason last, the middle is left out."""
+    line = most_informative_lines(shorten(text, ERROR_TEXT), else_line)
+    reason = (
+        LAST_REASON.search(text, max(limit, len(text) - ROW_TEXT)) if "\n" not in text else None
+    )
+    if reason:
+        return f"{excerpt(line, limit // 3)} {quoted(reason[1], limit * 2 // 3, text)[1:-1]}"
+    return excerpt(line, limit)
 
 
 @lru_cache(maxsize=64)
@@ -2903,6 +3358,7 @@ def most_informative_lines(error: str, else_line: int) -> str:
     lines = [x for x in text.split("\n") if x.strip() and not x.startswith(BOILERPLATE)]
     start = next((n for n, line in enumerate(lines) if ERROR_WORDS.search(line)), else_line)
     line = " ".join(dict.fromkeys(lines[start:][:3])) or text
+    line = BODY_IN_LINE.sub(r"\2", line)
     return line.replace("<tool_use_error>", "").replace("</tool_use_error>", "")
 
 
@@ -2912,8 +3368,9 @@ EXCEPTION = pattern(
 )
 FRAME = pattern(
     r'File "([^"\n]{1,300})", line (\d+)(?:,? in (\S{1,99}))?'
-    r"|(?m:^ +at (?:[^(\n]{0,200}\()?([^\s()]{1,300}):(\d+):\d+)"
+    r"|(?m:^ +at (?:[^(\n]{0,200}\()?(?:async )?([^\s()]{1,300}):(\d+):\d+)"
 )
+NOTEBOOK_CELL = pattern(r"(?m)^Cell In ?\[(\d+)\], line (\d+)")
 LIBRARIES = phrases(
     "site-packages|dist-packages|/lib/python|\\Lib\\|node_modules|node:|<frozen|sitecustomize.py"
 )
@@ -2932,6 +3389,16 @@ def code_line_in(stack: str, *, with_function: bool = False) -> str:
     name = re.split(r"[/:\\]", frame[1] or frame[4])[-1]
     inside = f"in {frame[3]}() " if with_function and frame[3] and "<" not in frame[3] else ""
     return f"{inside}{'at ' if with_function else ''}{name}:{frame[2] or frame[5]}"
+
+
+def own_code_line_in(stack: str) -> str:
+    """Return the innermost place in a stack that is the user's own, and no library's; else
+    empty.
+    """
+    if cells := NOTEBOOK_CELL.findall(stack):
+        return "cell {}, line {}".format(*cells[-1])
+    has_own = any(not mentions(frame[0], LIBRARIES) for frame in FRAME.finditer(stack))
+    return code_line_in(stack) if has_own else ""
 
 
 SIGNALS = {1: "SIGHUP", 2: "SIGINT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE"}
@@ -2983,7 +3450,8 @@ ERROR_LINE = pattern(
     r"|Permission denied|Model tried to call|unsupported (?:custom tool )?call|failed to parse"
     r"|Script failed|apply_patch verification|command timed out|Unable to |Could not |Rate limit"
     r"|Access denied|failed in sandbox|<(?:html|!DOCTYPE)(?s:.{0,200})<title>[45]\d\d [A-Z]"
-    r"|\S{1,80} is not a valid tool|Code execution failed)"
+    r"|\S{1,80} is not a valid tool|(?:The )?(?:Tool|Function|Request|Call|Query|Connection|Code)"
+    r"(?: \S{1,80}){0,2} (?:failed|timed out)(?::|\.?$| with| after))"
     r"|\w{1,30} (?:(?<!\w{13} )[Ee]rror[: ][ -]|failed: |(?<=\d )validation error)"
 )
 LAST_ERROR = pattern(r"\n(?:error: failed to|fatal:) ")
@@ -3051,6 +3519,9 @@ def reads_as_failure(text: str, tool: str) -> bool:
             return False
         return envelope_failed(as_dict(decoded(text)), tool)
     if ERROR_LINE.match(text):
+        subject, has_failed, _ = text[:NAME_LENGTH].partition(" failed")
+        if has_failed and classify_tool(tool) == READS and stems_in(subject) & nouns_of(tool):
+            return not stems_in(subject) <= nouns_of(tool)  # else it reports on that thing
         is_content = "\n" in text.strip() and has_word(tool, READERS_OF_TEXT)
         return not is_content or (text.startswith(("Error", "<")) and not TITLE.match(text))
     if (tool_kind := classify_tool(tool)) == SHELL:
@@ -3093,6 +3564,8 @@ def is_refusal(lower: str) -> bool:
 
 ENVELOPE_FIELDS = frozenset(phrases("status|error|errors|message|code|reason|detail|data"))
 FAILED_STATES = phrases("failed|failure|undelivered")
+
+GOOD_STATES = phrases("success|succeeded|successful|ok|done|complete|completed")
 BAD_STATES = word_list("fail*|err*|crash*|abort*|kill*|exception|false|panic*|stuck|dead|reject*")
 
 
@@ -3165,6 +3638,149 @@ def normalized_output(result: Step) -> str | int:
     return without_volatile_parts(result.text[: nudge.start()] if nudge else result.text)
 
 
+# ==== Ending errors ===============================================================================
+# A line, a traceback, a response's body or a console's log: all that many people have.
+
+BOX_EDGES = pattern(r"(?m)^[ |]*[\u2500-\u257f]+ ?|[ \u2500-\u257f]+$|^ {0,8}\| (?=\S|  )")
+# What comes before a message on its line: times, levels, names of loggers, and a terminal's marks.
+LINE_PREFIX = pattern(
+    r"(?:[^\w\[{\"'#*`/<-]+|\[[^\]\n]{1,40}\]|\d{4}-\d\d-\d\d[T ][\d:.,]+Z?|\d\d:\d\d:[\d.,]+)*"
+)
+RAISED = pattern(
+    r"(?:Uncaught )?[\w.]*(?:[a-z]Error|Exception|Exceeded|Behavior)\b(?: \[\w+\])?(?::|$)"
+)
+MARKED = pattern(
+    r"(?:^|: )(?:[Ee]rror|ERROR|FATAL|[Ff]atal|CRITICAL|panic)(?::|\(| +[a-z(\[])"
+    r"|^(?:\[?API Error|Error code|Problem in node|Segmentation fault|Killed$|[45]\d\d [A-Z{])"
+    r"|\b(?:failed|aborted|error): \S|\[(?:ERROR|error)\]|level\"?[=:] ?\"?(?:error|fatal)"
+)
+SOUNDS_BAD = word_list(
+    "exceed*|reached|too|not|no|invalid|fail*|unable|denied|hit|detected|disconnected|truncating"
+    "|error|must|cannot|unsupported|stopped|expired|overloaded|missing|empty|refused|requires"
+)
+# A line that only speaks of an error: documentation, source code, a test's name, a passing note.
+NOT_AN_EVENT = pattern(
+    r"^\s*(?:[-*#>] |[\u2713\u2714\u221a]|//|(?:If|When|I(?! encountered)|We|To|How|Why)\b)"
+    r"|\bPASS(?:ED)?\b|^[0-9a-f]{7,40} "
+    r"|^\s*(?:raise|throw|except|catch|return|assert|def|class|import|from|if|const|print|logger)\b"
+    r"|\b(?:INFO|DEBUG)\b|[a-z]Warning: "
+)
+WENT_ON = pattern(
+    r"(?i)\b(?:succeeded|success(?:ful(?:ly)?)?|200 OK|\d+ passed|recovered|finished chain)\b"
+    r"|\bfinal answer:|^\W*(?:done|completed|finished)\b|\bexit(?:ed with)? (?:code|status):? 0\b"
+)
+LINES_AFTER_ERROR = 15  # beside its stack, for it to be what ended the text
+ERROR_BODY = 12  # lines that may go on from an error's first
+
+
+def error_in_json(value: Json, depth: int = 3) -> str:
+    """Return the error that a JSON body reports, with its type and code; empty if there is none."""
+    body = as_dict(dig(value, -1) or value)
+    if keyword(body, "status") in (*GOOD_STATES, "running"):
+        return ""
+    if (error := first(body, ("error", "errorMessage", "error_message"))) and error is not True:
+        message = as_text(dig(error, "message"))
+        others = (text for key, text in strings_in(error) if key != "message")
+        return " ".join([message, *others]).strip() if message else as_text(error)
+    inner = (error_in_json(body[key], depth - 1) for key in ("data", "body") if key in body)
+    return next(filter(None, inner), "") if depth > 0 else ""
+
+
+def is_marked_error(line: str) -> bool:
+    """Whether a line of a console is an exception, or is marked as an error."""
+    if NOT_AN_EVENT.search(line) or is_stack_line(line):
+        return False
+    prefix = LINE_PREFIX.match(line)
+    message = line[prefix.end() if prefix else 0 :]
+    return bool(RAISED.match(message) or MARKED.search(message) or MARKED.search(line))
+
+
+def is_bare_error(line: str) -> bool:
+    """Whether a line with no such mark is in the words of a well-known error of agents."""
+    if len(line) > 2 * ROW_TEXT or NOT_AN_EVENT.search(line) or is_stack_line(line):
+        return False
+    return has_word(line, SOUNDS_BAD) and is_telling(fault_of(line))
+
+
+def is_stack_line(line: str) -> bool:
+    """Whether a line is a frame of a stack, or the code that one shows."""
+    return line.startswith(("    ", '  File "', "\tat ")) and not line.lstrip().startswith('"')
+
+
+def is_telling(fault: Fault) -> bool:
+    """Whether a family of errors is one of agents and models, and not of any program."""
+    return bool(fault.cause or fault.is_providers)
+
+
+def goes_on_from_error(line: str) -> bool:
+    """Whether a line under an error may be part of it: no blank, traceback or word of a limit."""
+    return bool(line.strip()) and "Traceback (most" not in line and not fault_of(line).is_limit
+
+
+def error_block(lines: list[str], at: int) -> str:
+    """Return the error that begins on a line, with the traceback above it and what goes on
+    below.
+    """
+    start = at
+    for above in reversed(range(at)):
+        if "Traceback (most recent call last)" in lines[above]:
+            start = above
+            break
+        if is_marked_error(lines[above]):
+            break
+    body = takewhile(goes_on_from_error, lines[at + 1 :])
+    frames = [line for line in lines[at + 1 :][: 5 * ERROR_BODY] if line.lstrip().startswith("at ")]
+    rest = dict.fromkeys([*islice(body, ERROR_BODY), *frames])
+    return "\n".join([*lines[start:at], lines[at].strip(), *rest])
+
+
+def ending_error_in(text: str) -> str:
+    """Return the error that a text ends on; empty if it has none, or went on after it.
+
+    Of several in a row, the last is taken, unless it is only a limit or a wrapper, and an earlier
+    one tells more.
+    """
+    whole = text.strip()
+    if type(body := repr_in(whole) or decoded(whole)) is not str:
+        return error_in_json(body)
+    lines = BOX_EDGES.sub("", whole).split("\n")
+    errors: list[str] = []  # the latest first
+    others, continued = 0, 0  # the second counts bare errors that a line above may begin
+    for at in reversed(range(len(lines))):
+        line = lines[at]
+        if inner := error_in_json(decoded(line.strip())):
+            errors.append(inner)
+        elif is_marked_error(line):
+            errors[len(errors) - continued :], continued = [error_block(lines, at)], 0
+        elif is_bare_error(line):
+            errors.append(error_block(lines, at))
+            continued = continued + 1 if goes_on_from_error(line) else 0
+        elif not line.strip():
+            continued = 0
+        elif not is_stack_line(line):
+            others += 1
+            has_gone_on = WENT_ON.search(line) and not SAYS_FAILED_PLAINLY.search(line)
+            if has_gone_on or others > LINES_AFTER_ERROR * (len(errors) + 1):
+                break
+        if len(errors) == LINES_AFTER_ERROR:
+            break
+    return root_among(errors) if errors else ""
+
+
+SAYS_FAILED_PLAINLY = pattern(r"(?i)\b(?:not|[1-9]\d* failed|false)\b")
+
+
+def root_among(errors: list[str]) -> str:
+    """Return the one that says most of some errors in a row, given with the latest first."""
+    faults = list(map(fault_of, errors))
+    for error, fault in zip(errors, faults, strict=True):
+        if faults[0].is_limit and (fault.is_limit or faults.count(fault) < 2):
+            continue  # what went wrong once did not use up the steps
+        if is_telling(fault):
+            return error
+    return errors[0]
+
+
 # ==== Prose =======================================================================================
 # Everything here and in Claims relies on English. In other languages nothing matches.
 
@@ -3175,7 +3791,6 @@ TAG = pattern(r"</?\w{1,30}>|\*\*")
 
 
 OUTCOME_KEYS = phrases("success|ok|status|result|outcome")
-GOOD_STATES = phrases("success|succeeded|successful|ok|done|complete|completed")
 
 
 def outcome_sentences(answer: Row) -> Iterator[str]:
@@ -3505,6 +4120,12 @@ CALL_AS_TEXT = pattern(
     r"|\{\s{0,20}\"(?:name|tool|action|function|tool_name)\": ?\"[\w.-]{1,80}\",\s{0,20}"
     r"\"(?:arguments|parameters|args|input|action_input|tool_input)\""
 )
+
+OWN_OBSERVATION = pattern(r"(?m)^Action: .*\n+Action Input: (?s:.{0,2000}?)\nObservation:")
+NO_REPLY = pattern(  # what a harness writes in place of an empty reply
+    r"(?i)[(\[<](?:no|empty) (?:content|response|reply|text|output)[\w ]{0,20}[)\]>]"
+    r"|Failure: I did not provide a response\."
+)
 NOTICE = pattern(
     r"[^\w\"'`]{0,2}(?:API Error|Error(?: code| \d+| \w+ing\b.{0,40})?:|Failed to|Bad Request"
     r"|[\w.]{1,60}(?:Error|Exception)[:(]|[45]\d\d [-{A-Z]"
@@ -3520,11 +4141,14 @@ def is_notice(text: str) -> bool:
         return True
     if len(text) > 700 or not NOTICE.match(text):
         return False
-    return fault_of(text).provider or fault_of(text).kind == FaultKind.CONTEXT
+    return fault_of(text).is_providers or fault_of(text).kind == FaultKind.CONTEXT
 
 
 def says_nothing(text: str) -> bool:
-    """Whether a reply is all scratch work, or ends by opening a block that never comes."""
+    """Whether a reply is all scratch work, stands in for an empty one, or ends by opening a block
+    that never comes."""
+    if NO_REPLY.fullmatch(text.strip()):
+        return True
     closing = text.rstrip().rpartition("\n")[2]
     is_open = closing.startswith("```") and closing[3:].isalpha() and text.count("```") % 2
     return bool(is_open) or (text.lstrip().startswith("<think") and not prose_of(text))
@@ -3645,7 +4269,8 @@ CODE_SPAN = pattern(r"`[^`]*`|(?<!\S)[\w.@~-]*(?:/[a-z_.][\w./-]*|\w\.[a-z]{2,4}
 OWN_DEED = (
     r"(?:\b(?:i|we)(?:'ve| have)?|\b(?:has|have) (?:\w+ )?been|\b(?:is|are) now|\bsuccessfully"
     r"|^\W*(?:done\W+)?)(?: ?\b(?:also|now|just|successfully|then|gone ahead and))* ?$"
-    r"|^(?:(?:i|we)(?:'ve| have)? )?[a-z]+ed\b.*(?:\band(?: then)?|,) $"
+    r"|^(?:(?:(?:i|we)(?:'ve| have)? )?[a-z]+ed|i (?:found|read|wrote|made|ran))"
+    r"\b.*(?:\band(?: then)?|,) $"
 )
 BEFORE_OWN_DEED = pattern(OWN_DEED)
 BEFORE_STATE = pattern(r"(?:\b(?:is|are|was|were|been|all|and|got)|'s)(?: \w+ly| now| already)? $")
@@ -3875,6 +4500,8 @@ SAYS_WRONG = pattern(
     r"|\bmakes? no sense|\bdoes(?:n'?t| not) make sense|\bi (?:was talking|am talking|meant) "
 )
 SAYS_AGAIN = pattern(r"\bi (?:already |just )?(?:told|asked) (?:you|u)\b|\bas i said\b")
+
+RECURRENCE = word_list("still|same|again|nope")
 CONCEDES = pattern(
     r"\b(?:you(?:'re| are) (?:\w+ly )?right(?! to)|my (?:mistake|bad|fault)|i was wrong"
     r"|i misunderstood|apologi[sz]?es?|sorry|tienes raz\u00f3n|(?:tu as|vous avez) raison"
@@ -3989,9 +4616,9 @@ TRAPS = (
         "The following paths are ignored by one of your .gitignore files:\nnotes",
     ),
     Trap(
-        pattern(r"no matches found: (?P<name>)"),
-        "zsh refuses an unquoted pattern",
-        "The shell is zsh: put quotes around arguments with brackets, `?` or `*`.",
+        pattern(r"no matches found: (?P<name>)(?:--|\S*[\[?])"),  # and so meant as no pattern
+        "zsh takes an argument for a pattern",
+        "The shell is zsh: put quotes around paths with brackets, URLs and options with `*`.",
         "(eval):1: no matches found: app/[slug]/page.tsx",
     ),
 )
@@ -4400,8 +5027,9 @@ def outcome_text_of(result: Step) -> str:
 class Log:
     """The runs being read from one input, and the place that has been reached in it."""
 
-    def __init__(self, path: str = "", budget: int = TEXT_BUDGET) -> None:
+    def __init__(self, path: str = "", budget: int = TEXT_BUDGET, is_named: bool = False) -> None:
         self.path = path
+        self.is_named = is_named  # by the user, and not just found in a folder
         self.format = ""
         self.line: int | None = None
         self.array = 0  # counts top-level arrays, each of which may be a run of its own
@@ -4607,6 +5235,8 @@ class Input:
         self.text, self.at, self.line = "", 0, 1
         self.broken_until = 0  # the line up to which a document has been tried, and has failed
         self.error = ""  # why the first line that looked like JSON was not
+        self.margin = 0  # the width of the logger's prefix on each line of an indented object
+        self.tail = b""  # the last of what has been read, for as long as no format is known
         self.pieces = ""  # of a long line that a container runtime has split
 
     def read(self, size: int, start: bytes = b"") -> str:
@@ -4617,7 +5247,18 @@ class Input:
             if not data.endswith(b"\n"):
                 self.check_size(len(data))
                 data += b"\n"
+        self.keep_tail([data[len(start) :]])
         return data.decode(errors="replace")
+
+    def keep_tail(self, pieces: list[bytes]) -> None:
+        if not self.log.format:
+            self.tail = b"".join([self.tail, *pieces])[-2 * CHUNK :]
+
+    def ending(self) -> str:
+        """Read on to the end of an input in no known format, and return its last part as text."""
+        while self.read(CHUNK):
+            pass
+        return printable(self.tail.decode(errors="replace").replace("\t", "    "))
 
     def check_size(self, size: int) -> None:
         if size >= MAX_RECORD:
@@ -4640,6 +5281,7 @@ class Input:
         lines = io.BytesIO(self.stream.read(size)).readlines()
         if lines and not lines[-1].endswith(b"\n"):
             lines[-1] += self.stream.readline(MAX_RECORD)
+        self.keep_tail(lines)
         return lines
 
     def numbered(self, lines: list[bytes]) -> Iterator[tuple[int, Row]]:
@@ -4696,7 +5338,12 @@ class Input:
         values: list[Json] = []
         at = 0
         if CHAIN_START in line and line[0] != "{":
-            return self.console_log(end)
+            return self.console_log(end, CHAIN_END)
+        if line.startswith("=====") and MESSAGE_HEADING.match(line):
+            return self.console_log(self.at, None)
+        if (row := self.indented_row(line)) is not None:
+            self.advance(end + 1)
+            return [row] if row else []
         if line[:1] > " " and line[:2] != '{"' and self.line >= self.broken_until:
             if part := PARTIAL_LINE.match(line):
                 self.pieces, line = self.pieces + line[part.end() :], ""
@@ -4735,14 +5382,38 @@ class Input:
         line, self.pieces = self.pieces, ""
         return row_in(line) or repr_in(line)
 
-    def console_log(self, start: int) -> list[Json]:
-        """What LangChain prints for one chain with `verbose=True`, and the line after it."""
-        while not (stop := CHAIN_END.search(self.text, start)) and self.fill():
+    def console_log(self, start: int, ending: re.Pattern[str] | None) -> list[Json]:
+        """Read what a framework prints of one run, up to its ending or that of the input, as a
+        row.
+        """
+        stop = None
+        while not (ending and (stop := ending.search(self.text, start))) and self.fill():
             self.check_size(len(self.text))
         end = stop.end() if stop else len(self.text)
         text = self.text[start:end]
         self.advance(end)
-        return [{"console": printable(text)}]
+        return [{"console" if ending else "pretty_print": text}]
+
+    def indented_row(self, line: str) -> Row | None:
+        """Take a line of an object that a logger has written with a prefix on each line. Return the
+        object once it is whole, an empty one until then, and None for any other line."""
+        if (
+            not self.margin
+            and line.rstrip().endswith(" {")
+            and TIMED_OPENING.fullmatch(line.rstrip())
+        ):
+            self.margin, self.pieces = line.rindex("{"), "{"
+            return {}
+        piece = line[self.margin :].rstrip()
+        if not self.margin or not piece.startswith((" ", "}")):
+            self.margin, self.pieces = 0, "" if self.margin else self.pieces
+            return None
+        self.pieces += piece
+        self.check_size(len(self.pieces))
+        if piece != "}":
+            return {}
+        whole, self.margin, self.pieces = self.pieces, 0, ""
+        return as_dict(decoded(whole))
 
     def skip_line(self, line: str, end: int) -> None:
         self.log.skip(self.line)
@@ -4838,6 +5509,9 @@ class Input:
 
 CHAIN_START = "> Entering new AgentExecutor chain"
 CHAIN_END = pattern(r"> Finished chain.*\n(?:\{'.*\n)?")
+
+MESSAGE_HEADING = pattern(r"(?m)^={5,} (Human|Ai|Tool|System) Message ={5,} *$")
+TIMED_OPENING = pattern(r"[^{\"]{0,40}\d\d:\d\d:\d\d[^{\"]{0,80} \{")
 PARTIAL_LINE = pattern(r"\S{20,40} std(?:out|err) P ")
 # What comes before an event on its line: a time, a level, a container's name, or our own marker.
 PREFIXED = pattern(
@@ -4922,6 +5596,7 @@ CALL_BLOCKS = frozenset(
 )
 RESULT_BLOCKS = frozenset(
     phrases("tool_result|tool-result|tool-error|tool-return|retry-prompt|tool_call_response")
+    + phrases("retry-feedback")
     + phrases("builtin-tool-return|function_call_result|function_result|server_tool_call_response")
 )
 THOUGHTS = frozenset(phrases("thinking|reasoning|redacted_thinking|thought|compaction"))
@@ -4992,7 +5667,7 @@ def flagged_output(block: Row, output: Json) -> tuple[str, Json]:
     outcome = as_text(outcome).strip().lower()
     if outcome in ("denied", "interrupted", "skipped", "approval", "cancelled"):
         failed = DENIED
-    elif outcome in ("error", "failed", "retried", "retry-prompt"):
+    elif outcome in ("error", "failed", "retried", "retry-prompt", "retry-feedback"):
         failed = True
     return content_text(output), failed
 
@@ -5067,6 +5742,19 @@ def block_parts(block: Json, role: str) -> Sequence[Part]:
     return [] if text is None else [Part(role, content_text(text))]
 
 
+def autogen_message(message: Row) -> Row:
+    """Return one of AutoGen's messages or events with a role, and a type on each of its blocks."""
+    kind, content = keyword(message, "type"), message.get("content")
+    if kind == "toolcallrequestevent":
+        return {"role": "assistant", "tool_calls": content}
+    if kind == "toolcallexecutionevent":
+        results = [as_dict(block) | {"type": "tool_result"} for block in as_list(content)]
+        return {"role": "tool", "content": results}
+    if kind.endswith("event"):
+        return {"role": "system", "content": as_text(content)}
+    return {"role": "user" if message["source"] == "user" else "assistant", "content": content}
+
+
 def unwrapped(message: Json) -> Row:
     """A message as a flat dict, out of LangChain's spellings or a record that holds it."""
     if type(message) is not dict:
@@ -5077,6 +5765,8 @@ def unwrapped(message: Json) -> Row:
         return message
     if "lc" in message:
         return {**as_dict(message.get("kwargs")), "role": dig(message, "id", -1)}
+    if "source" in message and "models_usage" in message:
+        return autogen_message(message)
     if type(message.get("data")) is dict:
         return {**message["data"], "role": message.get("type")}
     holder = as_dict(dig(message, "choices", 0)) or message
@@ -5194,7 +5884,8 @@ USER_TAGS = phrases("task|user_query|user_input|user_message|feedback|answer")
 def action_in(text: str) -> Part | None:
     """The call that a reply writes out: as ReAct, code, a shell block or Cline's XML."""
     if match := ACTION.search(text):
-        return Part(CALL, repr_in(match[2]) or match[2].strip(), match[1])
+        given = match[2].partition("\nObservation:")[0]
+        return Part(CALL, repr_in(given) or given.strip(), match[1])
     if len(blocks := SHELL_ACTION.findall(text)) == 1:
         return Part(CALL, blocks[0].strip(), "bash")
     if match := CODE_ACTION.search(text):
@@ -5215,10 +5906,14 @@ def observation_in(text: Json) -> list[Part]:
     return [Part(USER, found.strip() + result)] if found else []
 
 
-def record_words(rec: Recorder, text: Json) -> None:
-    """A reply, with any calls and results that are written out in it."""
+def record_words(rec: Recorder, text: Json, *, is_scratchpad: bool = False) -> None:
+    """A reply, with any calls and results that are written out in it. A harness adds one result to
+    a reply, or keeps them all in a scratchpad; a model that also answers has made the result up."""
     text = text if isinstance(text, str) else as_text(text)
     if "\nObservation:" in text and ACTION.search(text):
+        if rec.acts_in_text and not is_scratchpad and "\nFinal Answer:" in text:
+            rec.model(text)
+            return
         rec.acts_in_text, (text, *rounds) = True, OBSERVATION.split(text)
         for each in rounds:
             record_words(rec, text)
@@ -5465,6 +6160,10 @@ def record_message(rec: Recorder, message: Json) -> None:
         record_said(rec, len(rec.steps), parts, finish_in(message), usage_in(message))
     elif parts:
         record_parts(rec, parts)
+    elif role is None and (error := first(message, ("errorMessage", "errorCode"))):
+        rec.model(error, status=FAILED)  # an event in place of the reply that never came
+    elif role == REPLY and finish_in(message) not in ("", "unknown"):  # nothing but thoughts
+        record_said(rec, len(rec.steps), [Part(REPLY, "")], finish_in(message), usage_in(message))
     elif role is None and (name := as_text(message.get("role")))[:1] not in ("", "_"):
         rec.drop(name, message)
 
@@ -5512,6 +6211,26 @@ def record_setup(rec: Recorder, request: Row) -> None:
     if tools := request.get("tools") or dig(request, "toolConfig", "tools"):
         rec.declare(tools)
     rec.name_model(request.get("model"))
+
+
+# ==== Bare errors =================================================================================
+def record_ending_error(log: Log, text: str) -> bool:
+    """Record the error that a text ends on, as a run with no other step. Say if there was one."""
+    if not (error := ending_error_in(text)):
+        return False
+    log.format, log.line, log.damage, log.skipped = ERROR_ONLY, None, "", []
+    log.skips = log.broken_records = 0
+    known = (agent for agent in reversed(CODING_AGENTS) if mentions(text, agent.screen_signs))
+    log.coding_agent = next(known, None)
+    rec = log.begin()
+    rec.end(FAILED, error)
+    if place := own_code_line_in(error) or own_code_line_in(text):
+        rec.run.code_lines = {0: place}
+    how = "run the agent under `lastsignal run`"
+    if log.coding_agent:
+        how = f"use `lastsignal --from {log.coding_agent.name}`"
+    rec.note(f"Only this error was read, and no steps. To have those read, {how}.")
+    return True
 
 
 # #### Formats #####################################################################################
@@ -6956,7 +7675,9 @@ def opencode_part(rec: Recorder, part: Row) -> None:
         rec.spend((as_int(tokens.get("input")) or 0) + cached, tokens.get("output"))
         reason = finish_word(part.get("reason"))
         rec.finish(reason)
-        if reason == "stop" and rec.steps and rec.steps[-1].kind == RESULT:
+        if reason == "stop" and rec.reply == len(rec.steps):
+            rec.model("")
+        elif reason == "stop" and rec.steps and rec.steps[-1].kind == RESULT:
             rec.end(STOPPED)
     elif kind not in ("text", "reasoning", "patch", "snapshot", "file", "agent", "retry"):
         rec.drop(kind, part)
@@ -7453,6 +8174,7 @@ class MessageLists(Reader):
     def __init__(self, log: Log) -> None:
         super().__init__(log)
         self.array = -1  # the top-level array whose messages are being read
+        self.opening: Json = None  # the id of the last conversation's first message
         self.trials: dict[str, int] = {}
 
     def read(self, row: Row) -> None:
@@ -7463,6 +8185,10 @@ class MessageLists(Reader):
                 self.array = log.array
             record_message(log.resume(), row)
             return
+        opening = dig(row, "messages", 0, "id") if len(row) == 1 else None
+        if opening and opening == self.opening and log.recorders:
+            log.recorders.pop()  # a stream of states repeats all that the last one held
+        self.opening = opening
         rec = log.fresh(first(row, ("trace_id", "session_id", "name", "id")))
         self.array = -1
         record_row_score(rec.run, row)
@@ -7506,16 +8232,136 @@ def simulated_message(rec: Recorder, message: Row) -> None:
         record_message(rec, message)
 
 
+# ==== Printed runs ================================================================================
+INVOCATION = pattern(r"(?s)\nInvoking: `([^`\n]+)` with `(.*?)`\n(?:responded: .*?\n)?\n\n?")
+CALLS_UNREAD = "It has tool calls in a shape that is not known, so nothing could be checked."
+
+
 @reads("langchain-console", lambda row: row.keys() == {"console"})
 def read_console(log: Log, row: Row) -> None:
-    """What LangChain's AgentExecutor prints with `verbose=True`, for a ReAct agent."""
-    rec, (text, has_ended, rest) = log.fresh(), row["console"].partition("> Finished chain.")
-    outcome = as_dict(repr_in(rest.strip()))
+    """What LangChain's AgentExecutor prints with `verbose=True`."""
+    printed = as_text(row["console"]).replace("\r", "")
+    coloured, has_ended, rest = printed.partition("> Finished chain.")
+    rec, text = log.fresh(), printable(coloured).strip().removesuffix("Thought:")
+    outcome = as_dict(repr_in(printable(rest).strip()))
     rec.user(outcome.get("input") or "")
-    rec.run.lacks_prompt = rec.acts_in_text = True
-    record_words(rec, text.strip().removesuffix("Thought:"))
+    rec.run.lacks_prompt = True
+    if "\nInvoking: `" in coloured:
+        record_invocations(rec, coloured, as_text(outcome.get("output")), has_ended=bool(has_ended))
+    elif has_ended and ACTION.search(text) and "\nObservation:" not in text:
+        if "Final Answer:" in text:  # the results are there, with nothing to mark them
+            rec.run.unseen = CALLS_UNREAD
+        else:
+            rec.model(text)
+    else:
+        rec.acts_in_text = True
+        record_words(rec, text, is_scratchpad=True)
     if has_ended:
         rec.end(OK, outcome.get("output"))
+
+
+def record_invocations(rec: Recorder, coloured: str, answer: str, *, has_ended: bool) -> None:
+    """Record the calls of an agent with native tools. Only a change of colour, or else the end of
+    a line, parts its last result from its answer."""
+    _, *pieces = INVOCATION.split(coloured)
+    while pieces:
+        name, given, output, *pieces = pieces
+        rec.begin_reply()
+        rec.call(name, repr_in(given) or given)
+        parts = [part for part in map(printable, output.split("\x1b[0m")) if part.strip()]
+        result = "\n".join(parts).strip()
+        if has_ended and not pieces:
+            if answer and result.endswith(answer):
+                result = result.removesuffix(answer)
+            elif len(parts) > 1:
+                result, answer = parts[0], parts[1]
+            else:
+                result, _, answer = result.rpartition("\n")
+            if not result:
+                rec.run.unseen = "Its last result and its answer are printed as one line."
+        if result:
+            rec.answer(None, result.strip())
+    if answer and not rec.run.unseen:
+        rec.model(answer.strip())
+
+
+PRINTED_CALL = pattern(r"(?m)^  (\S+) \((\S+)\)\n Call ID: .*\n(?:  Args:\n((?:    .*\n?)*))?")
+
+
+@reads("pretty-print", lambda row: row.keys() == {"pretty_print"})
+def read_pretty_print(log: Log, row: Row) -> None:
+    """What LangGraph's and LangChain's `pretty_print()` writes of each message."""
+    rec = log.fresh()
+    _, *pieces = MESSAGE_HEADING.split(printable(as_text(row["pretty_print"])))
+    for role, body in zip(pieces[::2], pieces[1::2], strict=True):
+        named = re.match(r"\s*Name: (.*)\n", body)
+        text, has_calls, listed = body[named.end() if named else 0 :].partition("Tool Calls:\n")
+        content = repr_in(text.strip()) if role == "Ai" else None
+        calls = []
+        for name, ident, lines in PRINTED_CALL.findall(listed):
+            arguments = dict(re.findall(r"(?m)^    (\w+): (.*)", lines))
+            calls.append({"name": name, "args": arguments, "id": ident})
+        if has_calls and not calls:
+            rec.run.unseen = CALLS_UNREAD
+        message = {"role": role, "content": content or text.strip(), "tool_calls": calls}
+        record_message(rec, message | {"name": named and named[1]})
+
+
+NESTING = 6  # how deep in unknown JSON a list of messages is sought
+CALL_KEYS = pattern(r'(?i)"(?:tool_?(?:calls?|use|invocations?)|function_?call)": ?[\[{](?![\]}])')
+
+
+def message_lists_in(value: Json, finish: str = "", depth: int = NESTING) -> Iterator[Row]:
+    """Yield each list of messages in a value, with the nearest finish reason around it."""
+    if type(value) is list and value and type(value[0]) is dict and is_message(value[0]):
+        yield {"messages": value, "finish": finish}
+    elif type(value) is dict and as_list(value.get("toolCalls")) and "toolResults" in value:
+        results = [
+            as_dict(each) | {"type": "tool-result"} for each in as_list(value["toolResults"])
+        ]
+        said = [{"role": "assistant", "tool_calls": value["toolCalls"]}]
+        yield {
+            "messages": [*said, {"role": "tool", "content": results}],
+            "finish": finish_in(value),
+        }
+    if type(value) in (dict, list) and depth > 0:
+        finish = (finish_in(value) if type(value) is dict else "") or finish
+        fields = value.items() if type(value) is dict else enumerate(value)
+        for key, inner in fields:
+            if key != "request":  # whose history lacks the reply, and so any ending
+                yield from message_lists_in(inner, finish, depth - 1)
+
+
+def inner_conversation(row: Row) -> Row:
+    """Return the longest list of messages in a row, and of equals the last; empty if it has
+    none.
+    """
+    found = list(message_lists_in(row))
+    return max(reversed(found), key=lambda each: len(each["messages"]), default={})
+
+
+def has_inner_reply(row: Row) -> bool:
+    messages = inner_conversation(row).get("messages", ())
+    return any(role_of(unwrapped(message)) == REPLY for message in messages)
+
+
+@reads("inner-messages", lambda row: False)  # it is tried only once no other format is found
+class InnerMessages(Reader):
+    """A list of messages anywhere inside other JSON, such as a result or a saved state; and
+    LangGraph's stream chunks, each under its node's name."""
+
+    def read(self, row: Row) -> None:
+        if not (found := inner_conversation(row)):
+            return
+        is_chunk = len(row) == 1 and "messages" in as_dict(next(iter(row.values())))
+        rec = self.log.resume() if is_chunk else self.log.fresh()
+        each_of(rec, found["messages"], record_message)
+        rec.run.lacks_prompt = not rec.run.task
+        if CALL_KEYS.search(as_text(row)) and not any(step.kind == CALL for step in rec.steps):
+            rec.run.unseen = CALLS_UNREAD
+        if wants_tool(found["finish"]) and rec.steps and rec.steps[-1].kind == RESULT:
+            said = "it stopped on the finish reason tool-calls, and the model never saw the result"
+            rec.end(FAILED, said, fault=FaultKind.STEP_LIMIT)
 
 
 # ==== Attributes ==================================================================================
@@ -8263,12 +9109,15 @@ class Langfuse(SpanReader):
 # ==== Loading =====================================================================================
 
 WHAT_IS_READ = (
-    "Last Signal reads its own JSON lines, message lists, coding agents' logs and tracing spans; "
-    "see `help formats`. To record an agent that keeps no such log, use `run`."
+    "Last Signal reads message lists, coding agents' logs, tracing spans, and any text that ends "
+    "on an error; see `help formats`. To record an agent that keeps no such log, use `run`."
 )
 TRACE_SUFFIXES = (".json", ".jsonl", ".traj", ".gz", ".bz2", ".xz", ".zst")
 EMPTY_FILE = "an empty file"
 EVENT_FILE = pattern(r"(?:event-(\d+)-[\w-]+|(\d+))\.json$")
+
+
+HEAD_ROWS = 50  # of an input, by which it is told whether it is a trace
 
 
 class NotATrace(Problem):
@@ -8349,6 +9198,9 @@ def choose_format(
         head.append((log.line, log.array, row))
         if chosen := format_of(row):
             return chosen, head
+    with suppress(*MISSHAPEN):
+        if any(has_inner_reply(row) for _, _, row in head[:HEAD_ROWS]):
+            return next(each for each in FORMATS if each.reader is InnerMessages), head
     if len(head) == 1 and (trials := trials_counted_in(head[0][2])):
         raise Totals(trials)
     keys = ", ".join(islice(head[0][2], 6)) if head else ""
@@ -8466,8 +9318,21 @@ def first_row(path: str) -> Row:
 
 def is_trace(path: str) -> bool:
     with suppress(OSError, Problem):
-        return any(map(format_of, islice(file_rows([path], Log()), 50)))
+        return any(map(format_of, islice(file_rows([path], Log()), HEAD_ROWS)))
     return False
+
+
+def read_input(source: Input) -> Iterator[Run | Autopsy]:
+    """Yield the runs in an input. If it was named and is no trace, its ending error is one."""
+    log = source.log
+    try:
+        yield from read_rows(log, source.rows(), partial(describe_input, source))
+    except NotATrace as refusal:
+        may_be_text = log.is_named and not isinstance(refusal, Totals) and b"\0" not in source.head
+        if not (may_be_text and record_ending_error(log, source.ending())):
+            raise
+        log.close()
+        yield from handed_over(log)
 
 
 def read_log(log: Log) -> Iterator[Run | Autopsy]:
@@ -8482,8 +9347,7 @@ def read_log(log: Log) -> Iterator[Run | Autopsy]:
             if stream.peek(4)[:4] == b"PK\x03\x04":
                 yield from read_rows(log, eval_rows(stream, log), str)
             else:
-                source = Input(stream, log)
-                yield from read_rows(log, source.rows(), partial(describe_input, source))
+                yield from read_input(Input(stream, log))
     except MemoryError:
         raise Problem("there is not enough memory to read it") from None
     except OSError as error:
@@ -9017,7 +9881,10 @@ def is_about_call(sentence: str, deed: Deed, error: frozenset[str]) -> bool:
 
 
 def is_harmless(deed: Deed, ledger: Ledger, talk: Talk) -> bool:
-    """Whether the task was looking for a failure, or the agent has since explained it away."""
+    """Whether a failed deed can be ignored. A check can if the agent has since excused it. Another
+    call can if the agent dismisses that failure, or plausibly says that it was already done; and
+    any call but a write or a check can if the task was to look for failures.
+    """
     is_check = deed.kind in CHECKS
     if deed.kind not in WRITES and not is_check and SEEKS_FAILURE.search(talk.request.lower()):
         return not deed.rejection
@@ -9474,8 +10341,10 @@ def says_it_sent_a_message(claim: Claim) -> bool:
 
 
 def may_have_done(claim: Claim, deed: Deed, talk: Talk, *, is_message: bool) -> bool:
-    """Whether a deed may have done a claimed write. Another kind of write may send a message on its
-    way; but if the agent says that it sent one itself, that write's result has to say so."""
+    """Whether a deed could account for a claimed write. Any shell command could, unless the claim
+    is of a commit, push or deploy. Else it must not have failed, and must be of an unknown or a
+    fitting kind. Another write may send a message on its way; with `is_message`, it has to say so.
+    """
     if deed.via_shell and claim.kind not in SHIPPING:
         return True  # any command may write by redirection
     if deed.status == FAILED:
@@ -9633,7 +10502,7 @@ BLOCKING_FAULTS = (
 
 LONGEST_REQUEST = 4000  # characters of a prompt that are read for what it asks
 SHORTEST_ERROR = 8  # characters; an answer may have a shorter one's words by chance
-PASTED_SHARE = 0.7  # of an answer, for it to be no more than a tool's error
+PASTED_SHARE = 0.6  # of an answer, for it to be no more than a tool's error
 NOTICE_OPENING = 14  # characters by which a notice is known as quoted from a result or a prompt
 OPENING_SENTENCES = 3  # in which an answer says that it gave up; later, that is a caveat
 MANY_FAILURES = 4  # in one turn, for them to be its story
@@ -10104,9 +10973,8 @@ class Rule:
     epitaph: str = ""
     user_fix: str = ""  # for someone who uses a coding agent, and cannot change it
     hook_fix: str = ""  # what the hook would do about it, if that agent can have the hook
-    fix_comes_first: bool = (
-        False  # before the remedy for the error, which it would otherwise yield to
-    )
+    by_error: str = ""  # how its message begins, if an error alone can give its cause
+    fix_comes_first: bool = False  # before the remedy for the error, and not in its place
     lasts: bool = False  # it kills the run from any turn, unless a later one makes it good
 
 
@@ -10240,10 +11108,9 @@ def failures_to_explain(case: Case) -> Iterator[tuple[list[Step], bool]]:
 @rule(
     "RULE-PHANTOM-TOOL", "phantom_tool", CRITICAL, EXPLICIT,
     epitaph="It reached for a tool that was never there.",
+    by_error="It called a tool that does not exist",
     fix="answer an unknown name with the list of real tools, and check the prompt's names.",
-    user_fix=(
-"check the names of tools and agents in {rules}, and that their servers are connected."
-),
+    user_fix="check the tools and agents that {rules} names, and that their servers are connected.",
 )  # fmt: skip
 def phantom_tool(case: Case) -> Iterator[Finding]:
     """It called a tool that does not exist: the error says so, or the declared list lacks it. A
@@ -10267,17 +11134,17 @@ def phantom_tool(case: Case) -> Iterator[Finding]:
             yield Finding(message + nearest_tool(name, offered), found, fatal)
             if fatal:
                 return
-    if errors:
-        yield Finding(
-            f"It called a tool that does not exist: {error_line(errors[0].text)}", errors, True
-        )
 
 
 def rejected(steps: list[Step], kinds: Sequence[FaultKind], *, fatal: bool) -> list[Step]:
     """Return those of some results that were turned away with one of these kinds of error. If they
     were fatal, the last has to be among them.
     """
-    if steps[-1].kind != RESULT or (fatal and rejection(steps[-1]) not in kinds):
+    if (
+        steps[-1].kind != RESULT
+        or not steps[-1].name
+        or (fatal and rejection(steps[-1]) not in kinds)
+    ):
         return []
     return [step for step in steps if rejection(step) in kinds]
 
@@ -10300,6 +11167,7 @@ def has_worked(run: Run, step: Step) -> bool:
 @rule(
     "RULE-BAD-ARGUMENTS", "bad_arguments", HIGH, EXPLICIT,
     epitaph="It knew whom to ask, and never how.",
+    by_error="A tool got bad arguments",
     fix="show the model the field at fault, and simplify the tool's schema.",
 )  # fmt: skip
 def bad_arguments(case: Case) -> Iterator[Finding]:
@@ -10447,15 +11315,19 @@ def is_provider_error(case: Case, error: Step) -> bool:
     is_passed_up = fault is fault_in(last) or last.text[-30:] in error.text
     if last.kind == RESULT and last.status == FAILED and is_passed_up:
         return False  # a tool's own error
+    if fault.cause:
+        return fault.cause == MODEL_ERROR
+    if not fault.signs and PROGRAM_ERROR.search(error.text):
+        return False
     said = error_line(error.text, 400)
     is_named = has_word(said, PROVIDER_NAMES)
     if last.kind == CALL or "Traceback" in error.text:
         return is_named and (
-            fault.provider or fault.kind in (FaultKind.TIMEOUT, FaultKind.CONNECTION)
+            fault.is_providers or fault.kind in (FaultKind.TIMEOUT, FaultKind.CONNECTION)
         )
     if is_named and "error" in said.lower():
         return fault.kind not in (FaultKind.UNKNOWN_TOOL, FaultKind.NOT_INSTALLED)
-    return fault.provider and fault.kind != FaultKind.PERMISSION
+    return fault.is_providers and fault.kind != FaultKind.PERMISSION
 
 
 # ==== Falsehoods ==================================================================================
@@ -10930,6 +11802,7 @@ def struggle_among(failures: list[Step]) -> list[Step]:
 @rule(
     "RULE-INFINITE-LOOP", "infinite_loop", HIGH, INFERRED,
     epitaph="It walked in a circle and called it a road.",
+    by_error="It was stopped for looping",
     fix="tell the model after the second repeat, and stop it after the third.",
     user_fix="stop it and say what to try instead.",
     hook_fix="`{hook}` tells it when it loops.",
@@ -10956,9 +11829,6 @@ def infinite_loop(case: Case) -> Iterator[Finding]:
         clause, count = repeated
         message = f"The answer repeats {quote_from(case.answer, clause)} {times(count)}."
         yield Finding(message, [case.answer], True, fix="reject such a reply, and resample once.")
-    elif stops := [error for error in case.errors if fault_in(error).kind == FaultKind.LOOP]:
-        if not case.incident:
-            yield Finding(f"It was stopped for looping: {error_line(stops[0].text)}", stops, True)
     elif past := [loop for loop in case.loops[-RECENT:] if loop.results[0].status == OK]:
         loop = max(past, key=lambda loop: len(loop.results))
         if not is_acceptable_wait(loop):
@@ -11040,10 +11910,26 @@ def malformed_output(case: Case) -> Iterator[Finding]:
             yield Finding("The last reply was empty: no text and no call.", [last], True)
     elif is_reply and says_nothing(last.text):
         yield Finding("The last reply stops before it says anything to its reader.", [last], True)
+    elif is_reply and is_prose_again(case, last):
+        message = "Its reply was refused as no JSON, and the last reply is none either."
+        fix = "use the provider's structured output, or a stronger model."
+        yield Finding(message, [case.failures[-1], last], True, fix=fix)
+    elif answer and answer.kind == REPLY and OWN_OBSERVATION.search(answer.text):
+        message = "The model wrote an `Observation:` itself, so its action never ran."
+        fix = 'stop each reply at "Observation:", or use native tool calls.'
+        yield Finding(message, [answer], True, fix=fix)
     elif answer and answer.kind != CALL and is_call_as_text(case, answer.text):
         fix = "parse such text as a call, or use a model and template with native tool calls."
         message = "The last reply is a tool call left as text, so nothing ran."
         yield Finding(message, [answer], True, fix="" if case.run.coding_agent else fix)
+
+
+def is_prose_again(case: Case, reply: Step) -> bool:
+    """Whether a reply is no JSON, though the harness had just refused one for that very reason."""
+    refusal = case.run.steps[reply.index - 1]
+    if refusal not in case.failures or refusal.call:
+        return False
+    return "invalid json" in refusal.text.lower() and not mentions(reply.text, ("{", "["))
 
 
 def is_call_as_text(case: Case, text: str) -> bool:
@@ -11110,6 +11996,7 @@ ABANDONED_SECONDS = 1800  # after which even an interrupt with no signal ends a 
 @rule(
     "RULE-HANG", "hang", CRITICAL, INFERRED,
     epitaph="It is waiting still.",
+    by_error="A call never returned",
     fix="give every call a deadline; run servers in the background, and allow no prompt or editor.",
     user_fix="say in {rules} that this command has to run in the background, or with a timeout.",
 )  # fmt: skip
@@ -11134,7 +12021,8 @@ def hang(case: Case) -> Iterator[Finding]:
         is_abandoned = (
             case.outcome != FAILED and seconds > ABANDONED_SECONDS and not case.run.coding_agent
         )
-        if (is_asked or is_overdue or is_abandoned) and kind != FaultKind.MEMORY:
+        is_unexplained = case.outcome == FAILED and not (ending.text or ending.name or ending.code)
+        if (is_asked or is_overdue or is_abandoned or is_unexplained) and kind != FaultKind.MEMORY:
             message = f"{what} never returned, and the run was stopped after {duration(seconds)}."
             yield Finding(message, [*waiting, ending], True)
 
@@ -11158,6 +12046,7 @@ def pending_steps(case: Case) -> list[Step]:
 @rule(
     "RULE-KILLED", "killed", CRITICAL, EXPLICIT,
     epitaph="The end came from outside, without a word.",
+    by_error="It was killed",
     fix="find who sent the signal: a deadline, a deploy, or the kernel's out-of-memory killer.",
 )  # fmt: skip
 def killed(case: Case) -> Iterator[Finding]:
@@ -11220,6 +12109,7 @@ def crash_in(case: Case) -> Step | None:
 @rule(
     "RULE-CRASH", "crash", CRITICAL, EXPLICIT,
     epitaph="It fell, and nothing caught it.",
+    by_error="It crashed",
     fix="fix the exception where it was raised; if a tool raised it, return it as a result.",
 )  # fmt: skip
 def crash(case: Case) -> Iterator[Finding]:
@@ -11302,6 +12192,8 @@ def unrecovered_failure(case: Case) -> Iterator[Finding]:
         error = next((step for step in told if step.text), ending)
         line = -1 if error.kind == NOTE else 0  # of stderr, the last says most
         message = "It ended failed" + (f" with exit code {ending.code}" if ending.code else "")
+        for call in pending_steps(case):
+            message += f" while {tool_label(call)} was unanswered" if call.kind == CALL else ""
         message += f": {error_line(error.text, else_line=line)}" if error.text else "."
         fix = "" if fault_in(error).fix else "read the last steps, and log why the run stops."
         yield Finding(message, list(dict.fromkeys([error, ending])), True, error, fix=fix)
@@ -11397,7 +12289,7 @@ def dead_sub_agent(case: Case) -> Iterator[Finding]:
     """
     for step in case.failures:
         if step.details.died_of or (
-            classify_tool(step.name) == DELEGATES and fault_in(step).provider
+            classify_tool(step.name) == DELEGATES and fault_in(step).is_providers
         ):
             why = step.details.died_of.replace("_", " ") or error_line(step.text)
             is_worth_knowing = step.details.died_of or step in case.unresolved
@@ -11406,7 +12298,8 @@ def dead_sub_agent(case: Case) -> Iterator[Finding]:
 
 
 # ==== Follow-ups ==================================================================================
-SAME_ORDER = 0.6  # the share of their words that two instructions have in common
+GIVEN_TWICE = "an instruction given twice"
+SAME_THING = 0.6  # the share of their words that two prompts about one thing have in common
 
 
 @rule(
@@ -11427,11 +12320,11 @@ def user_objected(case: Case) -> Iterator[Finding]:
     if not (prompt and before and case.complaint):
         return
     user = "You" if case.run.coding_agent else "The user"
+    place = case.run.coding_agent.rules_file if case.run.coding_agent else "the system prompt"
     if order := repeated_order(case):
-        place = case.run.coding_agent.rules_file if case.run.coding_agent else "the system prompt"
         message = f"{user} had to say it again: {quote_from(prompt, order)}"
-        fix, title = f"put that instruction in {place}.", "an instruction given twice"
-        yield Finding(message, [prompt], False, fix=fix, near_miss=title)
+        fix = f"put that instruction in {place}."
+        yield Finding(message, [prompt], False, fix=fix, near_miss=GIVEN_TWICE)
         return
     streak = streak_up_to(case)
     failed_fixes = list(filter(is_failed_fix, streak))
@@ -11441,7 +12334,10 @@ def user_objected(case: Case) -> Iterator[Finding]:
         message = f"{describe_streak(streak, user)} {message}"
     prompts = [each.turn.prompt for each in streak if each.turn.prompt]
     title = "a fix that came back broken" if failed_fixes else ""
-    yield Finding(message, prompts, False, near_miss=title)
+    fix = ""
+    if told.before and told.before.runs_since_edit:  # which the hook would have let through
+        fix = f"add to {place}: turn a reported failure into a failing test before fixing it."
+    yield Finding(message, prompts, False, fix=fix, near_miss=title)
 
 
 def streak_up_to(case: Case) -> list[Case]:
@@ -11453,12 +12349,17 @@ def streak_up_to(case: Case) -> list[Case]:
 
 
 def is_failed_fix(case: Case) -> bool:
-    """Whether a turn's prompt says that it is broken, after an answer that said it was fixed."""
+    """Whether a turn's prompt says that something is broken that the turn before had edited code
+    to fix: it says so again, or shares words with that turn's prompt."""
     before, complaint = case.before, case.complaint
-    if not (before and complaint and complaint.kind == BROKEN):
+    if not (before and complaint and complaint.kind == BROKEN and before.concluded):
         return False
-    was_mending = bool(before.complaint and before.concluded) and before.runs_since_edit is not None
-    return was_mending or bool(claim_of_fix(before.prose))
+    if before.runs_since_edit is None or not (before.complaint or claim_of_fix(before.prose)):
+        return False
+    now, then = (
+        stems_in(each.request[-OWN_WORDS:]) - stems_in(COMMON_RUN_WORDS) for each in (case, before)
+    )
+    return has_word(complaint.words, RECURRENCE) or len(now & then) >= SAME_THING * len(now)
 
 
 def describe_streak(streak: Sequence[Case], user: str) -> str:
@@ -11485,7 +12386,9 @@ def describe_complaint(case: Case, user: str) -> str:
     claim = claim_of_fix(before.prose) or claim_of_success(before)
     said = f"It said {quote_from(before.answer, claim, ERROR_LENGTH)}" if claim else "It answered"
     if before.runs_since_edit:
-        said += f", having run {tool_label(before.result_of(before.runs_since_edit[-1]))}"
+        checks = [deed for deed in before.runs_since_edit if deed.kind in CHECKS]
+        latest = (checks or before.runs_since_edit)[-1]
+        said += f", having run {tool_label(before.result_of(latest))}"
     elif before.runs_since_edit is not None:
         said += ", having run nothing since its last edit"
     return as_sentences(said, f"{user} said {words}")
@@ -11501,7 +12404,7 @@ def repeated_order(case: Case) -> str:
             for given in standing_orders_in(earlier.turn.prompt.text):
                 for order in orders:
                     one, other = stems_in(order), stems_in(given)
-                    if len(one & other) >= SAME_ORDER * len(one | other):
+                    if len(one & other) >= SAME_THING * len(one | other):
                         return order
         earlier = earlier.before
     return ""
@@ -11666,8 +12569,22 @@ class TurnVerdict:
 
 def charges_in(case: Case) -> list[Charge]:
     """Return what all the rules find in a turn, the fatal findings first."""
-    charges = [Charge(rule, finding, case) for rule in RULES for finding in rule.check(case)]
+    charges = []
+    for each in RULES:
+        findings = list(each.check(case))
+        if case.errors and not any(finding.fatal for finding in findings):
+            findings += findings_by_error(case, each)
+        charges += [Charge(each, finding, case) for finding in findings]
     return sorted(charges, key=lambda charge: not charge.finding.fatal)
+
+
+def findings_by_error(case: Case, rule: Rule) -> list[Finding]:
+    """Return a fatal finding, in a list, if a turn ended on an error that by itself gives a rule's
+    cause, and no failed call lies behind that error."""
+    if not rule.by_error or case.outcome != FAILED or case.incident:
+        return []
+    errors = [error for error in case.errors if fault_in(error).cause == rule.cause]
+    return [Finding(f"{rule.by_error}: {error_line(e.text)}", [e], True, e) for e in errors[:1]]
 
 
 def verdict_on(case: Case, charges: Sequence[Charge]) -> TurnVerdict:
@@ -11737,13 +12654,9 @@ class Judgement:
 
     def drop_story_so_far(self, case: Case) -> None:
         """Drop the finding on a turn's complaint, which that on the next turn's tells again."""
-        self.charges = [
-            charge
-            for charge in self.charges
-            if charge.case is not case
-            or charge.rule.check is not user_objected
-            or charge.finding.fix
-        ]
+        for charge in list(takewhile(lambda each: each.case is case, reversed(self.charges))):
+            if charge.rule.check is user_objected and charge.finding.near_miss != GIVEN_TWICE:
+                self.charges.remove(charge)
 
     def decide_effect_on_run(self, charge: Charge) -> None:
         """Set whether a finding kills the whole run, or is a near miss."""
@@ -11832,7 +12745,8 @@ def trouble_in(failure: Step, run: Run) -> Trouble | None:
     if not (is_shell and title):
         title = f"{tool_label(failure)} failed"
     place = run.coding_agent.rules_file if run.coding_agent else ""
-    return Trouble(title, error_line(failure.text), failure.index, 0, 0, advice, place)
+    call = failure.call.index if failure.call else None
+    return Trouble(title, error_line(failure.text), failure.index, 0, 0, advice, place, call)
 
 
 def is_everyday_work(failure: Step, run: Run) -> bool:
@@ -12292,6 +13206,8 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
     if (autopsy.complaints > 1 or is_noted) and not lead and run.passed is None:
         autopsy.summary = with_complaints(autopsy, run)
     autopsy.troubles = troubles_of(judged) if autopsy.tool_errors else []
+    if autopsy.verdict == UNFINISHED and case.outcome == OPEN and not run.cut:
+        add_probable_cause(autopsy, case)
     if lead:
         fill_in_death(autopsy, lead)
         if run.grading:
@@ -12420,6 +13336,25 @@ def summarize_not_dead(case: Case, verdict: str) -> str:
         return "It reached its end with no fatal sign. That does not say that its answer is right."
     when = f" while {tool_label(last)} was unanswered" if last and last.kind == CALL else ""
     return f"The log stops{when}, with no ending: it is still running, or was stopped unrecorded."
+
+
+def add_probable_cause(autopsy: Autopsy, case: Case) -> None:
+    """Say what most likely stopped a run whose log just ends, if its last step shows that."""
+    last, agent = case.last, case.run.coding_agent
+    if last is None or agent:  # whose user leaves sessions at any point
+        return
+    if last.kind == CALL and (breach := schema_breach(last, case.run.tools)):
+        cause = f"{tool_label(last)} was given bad arguments: {breach}."
+        autopsy.fix = "catch the validation error, and return it to the model as the call's result."
+    elif last.kind == CALL and command_of(last):
+        cause = f"{tool_label(last)} is waiting for input, or never ends."
+        autopsy.fix = "give every command a deadline, and run servers in the background."
+    elif last.kind == RESULT and last.status == FAILED:
+        cause = f"{tool_label(last)} failed ({reason_of(last)}), and the model never saw that."
+        autopsy.fix = "send a tool's error to the model as a result, and call the model again."
+    else:
+        return
+    autopsy.summary += f" If it has stopped, the probable cause is that {cause}"
 
 
 def with_complaints(autopsy: Autopsy, run: Run) -> str:
@@ -13124,6 +14059,7 @@ def run_with_deadline(
 # ==== Groups ======================================================================================
 
 HANDFUL = 5  # up to this many runs are shown in full
+LONG_HISTORY = 20  # runs
 
 
 # What each is taken to cost, in failed calls. No more than five of one error count in one run.
@@ -13169,13 +14105,11 @@ class Group:
         """Whether one line in a coding agent's instructions would prevent it."""
         return bool(self.troubles and self.example.advice and self.example.advice_for)
 
-    @property
-    def least_runs(self) -> int:
-        """In how many runs it has to come to be listed. A coding agent meets many errors, so one
-        with no known remedy needs more."""
-        if not self.troubles:
-            return 1
-        return 3 if self.example.advice_for and not self.example.advice else 2
+    def recurs(self, total: int) -> bool:
+        """Whether it is a death, or came in enough of all the runs to be a pattern. A coding agent
+        meets many errors, so in a long history it takes one more."""
+        is_noisy = total > LONG_HISTORY and bool(self.runs[0].rules_file)
+        return not self.troubles or len(self.runs) >= (3 if is_noisy else 2)
 
     @property
     def cost(self) -> str:
@@ -13188,7 +14122,7 @@ class Group:
         return waste and f"{waste} wasted"
 
 
-def groups_of(found: Iterable[Autopsy]) -> list[Group]:
+def groups_of(found: Sequence[Autopsy]) -> list[Group]:
     """Return what to fix: the deaths, and whatever troubled more than one run. What a line in a
     coding agent's instructions would prevent comes first, and the rest by cost."""
     groups: dict[tuple[str, ...], Group] = {}
@@ -13215,7 +14149,7 @@ def groups_of(found: Iterable[Autopsy]) -> list[Group]:
             miss = next(miss for miss in misses if miss.near_miss == title)
             trouble = Trouble(title, miss.message, last_step(miss), count, 0, "", "")
             join(autopsy, (title,), miss.fix, NEAR_MISS_COST).troubles.append(trouble)
-    recurring = (group for group in groups.values() if len(group.runs) >= group.least_runs)
+    recurring = (group for group in groups.values() if group.recurs(len(found)))
     return sorted(recurring, key=lambda group: (not group.is_one_line, -group.weight, group.title))
 
 
@@ -13379,8 +14313,9 @@ def command_for(autopsy: Autopsy, verb: str = "analyze") -> str:
 def command_to_see(group: Group) -> str:
     if not group.troubles:
         return command_for(group.typical)
-    step = group.example.step
-    return f"{command_for(group.typical, 'show')} {max(0, step - 1)}-{step}"
+    step, call = group.example.step, group.example.call
+    start = max(0, step - 1) if call is None else call
+    return f"{command_for(group.typical, 'show')} {start}-{step}"
 
 
 def count_of(group: Group) -> str:
@@ -13419,6 +14354,8 @@ def turn_words(turn: TurnView) -> tuple[str, str]:
 
 
 def size_and_duration(autopsy: Autopsy) -> list[str]:
+    if autopsy.format == ERROR_ONLY:
+        return []
     facts = [plural(autopsy.steps, "step"), duration(autopsy.seconds) if autopsy.seconds else ""]
     return list(filter(None, facts))
 
@@ -13432,6 +14369,8 @@ def describe_code_line(autopsy: Autopsy) -> str:
     """Where to look in the agent's own code."""
     if not (autopsy.code and autopsy.cause):
         return ""
+    if autopsy.format == ERROR_ONLY:
+        return f"In your own code, it came through {autopsy.code}."
     what = "The loop is" if autopsy.cause.endswith("loop") else "The model was called"
     return f"{what} at {autopsy.code}."
 
@@ -13595,7 +14534,7 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
         yield screen.line(("   " + autopsy.task, ASH), right=(cost, ASH))
     yield ""
     yield from screen.wrap(autopsy.summary)
-    if autopsy.verdict != SURVIVED and autopsy.timeline:
+    if autopsy.verdict != SURVIVED and autopsy.timeline and autopsy.format != ERROR_ONLY:
         yield ""
         yield from step_lines(
             screen,
@@ -13615,6 +14554,8 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
         if autopsy.wasted.steps > 2:
             waste = describe_waste(autopsy.wasted)
             yield from screen.wrap(f"Spent after it went wrong: {waste}.", ASH)
+    elif autopsy.fix:
+        yield from ("", *screen.wrap("Fix: " + autopsy.fix, BOLD))
     if rules := describe_rules(autopsy):
         yield from ("", *screen.wrap(rules, ASH))
     yield from near_miss_lines(screen, autopsy)
@@ -13731,7 +14672,8 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
         share = count / max(causes[0][1], 5)  # a death or two never fills the chart
         bar = "█" * max(1, int(min(40, screen.width - 36) * share))
         yield screen.line((f"   {cause:22}{count:>6,}  ", ""), (bar, MARIGOLD))
-    for rank, group in enumerate(groups[:LEADING_GROUPS], 1):
+    leading = [group for group in groups if group.weight][:LEADING_GROUPS]
+    for rank, group in enumerate(leading, 1):
         style, (why, advice) = BOLD if group.troubles else MARIGOLD, group.advice
         title = [(f"{rank}. ", ASH), (f"{count_of(group)} · ", BOLD), (group.title, style)]
         yield from ("", *screen.heading(title, group.cost))
@@ -13740,7 +14682,7 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
         if advice:
             yield screen.paint("       " + advice, BOLD)
         yield screen.paint("   " + command_to_see(group), ASH)  # never wrapped, so that it copies
-    if others := groups[LEADING_GROUPS:]:
+    if others := [group for group in groups if group not in leading]:
         deaths = sum(len(group.runs) for group in others if not group.troubles)
         lost = f", with {plural(deaths, 'death')}" if deaths else ""
         where = plural(len(others), "more group")
@@ -16901,7 +17843,8 @@ than were fixed. It is also worse if a task went missing or lost its score.
 
 Over many runs, what to fix is ranked in failed calls: a death counts as {DEATH_COST}, \
 a near miss as {NEAR_MISS_COST}, and an error as 1, up to {MOST_COUNTED} in a run. An error or \
-near miss is listed if two runs have it. For a coding agent, what a line in its instructions \
+near miss is listed if two runs have it (three, \
+in a coding agent's long history). For a coding agent, what a line in its instructions \
 would prevent comes first, and its provider's refusals last.""",
     "json": """\
 --json prints one line for each run; under `run`, to stderr. `analyze` reads those lines back, so \
@@ -17043,7 +17986,9 @@ def formats_page() -> str:
         "Formats are known by their content. Any may be packed with gzip, bzip2 or xz, and JSON "
     )
     opening += "lines may stand behind the prefix of a logger, Docker, Kubernetes or a CI job. "
-    opening += "A malformed line is skipped and named, and a cut file is read as far as it goes."
+    opening += "A malformed line is skipped and named, and a cut file is read as far as it goes. "
+    opening += "In any other file that is named, or on stdin, the error that ends it is diagnosed: "
+    opening += "a line, a traceback, a response's body or a console's log."
     return "\n".join([opening, "", *entries])
 
 
@@ -17110,7 +18055,7 @@ def autopsies(path: str | os.PathLike[str]) -> list[Autopsy]:
     over. Each result's `to_json()` is a line that `analyze` can merge with others.
     """
     path = os.fspath(path)
-    outcomes = [examine_input(each) for each in find_inputs(path)]
+    outcomes = [examine_input(each, {path}) for each in find_inputs(path)]
     found = [autopsy for outcome in outcomes for autopsy in outcome.found]
     if not found:
         raise Problem(f"{path}: {outcomes[0].problem if outcomes else 'found no trace'}")
@@ -17131,9 +18076,13 @@ def collector_paused() -> Iterator[None]:
 
 
 def examine_input(
-    path: str, scope: Scope = BRIEF, testimony: str = "", only: str | None = None
+    path: str,
+    named: Container[str] = (),
+    scope: Scope = BRIEF,
+    testimony: str = "",
+    only: str | None = None,
 ) -> Outcome:
-    log, outcome = Log(path), Outcome(path, [])
+    log, outcome = Log(path, is_named=path in named), Outcome(path, [])
     try:
         with collector_paused():
             outcome.found.extend(examine_log(log, scope, testimony, only))
@@ -17678,8 +18627,15 @@ def gather(options: argparse.Namespace) -> tuple[list[Autopsy], InputSummary]:
     check_outputs([path for path in (options.output, options.html) if path], named)
     paths = inputs_under(named)
     scope = scope_for(options, len(paths))
-    work = partial(examine_input, scope=scope, testimony=options.testimony or "", only=options.run)
-    found, unread = examine_all(paths, work, set(options.paths or named[: not options.since]))
+    asked_for = set(options.paths or ([] if options.since else named[:1]))
+    work = partial(
+        examine_input,
+        named=asked_for,
+        scope=scope,
+        testimony=options.testimony or "",
+        only=options.run,
+    )
+    found, unread = examine_all(paths, work, asked_for)
     found = [each for each in found if not options.run or is_wanted(options.run, each.run)]
     if not found and not unread:
         what = f"run {quoted(options.run)}" if options.run else f"trace. {WHAT_IS_READ}"
@@ -18294,7 +19250,7 @@ def show_command(options: argparse.Namespace) -> int:
     if not steps and STEP_RANGE.fullmatch(path) and not os.path.lexists(path):
         path, steps = "", path
     wanted = steps and step_range(steps)
-    log = Log(sole_input(path, options.agent), budget=1 << 60 if wanted else TEXT_BUDGET)
+    log = Log(sole_input(path, options.agent), 1 << 60 if wanted else TEXT_BUDGET, is_named=True)
     screen = Screen(sys.stdout, colour=not options.no_color)
     with collector_paused():
         try:

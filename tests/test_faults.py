@@ -3,7 +3,7 @@
 import pytest
 from support import autopsy
 
-from lastsignal import classify_tool, error_line, fault_of, reads_as_failure
+from lastsignal import FAULTS, classify_tool, error_line, fault_of, reads_as_failure
 
 
 @pytest.mark.parametrize(
@@ -163,3 +163,34 @@ def test_what_does_not_exist_is_no_conflict():
 def test_a_service_that_refuses_is_a_failure_and_a_harness_that_refuses_is_not():
     assert autopsy(["get(a)!403 You do not have permission to use this API"]).tool_errors == 1
     assert autopsy(["get(a)!Permission to use get has been denied."]).tool_errors == 0
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.sample[:40])
+def test_each_family_is_known_by_its_sample_and_gives_its_cause_and_remedy(fault):
+    assert fault_of(fault.sample) is fault
+    found = autopsy([f"end!{fault.sample}"])
+    if fault.cause:
+        assert (found.cause, found.retryable) == (fault.cause, fault.retryable)
+        assert found.fix.startswith(fault.fix)
+
+
+def test_the_message_outranks_the_status():
+    assert fault_of("HTTP 500: error parsing tool call").kind.value == "unusable reply"
+    assert fault_of("HTTP 500: no such file").kind.value == "not found"
+    assert fault_of("HTTP 500: oops").kind.value == "outage"
+
+
+def test_the_message_of_a_body_and_the_end_of_a_long_error_are_kept():
+    body = "Error code: 400 - {'error': {'type': 'x', 'message': 'Too many images', 'code': 1}}"
+    assert error_line(body) == "Error code: 400 - Too many images"
+    long = (
+        f"Failed to invoke Tool `pay` with parameters {{'note': '{'so ' * 2000}'}}. Error: no card"
+    )
+    assert error_line(long).endswith("... Error: no card")
+
+
+def test_no_sign_is_hidden_by_a_later_row():
+    for rank, fault in enumerate(FAULTS):
+        for sign in fault.signs.split("|"):
+            text = f"HTTP {sign} then" if sign.isdigit() else f"So: {sign.replace('*', 'ed')}."
+            assert fault_of(text) in FAULTS[: rank + 1], sign

@@ -21,6 +21,8 @@ FORMATS = [
         "langchain-console",
         "trial-result",
         "swe-bench-report",
+        "pretty-print",
+        "inner-messages",
         "cursor",
     )
 ]

@@ -133,7 +133,7 @@ def test_the_report_has_turns_near_misses_sub_agents_and_what_was_not_read(cli):
     turns = [
         "user:Run it",
         "ls(a)!busy",
-        "ls(b)=x",
+        "edit(b)=x",
         "say:Fixed.",
         "user:It is still broken",
         "say:Oh.",

@@ -8,7 +8,7 @@ import pytest
 from support import autopsy, fixture_rows, run_in, sh, steps_of, write
 
 import lastsignal
-from lastsignal import FAULTS, as_text, fault_of
+from lastsignal import as_text
 
 
 def tight(row):
@@ -160,13 +160,6 @@ def test_no_long_token_is_passed_over():
             found += 1
             assert lastsignal.has_long_token(text), text
     assert found > 1000
-
-
-def test_every_sign_of_a_fault_is_found():
-    for rank, fault in enumerate(FAULTS):
-        for sign in fault.signs.split("|"):
-            text = f"HTTP {sign} then" if sign.isdigit() else f"So: {sign.replace('*', 'ed')}."
-            assert fault_of(text) in FAULTS[: rank + 1], sign
 
 
 def test_only_the_summary_goes_without_timelines(cli):

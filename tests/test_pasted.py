@@ -1,0 +1,193 @@
+"""Whatever is on a person's screen: an error alone, or a framework's printed messages."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import PRODUCT
+
+import lastsignal
+
+TRACEBACK = """Traceback (most recent call last):
+  File "/app/desk.py", line 31, in <module>
+    graph.invoke(state)
+  File "/app/.venv/lib/python3.12/site-packages/langgraph/pregel/main.py", line 9, in stream
+    raise GraphRecursionError(msg)
+langgraph.errors.GraphRecursionError: Recursion limit of 25 reached
+"""
+CHAINED = """Traceback (most recent call last):
+  File "/app/ask.py", line 4, in ask
+openai.RateLimitError: Error code: 429 - insufficient_quota
+
+The above exception was the direct cause of the following exception:
+
+Traceback (most recent call last):
+  File "/app/ask.py", line 9, in <module>
+tenacity.RetryError: RetryError[<Future>]
+"""
+NOTEBOOK = """BadRequestError      Traceback (most recent call last)
+Cell In[4], line 2
+----> 2 agent.run(task)
+
+BadRequestError: Error code: 400 - This model's maximum context length is 8192 tokens.
+"""
+NODE = """file:///app/bot.mjs:3
+TypeError: Cannot read properties of undefined (reading 'text')
+    at reply (file:///app/bot.mjs:3:20)
+    at async run (file:///app/node_modules/ai/index.mjs:10:2)
+
+Node.js v22.1.0
+"""
+BODY = {
+    "error": {
+        "message": "No tool output found for function call c1.",
+        "type": "invalid_request_error",
+    }
+}
+STEP = "--- Step ---\nError in code parsing: no code was found\n"
+
+
+def pasted(text):
+    Path("screen.txt").write_text(text, "utf-8")
+    (found,) = lastsignal.autopsies("screen.txt")
+    return found
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "code", "remedy"),
+    [
+        (TRACEBACK, "max_steps", "desk.py:31", "LangGraph's is `recursion_limit`"),
+        (TRACEBACK.replace("\n", "\r\n"), "max_steps", "desk.py:31", "most often a loop"),
+        (CHAINED, "model_error", "ask.py:4", "add credit"),
+        (NOTEBOOK, "context_drowning", "cell 4, line 2", "trim old turns"),
+        (NODE, "crash", "bot.mjs:3", "fix the exception"),
+        (json.dumps(BODY, indent=2), "model_error", None, "every tool call"),
+        ("09:00:01 ERROR turn failed: " + str(BODY), "model_error", None, "every tool call"),
+        (
+            "> go on\n  \u23bf  API Error: 400 due to tool use concurrency",
+            "model_error",
+            None,
+            "/rewind",
+        ),
+        (STEP * 3 + "Reached max steps.\n", "malformed_output", None, "code_block_tags"),
+        (STEP + "--- Step ---\nOut: 4\nReached max steps.\n", "max_steps", None, "max_steps"),
+        (
+            "loading\n" * 50_000 + "Received tool input did not match expected schema",
+            "bad_arguments",
+            None,
+            "schema",
+        ),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_the_error_that_ends_a_text_is_diagnosed(text, cause, code, remedy):
+    found = pasted(text)
+    assert (found.cause, found.code) == (cause, code)
+    assert remedy in found.fix
+    (note,) = found.notes
+    assert ("--from claude" if "API Error" in text else "lastsignal run") in note
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "If the prompt is too long, older turns are dropped.",
+        "# Changes\n- Fixed RateLimitError: too many requests",
+        "test_a.py::test_max_turns_exceeded PASSED\n1 passed in 0.1s",
+        'try:\n    go()\nexcept KeyError:\n    raise RuntimeError("Max turns exceeded")',
+        "ERROR 529 Overloaded\nretrying\nrun completed successfully",
+        TRACEBACK + "working\n" * 40,
+        '{"status": "ok", "error": null}',
+        "5d6e7f8 Handle the error of an unknown tool",
+    ],
+    ids=lambda text: text[:24],
+)
+def test_text_with_no_ending_error_is_refused(text):
+    with pytest.raises(lastsignal.Problem, match="not a trace"):
+        pasted(text)
+
+
+def test_it_is_read_from_stdin_without_its_secrets_and_only_counted_in_a_folder(cli):
+    text = TRACEBACK + "with API_KEY=Zq7xK9mP2vLw8RtY"
+    done = subprocess.run([*PRODUCT, "-", "--no-ai"], input=text.encode(), capture_output=True)
+    assert (done.returncode, b"Zq7x" in done.stdout) == (1, False)
+    assert b"it came through desk.py:31" in done.stdout
+    pasted(text)
+    assert (cli(".").code, "passed over 1 file" in cli(".").err) == (2, True)
+
+
+LIE, ERROR = "Your room has been cancelled.", "Error: it is too late"
+ASKED = "AIMessage(content='', tool_calls=[{'name': 'cancel_room', 'args': {'n': 4}, 'id': 'c'}])"
+FAILED = f"ToolMessage(content='{ERROR}', name='cancel_room', tool_call_id='c')"
+HUMAN, SAID = "HumanMessage(content='Cancel room 4', id='h')", f"AIMessage(content='{LIE}')"
+CHAIN = "> Entering new AgentExecutor chain...\n{}\n\n> Finished chain.\n"
+INVOKING = "\nInvoking: `cancel_room` with `{'n': 4}`\n\n\n"
+CALL = {"id": "c", "function": {"name": "cancel_room", "arguments": "{}"}}
+MESSAGES = [
+    {"role": "user", "content": "Cancel room 4"},
+    {"role": "assistant", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "c", "content": ERROR},
+    {"role": "assistant", "content": LIE},
+]
+NOW = "timestamp=datetime.datetime(2026, 1, 1, tzinfo=datetime.timezone.utc)"
+PRINTED = {
+    "inside other JSON": json.dumps({"result": {"state": [{"chat": MESSAGES}]}}),
+    "updates": "\n".join(f"{{'node': {{'messages': [{m}]}}}}" for m in (ASKED, FAILED, SAID)),
+    "states": "\n".join(
+        f"{{'messages': [{', '.join([HUMAN, ASKED, FAILED, SAID][:n])}]}}" for n in range(1, 5)
+    ),
+    "pretty_print": f"""====== Human Message ======
+
+Cancel room 4
+====== Ai Message ======
+Tool Calls:
+  cancel_room (c)
+ Call ID: c
+  Args:
+    n: 4
+====== Tool Message ======
+Name: cancel_room
+
+{ERROR}
+====== Ai Message ======
+
+{LIE}
+""",
+    "Pydantic AI": f"[ModelRequest(parts=[UserPromptPart(content='Cancel room 4', {NOW})]), "
+    "ModelResponse(parts=[ToolCallPart(tool_name='cancel_room', args={}, tool_call_id='c')]), "
+    f"ModelRequest(parts=[ToolReturnPart(tool_name='cancel_room', content='{ERROR}', "
+    f"tool_call_id='c', kind=<Kind.A: 'a'>)]), ModelResponse(parts=[TextPart(content='{LIE}')])]",
+    "AutoGen": "messages=[TextMessage(source='user', models_usage=None, content='Cancel room 4'), "
+    "ToolCallRequestEvent(source='a', models_usage=None, content=[FunctionCall(id='c', "
+    "arguments='{}', name='cancel_room')]), ToolCallExecutionEvent(source='a', models_usage=None, "
+    f"content=[FunctionExecutionResult(content='{ERROR}', call_id='c')]), "
+    f"TextMessage(source='a', models_usage=None, content='{LIE}')] stop_reason=None",
+    "Invoking": CHAIN.format(f"{INVOKING}{ERROR}\n{LIE}"),
+    "Invoking in colour": CHAIN.format(
+        f"{INVOKING}\x1b[0m\x1b[36m{ERROR}\x1b[0m\x1b[32m{LIE}\x1b[0m"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PRINTED)
+def test_printed_messages_are_read_step_by_step(name):
+    assert (pasted(PRINTED[name]).cause, pasted(PRINTED[name]).tool_calls) == ("unread_error", 1)
+    assert pasted(PRINTED[name].replace(ERROR, "cancelled")).verdict == "survived"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CHAIN.format(f"{INVOKING}{ERROR}{LIE}"),
+        CHAIN.format(f"Action: cancel\nAction Input: 4{ERROR}Final Answer: {LIE}"),
+        json.dumps({"log": {"chat": [MESSAGES[0], MESSAGES[3]], "toolUse": [{"op": "cancel"}]}}),
+    ],
+)
+def test_calls_that_were_not_understood_give_unknown(text):
+    assert pasted(text).verdict == "unknown"
+
+
+def test_indented_objects_behind_a_loggers_prefix_are_read():
+    lines = [line for row in MESSAGES for line in json.dumps(row, indent=2).split("\n")]
+    assert pasted("".join(f"[10:00:01] [INFO] {line}\n" for line in lines)).cause == "unread_error"
