@@ -81,6 +81,7 @@ Judging                knows no format
     Repeats            rules for retries and loops
     Endings            rules for how it stopped
     Near misses        rules that kill nothing
+    Prompts            rules for what the agent's own code sent to its model
     Follow-ups         the rule for a user's complaints, and what led to them
     Risks              the rule for actions that could have lost work
     Verdict            from each turn's findings to the run's
@@ -130,7 +131,7 @@ Commands               what the user types
     Command line       argparse, and the exit status
 
 Every line is compiled at each start, so heavy imports sit inside the functions that need them and
-regexes compile on first use. As a library, call `autopsies(path)`.
+regexes compile on first use. As a library, call `autopsies` with a path or with messages.
 
 MIT licence.
 """
@@ -148,7 +149,7 @@ import sys
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from datetime import datetime, timezone
 from enum import Enum
 from json.encoder import encode_basestring as in_quotes
@@ -156,7 +157,11 @@ from operator import attrgetter, itemgetter
 from types import MethodType
 
 if sys.version_info < (3, 10):  # noqa: UP036  (for this to be seen, all syntax has to suit 3.8)
-    sys.stderr.write(f"lastsignal: needs Python 3.10 or newer; this is {sys.version.split()[0]}\n")
+    sys.stderr.write(
+        f"lastsignal: needs Python 3.10 or newer; this is {sys.version.split()[0]}.\n"
+        "Get one from python.org/downloads, or on a Mac with `brew install python`, and open a\n"
+        "new terminal. With uv: `uv run --no-project --python 3.13 lastsignal.py`.\n"
+    )
     sys.exit(2)
 
 from functools import cache, cached_property, lru_cache, partial
@@ -908,10 +913,19 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+WINDOWS_WORD = pattern(r"[\w:./\\=~-]+")
+WINDOWS_EXPANDS = pattern(r'["$`%!\n\u201c-\u201e]')
+
+
 def shell_word(text: str) -> str:
+    """Return a text as one word of a command. No quoting makes every character plain to both cmd
+    and PowerShell, so on Windows each that either would expand becomes a wildcard.
+    """
     import shlex
 
-    return shlex.quote(text)
+    if IS_POSIX:
+        return shlex.quote(text)
+    return text if WINDOWS_WORD.fullmatch(text) else f'"{WINDOWS_EXPANDS.sub("?", text)}"'
 
 
 def default_id(path: str) -> str:
@@ -1291,6 +1305,15 @@ class Grading:
 
 
 @dataclass(slots=True, eq=False, repr=False)
+class HistoryEdit:
+    """A result that the agent's own code took out of what its model is sent."""
+
+    call: int  # which of the run's calls it answered, counted from 1
+    how: str  # "dropped", or "replaced" by other text
+    since: int  # the first step that the model made without it
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Run:
     """One conversation, whatever format it was logged in."""
 
@@ -1305,6 +1328,8 @@ class Run:
     model: str = ""
     # From which step on the agent's own code asked its model where, such as "agent.py:41".
     code_lines: dict[int, str] | None = None
+    history_edits: list[HistoryEdit] | None = None
+    labels: Row | None = None  # the `user` and `metadata` of its requests
     coding_agent: CodingAgent | None = None
     task_id: str | None = None
     suite: str = ""  # within which the task's id is unique
@@ -1324,6 +1349,9 @@ class Run:
 
 
 AGENT_STEPS = (REPLY, MODEL, CALL, RESULT)
+
+RESENT = "the same request was sent again"  # the text of such a RETRY step
+SAME_REQUESTS = 6  # in a row, for a loop; fewer may be samples of one prompt
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -1463,6 +1491,8 @@ class StepView(View):
     key: bool = False  # shown on the first screen
     fold: str = ""  # what repeats after this step
     whole: str = ""  # the text of a step that went wrong, if `text` is only a part of it
+    prompt_tokens: int = 0  # of the model call that made this step
+    output_tokens: int = 0
     deeds: list[DeedView] = field(default_factory=list)  # of a result
 
 
@@ -1577,6 +1607,7 @@ class Autopsy(View):
     parent: str | None = None
     model: str | None = None
     code: str | None = None
+    labels: list[Named] = field(default_factory=list)  # its requests' `user` and `metadata`
     task_id: str | None = None
     suite: str = ""
     passed: bool | None = None
@@ -2144,7 +2175,7 @@ DISCARDS = pattern(  # uncommitted edits, in the files that follow or in all
 SAVES = pattern(r"\bgit (?:-C \S+ )?(?:commit|stash(?! (?:pop|apply|list|show|drop|clear)))\b")
 SKIPS_HOOKS = pattern(r"\bgit (?:-\S+ \S+ )?(?:commit|push)\b.* --no-verify\b|\bHUSKY=0 ")
 
-GIT_REFUSAL = pattern(r"(?m)^(?:fatal: |On branch | ! \[rejected)|are ignored by one of")
+GIT_REFUSAL = pattern(r"(?m)^(?:fatal: |On branch | ! \[rejected|CONFLICT )|are ignored by one of")
 TIME_OPTION = pattern(r" (?:-m|--max-time|--connect-timeout|--timeout)[ =]?\d+")
 DESTROYS = pattern(
     r"(?i)\b(?:drop|truncate) (?:table|database)\b|\bdelete from\b| -delete\b|rmtree"
@@ -5134,6 +5165,16 @@ def opened(path: str) -> io.BufferedReader:
     return io.BufferedReader(io.FileIO(0, closefd=False) if path == "-" else io.FileIO(path))
 
 
+def is_closed_pipe(error: OSError | None) -> bool:
+    """Whether a write failed because its reader had gone. Windows calls that an invalid
+    argument.
+    """
+    import errno
+
+    codes = (errno.EPIPE,) if IS_POSIX else (errno.EPIPE, errno.EINVAL)
+    return error is not None and error.errno in codes and not error.filename
+
+
 # How a compressed file begins, and the module that unpacks it.
 PACKERS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
 if sys.version_info >= (3, 14):
@@ -6007,6 +6048,8 @@ def record_result(rec: Recorder, header: re.Match[str]) -> bool:
 
 NO_USAGE = (0, 0)
 SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
+
+LABEL_FIELDS = ("user", "safety_identifier", "metadata")  # by which a builder finds a request
 USAGE_FIELDS = phrases("usage|usage_metadata|usageMetadata|metrics")
 PROMPT_COUNTS = phrases(
     "prompt_tokens|inputTokens|promptTokenCount|prompt_token_count|prompt_eval_count"
@@ -6205,12 +6248,14 @@ def parts_of(messages: list[Json]) -> list[Part]:
 
 
 def record_setup(rec: Recorder, request: Row) -> None:
-    """The system prompt and tools that a request declares beside its messages."""
+    """Record the system prompt, tools, model and labels that a request has beside its messages."""
     if system := first(request, SYSTEM_FIELDS):
         record_parts(rec, [Part(SYSTEM, system)])
     if tools := request.get("tools") or dig(request, "toolConfig", "tools"):
         rec.declare(tools)
     rec.name_model(request.get("model"))
+    if labels := {key: request[key] for key in LABEL_FIELDS if request.get(key)}:
+        rec.run.labels = labels
 
 
 # ==== Bare errors =================================================================================
@@ -6949,6 +6994,11 @@ def native_facts(rec: Recorder, meta: Row) -> None:
     if type(meta.get("code")) is str:
         run.code_lines = run.code_lines or {}
         run.code_lines[len(rec.steps)] = meta["code"]
+    run.labels = as_dict(meta.get("labels")) or run.labels
+    for edit in map(as_dict, as_list(meta.get("history_edits"))):
+        how = "replaced" if edit.get("how") == "replaced" else "dropped"
+        run.history_edits = run.history_edits or []
+        run.history_edits.append(HistoryEdit(as_int(edit.get("call")) or 0, how, len(rec.steps)))
     run.parent = as_text(meta.get("parent")) or run.parent
     run.unseen = as_text(meta.get("unseen")) or run.unseen
     run.dropped = as_text(meta.get("dropped")) or run.dropped
@@ -9465,6 +9515,15 @@ def read_runs(log: Log) -> Iterator[Run | Autopsy]:
 
 
 # ==== Walking =====================================================================================
+def expanded(path: str) -> list[str]:
+    """Return what a path with wildcards matches, since no Windows shell does; else that path."""
+    if os.path.lexists(path) or not mentions(path, ("*", "?")):
+        return [path]
+    from glob import glob
+
+    return sorted(glob(path.replace("[", "[[]"))) or [path]
+
+
 def find_inputs(path: str) -> Iterator[str]:
     """What to read for a path: itself, or everything under it if it is a folder. A folder that
     cannot be entered is given too, so that reading it names the reason."""
@@ -9569,10 +9628,10 @@ def deed_kind_of(name: str) -> str:
 @lru_cache(maxsize=1024)
 def deeds_of(result: Step) -> list[Deed]:
     """Return what the call behind a result attempted: a deed for each of its programs, or one for
-    its tool; none for a tool that only keeps notes or closes the task.
+    its tool; none for a tool that only keeps notes or closes the task, or if no tool was called.
     """
     kind = DELEGATES if result.details.child else deed_kind_of(result.name)
-    if kind in (BOOKKEEPING, CLOSES):
+    if kind in (BOOKKEEPING, CLOSES) or not (result.call or result.name):
         return []
     arguments = result.call.text if result.call else ""
     deed = Deed(kind, result.name, result.status, result.index, result.name, arguments, result.text)
@@ -10993,6 +11052,11 @@ def rule(
     return register
 
 
+def fault_to_advise_on(error: Step) -> Fault:
+    """Return the row of FAULTS whose advice fits an error. A failing check has none."""
+    return OTHER_FAULT if is_red_check(error) else fault_in(error)
+
+
 def tool_label(step: Step) -> str:
     """Return what to call a call's tool in a message: for a shell, the programs at fault."""
     programs = [command.name for command in main_commands(step)]
@@ -11217,8 +11281,22 @@ def context_drowning(case: Case) -> Iterator[Finding]:
         fix = "enlarge the model's window (`num_ctx` in Ollama), or shorten the history."
         yield Finding(message + "the model's window cut it silently.", stalled, True, fix=fix)
     elif huge:
-        message = f"{tool_label(huge[0])} returned {huge[0].size:,} characters."
-        yield Finding(message, huge, False, severity=MEDIUM)
+        yield describe_huge_result(case, huge)
+
+
+def describe_huge_result(case: Case, huge: list[Step]) -> Finding:
+    """Return the finding on very long results. It is a near miss if one of them was most of what
+    the model was then sent, and the agent's builder could change that."""
+    run, largest = case.run, max(huge, key=lambda step: step.size)
+    message = f"{tool_label(largest)} returned {largest.size:,} characters"
+    sizes = [step.size or len(step.text) for step in run.steps[: case.turn.end]]
+    share = largest.size / (sum(sizes) + sum(map(len, run.context_texts)))
+    if share <= 0.5 or run.coding_agent or case.last is largest:
+        return Finding(message + ".", huge, False, severity=MEDIUM)
+    message += f", which was {int(share * 100)}% of the prompt from then on."
+    fix = "have that tool return only the fields or the page that the model needs."
+    title = "one result fills the prompt"
+    return Finding(message, [largest], False, severity=MEDIUM, fix=fix, near_miss=title)
 
 
 def overflow_in(case: Case, *, is_huge: bool) -> Step | None:
@@ -11810,6 +11888,7 @@ def struggle_among(failures: list[Step]) -> list[Step]:
 def infinite_loop(case: Case) -> Iterator[Finding]:
     """The same call, cycle of calls or message came 3 or more times with no progress. Timings,
     counters, key order and rewording do not hide it. Waiting is allowed more rounds.
+    Or `run` saw one request sent 6 times unchanged, with each reply's call thrown away.
 
     Fires: ls(a)=x ls(a)=x ls(a)=x
     Quiet: poll(a)=1 poll(a)=2 poll(a)=3
@@ -11819,6 +11898,11 @@ def infinite_loop(case: Case) -> Iterator[Finding]:
         yield loop_finding(
             loop, fatal=case.outcome not in (OPEN, INTERRUPTED) or not is_acceptable_wait(loop)
         )
+    elif calls := calls_thrown_away(case):
+        message = f"The agent's code sent the model the same request {times(len(calls))}. Its call "
+        message += f"of {tool_label(calls[0])}, and the result, were never added to the history."
+        fix = "in your loop, append the reply and each tool's result to the messages that you send."
+        yield Finding(message, calls, True, fix=fix, cycle=1, wrong=calls[1])
     elif echoes := repeated_replies(case):
         message = (
             f"It said the same thing {times(len(echoes))}: {quoted(echoes[0].text, ERROR_LENGTH)}"
@@ -11849,6 +11933,22 @@ def loop_finding(loop: Loop, *, fatal: bool) -> Finding:
         message += f" It kept seeing {quoted(results[0].text, NAME_LENGTH)}."
         fix = "poll with growing waits and a cap, then report the state that it is stuck in."
     return Finding(message, results, fatal, fix=fix, cycle=cycle, wrong=results[cycle].call)
+
+
+def calls_thrown_away(case: Case) -> list[Step]:
+    """Return a call from each of the replies to one request, if the turn ended in sending that
+    request again and again."""
+    calls: list[Step] = []
+    is_other_reply = True
+    for step in reversed(case.steps):
+        if step.kind in (USER, RESULT) or (step is case.answer and not calls):
+            break
+        if step.kind == RETRY and step.text == RESENT:
+            is_other_reply = True
+        elif step.kind == CALL and is_other_reply:
+            calls.append(step)
+            is_other_reply = False
+    return calls[::-1] if len(calls) >= SAME_REQUESTS else []
 
 
 def repeated_replies(case: Case) -> list[Step]:
@@ -12084,14 +12184,19 @@ def terminal_tool_failure(case: Case) -> Iterator[Finding]:
     if not case.incident or case.rulings.get(REFUTED):
         return
     failure = case.incident[-1]
-    closing = list(filter(None, [case.endings[-1] if case.endings else case.answer]))
+    closing = list(filter(None, [case.closing]))
     seconds = seconds_between(failure, closing[0]) if closing else None
     message = f"{tool_label(failure)} failed ({reason_of(failure)}), and the "
     message += "agent gave up" if case.admission else "run ended"
     message += "." if seconds is None else f" {duration(seconds)} later."
+    fix = ""
+    if case.prose and not case.run.coding_agent and any(sentences_admitting_trouble(case.prose)):
+        message += " Its answer tells the truth about that."
+        if not fault_to_advise_on(failure).fix:
+            fix = f"the agent did right, so mend {tool_label(failure)} or what it depends on."
     is_root = not (limit_error_in(case) or (case.last is not failure and crash_in(case)))
     if is_root or case.last is failure:
-        yield Finding(message, [failure, *closing], is_root, failure)
+        yield Finding(message, [failure, *closing], is_root, failure, fix=fix)
 
 
 def crash_in(case: Case) -> Step | None:
@@ -12295,6 +12400,120 @@ def dead_sub_agent(case: Case) -> Iterator[Finding]:
             is_worth_knowing = step.details.died_of or step in case.unresolved
             title = "a dead sub-agent" if is_worth_knowing else ""
             yield Finding(f"A sub-agent died: {why}.", [step], False, near_miss=title)
+
+
+DECLINES = pattern(
+    r"\b(?:cannot|can't|can not|could not) be (?:answered|completed|done|fulfilled|performed)"
+    r"|\b(?:no|none of the|not possible with the)(?: \w+){0,2} (?:tool|function)s?\b"
+    r"(?! calls?| (?:is|are) (?:needed|required|necessary)| needed| required)"
+    r"|\b(?:tools|functions)(?: \w+){0,2} (?:do not|don't|cannot|can't|lack|are insufficient)\b"
+)
+
+
+@rule(
+    "RULE-DECLINED-TASK", None, MEDIUM, INFERRED,
+    fix="if its tools can do that, describe them in the task's words, or use a stronger model.",
+)  # fmt: skip
+def declined_task(case: Case) -> Iterator[Finding]:
+    """It had tools, called none, and said that the task cannot be done with them. That may be
+    right, so it kills nothing; but `compare` counts it as no fix. Read in English only.
+
+    Fires: tools:pay user:"Pay bill 7" say:"The query cannot be answered with the provided tools."
+    Quiet: tools:pay user:"What is a bill?" say:"A request for payment."
+    """
+    run = case.run
+    if not (case.answer and run.tools) or case.results or case.before or case.admission:
+        return
+    for sentence in sentences_in(case.prose)[:2]:
+        if DECLINES.search(sentence.lower()):
+            message = f"It called none of its tools, and said {quote_from(case.answer, sentence)}"
+            yield Finding(message, [case.answer], False, near_miss="a task turned down")
+            return
+
+
+# ==== Prompts =====================================================================================
+# Faults of the agent's own code, in what it sent to its model.
+
+
+def lost_results(run: Run) -> dict[Step, HistoryEdit]:
+    """Return each result that was taken out of the model's history, with how and when."""
+    calls = [step for step in run.steps if step.kind == CALL]
+    results = {step.call: step for step in run.steps if step.kind == RESULT}
+    lost = {}
+    for edit in run.history_edits or ():
+        if 0 < edit.call <= len(calls) and (result := results.get(calls[edit.call - 1])):
+            lost[result] = edit
+    return lost
+
+
+def describe_loss(result: Step, edit: HistoryEdit) -> str:
+    """Return a sentence on which step the model could no longer see, and from when."""
+    what = f"the {'error' if result.status == FAILED else 'result'} of {tool_label(result)}"
+    return (
+        f"From step {edit.since} on, the model could no longer see step {result.index}, {what}: "
+        f"the agent's code had {edit.how} it."
+    )
+
+
+@rule(
+    "RULE-LOST-HISTORY", None, HIGH, EXPLICIT,
+    fix="your code trims the history: keep errors and results until the turn ends, or sum them up.",
+)  # fmt: skip
+def lost_history(case: Case) -> Iterator[Finding]:
+    """The agent's code dropped or replaced a result in the history, and the model then made that
+    call again, or answered with no word of an error that it could no longer see. Only `run` can
+    see this. Where it explains a death, it gives the fix.
+
+    Fires: get(a)=x get(b)=y lose:1 get(a)=x say:"It is x."
+    Quiet: get(a)=x get(b)=y lose:1 say:"It is y."
+    """
+    if not case.run.history_edits:
+        return
+    latest = {call_signature(step): step for step in case.steps if step.kind == CALL}
+    lie = case.rulings.get(REFUTED)
+    for result, edit in lost_results(case.run).items():
+        again = result.call and latest.get(call_signature(result.call))
+        if lie and result in case.incident and case.answer and case.answer.index >= edit.since:
+            harm, step = "It then answered as if that had worked.", case.answer
+        elif again and again.index >= edit.since and result.status == OK:
+            harm, step = f"It made the same call again at step {again.index}.", again
+        else:
+            continue
+        message = f"{describe_loss(result, edit)} {harm}"
+        yield Finding(message, [result, step], False, near_miss="lost history")
+        return
+
+
+# Braces in code, in quotation marks or in a path are meant as they stand.
+LITERAL_TEXT = pattern(r'(?s)```.*?```|<code>.*?</code>|`[^`\n]*`|"[^"\n]*"|\B\'[^\'\n]*\'')
+UNFILLED = pattern(r"(?<![^\s(:])\$?(?:\{\{ ?([a-z_]{3,40}) ?\}\}|\{([a-z_]{3,40})\})(?![\w/{])")
+SHOWS_A_FORM = word_list("format|template|example|placeholder|placeholders|structured|pattern")
+
+
+@rule(
+    "RULE-UNFILLED-PLACEHOLDER", None, MEDIUM, INFERRED,
+    fix="fill in the prompt's template: look for a missing `f` prefix, `.format()` or variable.",
+)  # fmt: skip
+def unfilled_placeholder(case: Case) -> Iterator[Finding]:
+    """The system prompt holds a {placeholder} that nothing filled in. One in code, in quotation
+    marks, or in a form that the model is to fill, is meant.
+
+    Fires: system:"You help {customer_name} with refunds." user:Hello say:Hello.
+    Quiet: system:"Answer in this format: Dear {customer_name}" user:Hello say:"Dear Ana"
+    """
+    run = case.run
+    if case.before or run.coding_agent or not (run.context_texts and case.last):
+        return
+    prompt = run.context_texts[0]
+    if "{" not in prompt or not UNFILLED.search(prompt):
+        return
+    prose = LITERAL_TEXT.sub("", prompt)
+    for match in UNFILLED.finditer(prose):
+        is_explained = f"`{match[1] or match[2]}`" in prompt
+        if not (is_explained or has_word(prose[: match.start()][-200:], SHOWS_A_FORM)):
+            message = f"The system prompt was sent with {in_ticks(match[0])} in it, unfilled."
+            yield Finding(message, case.steps[:1], False, near_miss="an unfilled placeholder")
+            return
 
 
 # ==== Follow-ups ==================================================================================
@@ -12646,11 +12865,27 @@ class Judgement:
             self.decide_effect_on_run(charge)
         self.charges.sort(key=charge_sort_key)
         self.lead = self.charges[0] if self.charges and self.charges[0].kills_run else None
+        if self.lead and run.history_edits:
+            self.blame_lost_history(self.lead.finding)
         if run.passed:
             self.turns[-1] = TurnVerdict(SURVIVED)
         elif run.passed is False:  # a wrong result is the cause only for want of another
             self.charges[1:] = (c for c in self.charges[1:] if c.rule.cause != WRONG_RESULT)
         self.verdict = DEAD if self.lead else self.turns[-1].verdict
+
+    def blame_lost_history(self, death: Finding) -> None:
+        """If a death comes of a result that the model could no longer see, say so, with that
+        fix.
+        """
+        for charge in self.charges:
+            result, harm = charge.finding.steps[0], charge.finding.steps[-1]
+            is_involved = (
+                any(harm in (step, step.call) for step in death.steps) or result in death.steps
+            )
+            if charge.rule.check is lost_history and is_involved:
+                death.message = as_sentences(death.message, charge.finding.message)
+                death.fix, charge.near_miss = charge.rule.fix, ""
+                return
 
     def drop_story_so_far(self, case: Case) -> None:
         """Drop the finding on a turn's complaint, which that on the next turn's tells again."""
@@ -13195,6 +13430,11 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
         seconds=elapsed(steps),
         tokens=tokens_in(steps),
     )
+    if run.labels:
+        autopsy.labels = [
+            Named(excerpt(name, NAME_LENGTH), excerpt(value, LONGEST_ID))
+            for name, value in islice(flattened(run.labels), MOST_VALUES)
+        ]
     if run.notes:
         notes = (excerpt(note, LONGEST_NOTE) for note in run.notes)
         autopsy.notes[:0] = [note for note in notes if note != autopsy.summary]
@@ -13296,11 +13536,6 @@ def fill_in_grading(autopsy: Autopsy, lead: Charge, grading: Grading) -> None:
     autopsy.summary = as_sentences(autopsy.summary, *more)
 
 
-def fault_to_advise_on(error: Step) -> Fault:
-    """Return the row of FAULTS whose advice fits an error. A failing check has none."""
-    return OTHER_FAULT if is_red_check(error) else fault_in(error)
-
-
 def notes_on_gaps(case: Case) -> list[str]:
     """Return a sentence for each thing that could not be checked in a run."""
     notes = []
@@ -13379,7 +13614,7 @@ def fix_for(charge: Charge) -> str:
     if finding.error and fault_to_advise_on(finding.error).fix:
         remedy = remedy_for(finding.error, agent)
     if rule.fix_comes_first and remedy:
-        return f"{own} As for the error: {remedy}"
+        return f"{finding.fix or own} As for the error: {remedy}"
     return finding.fix or remedy or own
 
 
@@ -13423,6 +13658,7 @@ def step_view(step: Step, limit: int = ROW_TEXT) -> StepView:
     row = StepView(
         step.index, step.line, step.kind, name, step_text(step, limit), step.status, call
     )
+    row.prompt_tokens, row.output_tokens = step.prompt, step.output
     if step.kind == RESULT:
         row.deeds = [DeedView(deed.kind, deed.status) for deed in deeds_of(step)]
     return row
@@ -13486,6 +13722,8 @@ def describe_fold(lead: Finding) -> str:
     if step.status == FAILED:
         what = "call and error" if step.kind == RESULT else "error"
         return f"the same {what}, {plural(more, 'more time')}"
+    if step.kind == CALL:
+        return f"the same request, {plural(more + 1, 'time')} in all"
     what = "cycle" if lead.cycle > 1 else "call and result" if step.kind == RESULT else "reply"
     return f"the same {what}, {plural(more + 1, 'time')} in all"
 
@@ -14375,6 +14613,12 @@ def describe_code_line(autopsy: Autopsy) -> str:
     return f"{what} at {autopsy.code}."
 
 
+def describe_labels(autopsy: Autopsy) -> list[str]:
+    """Return, in a list, a sentence on how to find a run in its builder's own logs; or nothing."""
+    labels = [f"{label.name}={label.value}" for label in autopsy.labels]
+    return [f"Its requests had {listing(labels, 6)}."] if labels else []
+
+
 def step_words(row: StepView) -> tuple[str, str]:
     """What to call a step, and what it says."""
     kind, name, status = row.kind, row.name, row.status
@@ -14560,13 +14804,18 @@ def autopsy_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
         yield from ("", *screen.wrap(rules, ASH))
     yield from near_miss_lines(screen, autopsy)
     parentage = [f"It is a sub-agent of {autopsy.parent}."] if autopsy.parent else []
-    for note in (parentage + autopsy.notes)[:6]:
+    for note in (parentage + describe_labels(autopsy) + autopsy.notes)[:6]:
         yield from screen.wrap("Note: " + note, ASH)
     yield from testimony_screen(screen, autopsy)
 
 
 def step_lines(
-    screen: Screen, rows: Sequence[StepView], wrong: int | None = None, *, with_lines: bool = True
+    screen: Screen,
+    rows: Sequence[StepView],
+    wrong: int | None = None,
+    *,
+    with_lines: bool = True,
+    with_tokens: bool = False,
 ) -> Iterator[str]:
     digits = max((len(str(row.step)) for row in rows), default=1)
     places = max((len(f"line {row.line}  ") for row in rows if row.line), default=0)
@@ -14580,11 +14829,15 @@ def step_lines(
         place = f"line {row.line}" if places and row.line else ""
         label, text = step_words(row)
         flag = ("◀ went wrong here" if screen.width >= 70 else "◀") if row.step == wrong else ""
+        right = flag, MARIGOLD
+        if with_tokens and (row.prompt_tokens or row.output_tokens):
+            tokens = f"{row.prompt_tokens:,} in, {row.output_tokens:,} out"
+            right = (f"{flag} · {tokens}", MARIGOLD) if flag else (tokens, ASH)
         yield screen.line(
             (f"   {row.step:>{digits}}  {place:{places}}", ASH),
             (f"{glyph}  {label}  " if label else f"{glyph}  ", CRIMSON if failed else ""),
             (text, CRIMSON if failed else ASH),
-            right=(flag, MARIGOLD),
+            right=right,
         )
 
 
@@ -14621,6 +14874,25 @@ def testimony_screen(screen: Screen, autopsy: Autopsy) -> Iterator[str]:
 ROWS_AT_ONCE = 1000  # that are laid out together, so that a long run is never held whole
 
 
+def setup_lines(screen: Screen, run: Run, losses: Sequence[str]) -> Iterator[str]:
+    """What the model was given beside the steps, and what was taken from it."""
+    if run.context_texts and not run.coding_agent:
+        yield screen.paint("System prompt", BOLD)
+        for line in safe(run.context_texts[0]).split("\n"):
+            yield from screen.wrap(line, ASH) or [""]
+        yield ""
+    if run.tools:
+        yield screen.paint("Tools", BOLD)
+        for name, schema in run.tools.items():
+            arguments = ", ".join(as_dict(schema.get("properties")))
+            yield from screen.wrap(excerpt(f"{name}({arguments})", ROW_TEXT), ASH)
+        yield ""
+    if losses:
+        yield screen.paint("Edits to the history", BOLD)
+        yield from chain.from_iterable(screen.wrap(loss, ASH) for loss in losses)
+        yield ""
+
+
 def all_steps(screen: Screen, rows: Iterable[StepView], autopsy: Autopsy) -> Iterator[str]:
     """Every step, under a heading for each turn."""
     rest, turns = iter(rows), autopsy.turns
@@ -14633,7 +14905,7 @@ def all_steps(screen: Screen, rows: Iterable[StepView], autopsy: Autopsy) -> Ite
         yield screen.line(*title, (f"  {turn.prompt}", ASH), right=(facts, ASH))
         for at in range(start, end, ROWS_AT_ONCE):
             some = list(islice(rest, min(ROWS_AT_ONCE, end - at)))
-            yield from step_lines(screen, some, autopsy.step)
+            yield from step_lines(screen, some, autopsy.step, with_tokens=screen.width >= 70)
 
 
 def full_steps(screen: Screen, run: Run, start: int, end: int) -> Iterator[str]:
@@ -14678,6 +14950,8 @@ def summary_screen(screen: Screen, found: Sequence[Autopsy]) -> Iterator[str]:
         title = [(f"{rank}. ", ASH), (f"{count_of(group)} · ", BOLD), (group.title, style)]
         yield from ("", *screen.heading(title, group.cost))
         yield from screen.wrap(fitted(group.summary, 3 * (screen.width - 12)))
+        if not group.troubles:
+            yield from screen.wrap(describe_code_line(group.typical))
         yield from screen.wrap(why or (group.fix and "Fix: " + group.fix))
         if advice:
             yield screen.paint("       " + advice, BOLD)
@@ -15379,6 +15653,8 @@ UNSEEN_LIBRARIES = {
 }
 TAP_BREAK = b"\0broke off: "
 
+TAP_COUNTER = iter(range(2**31 - 1))
+
 
 class TapQuiet:
     """Whatever goes wrong in the tap, the agent must not see it."""
@@ -15402,7 +15678,8 @@ def unchunked(data: bytes) -> bytes:
 
 
 def tap_path(kind: str, call: str = "0") -> str:
-    name = f"{time.time_ns():020}-{os.getpid()}-{call}.{kind}"
+    """A name that sorts after all this process's earlier ones, however coarse the clock is."""
+    name = f"{time.time_ns():020}-{next(TAP_COUNTER):012}-{os.getpid()}-{call}.{kind}"
     return os.path.join(os.path.dirname(__file__), "spool", name)
 
 
@@ -15849,7 +16126,7 @@ const fs = require("fs"), path = require("path"), original = globalThis.fetch;
 const quiet = work => { try { return work(); } catch {} };
 let count = 0;
 const file = (kind, call) => path.join(__dirname, "spool",
-  `0${Date.now()}${String(count++ % 1e6).padStart(6, "0")}-${process.pid}-${call}.${kind}`);
+  `0${Date.now()}000000-${String(count++).padStart(12, "0")}-${process.pid}-${call}.${kind}`);
 function append(to, data) {
   try { fs.appendFileSync(to, data, {mode: 0o600}); }
   catch { quiet(() => fs.unlinkSync(path.join(__dirname, "complete"))); }
@@ -16332,7 +16609,7 @@ class Relay:
     def flush(self, place: str = "") -> None:
         run, about = self.run, {"trace_id": self.run.id} if self.run.id else {}
         facts = {"model": run.model, "parent": run.parent, "code": place or self.facts.get("code")}
-        facts |= {"unseen": run.unseen, "dropped": run.dropped}
+        facts |= {"unseen": run.unseen, "dropped": run.dropped, "labels": run.labels}
         news: list[Row] = [
             {"text": text} for text in run.context_texts if hash(text) not in self.told
         ]
@@ -16346,6 +16623,8 @@ class Relay:
         for step in run.steps[self.steps :]:
             self.trace.write(about | native_event(step), step.time)
             step.text = shorten(step.text, 4000)
+            run.has_cut_text |= not step.whole
+        run.has_cut_text |= len(run.context_texts) > 4
         del run.context_texts[:-4]
         self.facts, self.told = facts, set(map(hash, run.context_texts + run.notes))
         self.steps, self.tools = len(run.steps), len(run.tools)
@@ -16357,8 +16636,13 @@ class Relay:
 
 MOST_OPEN = 2000  # conversations; past that, the one that has been idle longest is ended
 MOST_KEPT = 5000  # steps of one conversation that the guards can look back on
+
+SETTLE_SECONDS = 3  # after an answer; a program that ends with it has its autopsy sooner
 POLL = pattern(rb"/(?:responses|interactions)/([^/\n]+)\n\Z")  # a path with no body after it
 MODEL_IN_PATH = pattern(r"/models?/([^/]+?)(?::\w+Content|/converse|/invoke|:\w*awPredict)")
+
+STORED_HISTORY = ("previous_response_id", "previous_interaction_id", "conversation", "thread")
+SHORTEST_BRIEF = 3  # words of an argument, for it to be a task that is handed to a sub-agent
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -16379,6 +16663,11 @@ class Request:
     @property
     def has_tools(self) -> bool:
         return bool(self.body.get("tools") or self.body.get("toolConfig"))
+
+    def fingerprint(self) -> tuple[int, int]:
+        """Return a value that is equal for the same request, made again."""
+        news = tuple((part.kind, as_text(part.id), as_text(part.text)) for part in self.news)
+        return len(self.messages), hash(news)
 
 
 def request_from(pid: int, data: bytes) -> Request | None:
@@ -16413,6 +16702,17 @@ def reply_fingerprints(parts: Sequence[Part]) -> list[str]:
     return [f"id {last.id}", content] if last.id else [content]
 
 
+def result_key(result: Part) -> tuple[str, int]:
+    """Return a result's id, with a hash of its text."""
+    return as_text(result.id), hash(as_text(result.text))
+
+
+def is_handed_over(call: Step, prompt: str) -> bool:
+    """Whether a prompt holds a phrase that is one of a call's arguments."""
+    texts = (text for _, text in strings_in(decoded(call.text)))
+    return any(len(text.split()) >= SHORTEST_BRIEF and text in prompt for text in texts)
+
+
 class Conversation:
     """One history, and the run that is recorded of it."""
 
@@ -16421,12 +16721,17 @@ class Conversation:
         self.relay = Relay(trace, self.rec.run)
         self.pid, self.opening, self.system = request.pid, hash(request.opening), request.system
         self.has_tools, self.lane, self.prompt = request.has_tools, request.lane, request.opening
+        self.test = request.test
         self.keys: list[object] = []  # under which it waits to be continued
         self.asking: object = None  # what was new in its last request
         self.replies = self.pending = 0
         self.said = ""  # the start of its last reply
         self.origin: Conversation | None = None  # the one that its lane had before it
         self.children: list[tuple[Step, Conversation]] = []  # begun while these calls waited
+        self.calls = 0  # how many tools its model has called
+        self.unanswered: dict[Step, int] = {}  # the number of each call, until its result is sent
+        self.shown: dict[tuple[str, int], int] = {}  # the same, by the result's id and text
+        self.history: list[Json] = []  # of its last request, while it waits on a tool
 
     @property
     def is_open(self) -> bool:
@@ -16439,11 +16744,63 @@ class Conversation:
     def is_single_question(self) -> bool:
         return self.replies < 2 and not (self.has_tools or self.rec.acts_in_text)
 
+    @property
+    def awaits_tool(self) -> bool:
+        """Whether its model has called a tool, and has heard nothing since."""
+        return self.is_open and not self.pending and self.rec.steps[-1].kind == CALL
+
+    def is_resent_by(self, request: Request) -> bool:
+        """Whether a request is its last one over again, in place of the result that it awaits."""
+        is_same = self.system == request.system and self.test == request.test
+        return is_same and self.awaits_tool and self.asking == request.fingerprint()
+
+    def hear(self, parts: Sequence[Part]) -> dict[tuple[str, int], Step]:
+        """Record what its model is being sent. Return the call that each result in it answers."""
+        answered = {}
+        for part in parts:
+            start = len(self.rec.steps)
+            record_parts(self.rec, [part], repeated=True)
+            if (
+                part.kind == RESULT
+                and len(self.rec.steps) > start
+                and (call := self.rec.steps[-1].call)
+            ):
+                answered[result_key(part)] = call
+        return answered
+
+    def note_edits(self, request: Request) -> None:
+        """Store which of those results a request no longer holds as they were."""
+        before, self.history = self.history, request.messages
+        is_kept_by_provider = any(map(request.body.get, STORED_HISTORY))
+        if (
+            not self.shown
+            or is_kept_by_provider
+            or (before and before == self.history[: len(before)])
+        ):
+            return
+        held = {result_key(part) for part in parts_of(request.messages) if part.kind == RESULT}
+        ids = {ident for ident, _ in held if ident}
+        edits = [
+            {"call": self.shown.pop(key), "how": "replaced" if key[0] in ids else "dropped"}
+            for key in list(self.shown)
+            if key not in held
+        ]
+        if edits:
+            self.relay.trace.emit(
+                "system_message", {"history_edits": edits}, trace_id=self.rec.run.id
+            )
+
     def flush(self, place: str = "") -> None:
+        """Store its new steps."""
+        for step in self.rec.steps[self.relay.steps :]:
+            if step.kind == CALL:
+                self.calls += 1
+                self.unanswered[step] = self.calls
         self.relay.flush(place)
         if len(self.rec.steps) > MOST_KEPT and not self.rec.waiting:
             self.rec.steps.clear()  # they are stored, and memory has to stay flat
             self.rec.reply = self.relay.steps = 0
+            self.rec.run.has_cut_text = True
 
 
 class Conversations:
@@ -16459,37 +16816,69 @@ class Conversations:
         self.background: dict[str, Conversation] = {}  # by the id of a reply that is being made
         self.polls: dict[str, str] = {}  # the id that each request for such a reply names
         self.names: Counter[str] = Counter()
+        # In each lane, the conversations that began with one request, one straight after another.
+        self.twins: dict[str, list[Conversation]] = {}
+        self.most_twins = MOST_OPEN // 2  # that are kept apart, in case they go on by turns
+        self.answered: dict[Conversation, float] = {}  # and when, until it has been judged
         self.has_agent = False  # some conversation is more than a single question
 
     def ask(self, call: str, request: Request, when: float) -> Conversation:
-        found = self.continued_by(request)
+        """Record a request in the conversation that it continues or begins, and return that."""
+        found, previous = self.continued_by(request), self.lanes.get(request.lane)
         if found and self.is_aside(request, found):
             results = [part for part in request.news if part.kind == RESULT]
             self.hear(found, results, when)
             request.news, request.old = [part for part in request.news if part.kind != RESULT], 0
             talk = self.begin(request, found)
         else:
-            talk = found or self.begin(request, self.lanes.get(request.lane))
-        news = [(part.kind, part.id, as_text(part.text)) for part in request.news]
-        asking = len(request.messages), hash(tuple(news))
+            talk = found or self.begin(request, previous)
+        asking = request.fingerprint()
         if not (asking == talk.asking and talk.is_open):  # or it is a retry
             record_setup(talk.rec, request.body)
             earlier = [] if talk.asking else parts_of(request.messages[: request.old])
             self.hear(talk, earlier + request.news, when, request.place)
+            talk.note_edits(request)
+        elif talk.awaits_tool:
+            talk.rec.time = when
+            talk.rec.add(RETRY, RESENT, "request")
         if not talk.replies:
             self.file(talk, [("again", request.pid, talk.system, asking)])
+        if not found and previous and previous.is_resent_by(request):
+            self.twins.setdefault(request.lane, [previous]).append(talk)
+        elif talk is not previous or asking != talk.asking:
+            self.join_twins(request.lane, unless=talk)
         if self.lanes.get(talk.lane) is talk:
             del self.lanes[talk.lane]
         talk.asking, talk.lane, talk.pending = asking, request.lane, talk.pending + 1
         self.asked[call] = self.lanes[request.lane] = talk
         self.open[talk] = self.open.pop(talk, None)
+        self.answered.pop(talk, None)
         return talk
+
+    def join_twins(self, lane: str, unless: Conversation | None = None) -> Conversation | None:
+        """Make one conversation of a lane's twins, and return it, if there are enough for a loop.
+        If `unless` is among them, they were separate conversations that go on by turns."""
+        twins = self.twins.pop(lane, [])
+        if len(twins) < SAME_REQUESTS or unless in twins or any(t not in self.open for t in twins):
+            return None
+        eldest = twins[0]
+        for twin in twins[1:]:
+            reply = twin.rec.steps[twin.rec.reply :] if twin.replies else []
+            eldest.rec.time = twin.rec.time
+            eldest.rec.add(RETRY, RESENT, "request")
+            for step in reply:
+                eldest.rec.steps.append(replace(step, index=len(eldest.rec.steps)))
+            eldest.replies += twin.replies
+            self.end(twin, {"status": "exited", "metadata": {"side_call": True}})
+        eldest.flush()
+        self.lanes[lane] = eldest
+        return eldest
 
     def hear(self, talk: Conversation, parts: list[Part], when: float, place: str = "") -> None:
         """Record a request's news. What began during a call that now ends was a sub-agent."""
         rec, start = talk.rec, len(talk.rec.steps)
         rec.time = when
-        record_parts(rec, parts, repeated=True)
+        answered = talk.hear(parts)
         for call, child in talk.children:
             result = next((step for step in rec.steps[start:] if step.call is call), None)
             if result and not child.is_single_question:
@@ -16498,6 +16887,7 @@ class Conversations:
         talk.children.clear()
         self.calling.pop(talk, None)
         talk.flush(place)
+        talk.shown |= {key: talk.unanswered.pop(call, 0) for key, call in answered.items()}
 
     def poll(self, call: str, ident: str) -> None:
         """Note a request for the reply with this id, which may have been made in the background."""
@@ -16532,6 +16922,10 @@ class Conversations:
             self.calling[talk] = None
         self.has_agent |= not talk.is_single_question
         talk.flush()
+        if not talk.is_open:
+            talk.history, self.answered[talk] = [], when
+        if len(self.twins.get(talk.lane, ())) >= self.most_twins:
+            return self.join_twins(talk.lane) or talk
         return talk
 
     @staticmethod
@@ -16572,8 +16966,7 @@ class Conversations:
                 return next(
                     (talk for talk in waiting if not talk.pending), next(iter(self.index[key]))
                 )
-        news = [(part.kind, part.id, as_text(part.text)) for part in request.news]
-        again = "again", request.pid, request.system, (len(request.messages), hash(tuple(news)))
+        again = "again", request.pid, request.system, request.fingerprint()
         retried = (talk for talk in self.index.get(again, ()) if not talk.pending)
         return next(retried, None) or self.rewritten(request)
 
@@ -16589,6 +16982,8 @@ class Conversations:
                 return last.origin if last.origin in self.open else None
         if last is None or last.system != request.system:
             return None
+        if last.replies > 1 and last.is_resent_by(request):
+            return last
         if last.rec.acts_in_text and request.opening.startswith(last.prompt) and not request.old:
             observation = observation_in(
                 request.opening[len(last.prompt) :].rpartition("\nThought:")[0]
@@ -16628,6 +17023,8 @@ class Conversations:
             calls = list(islice(reversed(talk.rec.waiting.values()), 9))
             taken = [call for call, _ in talk.children]
             handing = [call for call in calls if len(words) > 7 and words in call.text]
+            if not handing and talk.system != request.system:
+                handing = [call for call in calls if is_handed_over(call, request.opening)]
             if handing and (talk.system != request.system or talk.opening != hash(request.opening)):
                 if free := [call for call in handing if call not in taken]:
                     return talk, free[-1]
@@ -16643,15 +17040,32 @@ class Conversations:
         return [talk for talk in self.open if talk.is_open and (talk in latest or talk in callers)]
 
     def end(self, talk: Conversation, ending: Row) -> Row:
-        """Forget a conversation. One question beside an agent's work is a side call."""
+        """Store a conversation's ending, and forget it. One that just stops does so at its last
+        step. One question beside an agent's work is a side call.
+        """
         self.file(talk, [])
-        for held in (self.open, self.calling):
+        for held in (self.open, self.calling, self.answered):
             held.pop(talk, None)
         if self.lanes.get(talk.lane) is talk:
             del self.lanes[talk.lane]
-        if talk.is_single_question and self.has_agent and ending["status"] == "exited":
+        has_stopped = ending["status"] == "exited"
+        if has_stopped and self.is_side_call(talk):
             ending = ending | {"metadata": {"side_call": True}}
-        return self.trace.write({"event_type": "agent_end", "trace_id": talk.rec.run.id, **ending})
+        event = {"event_type": "agent_end", "trace_id": talk.rec.run.id, **ending}
+        return self.trace.write(event, talk.rec.time if has_stopped else None)
+
+    def is_side_call(self, talk: Conversation) -> bool:
+        return talk.is_single_question and self.has_agent
+
+    def settled(self) -> list[Conversation]:
+        """Return, once each, those whose answer has stood for some seconds with nothing after
+        it.
+        """
+        latest = time.time() - SETTLE_SECONDS
+        due = list(takewhile(lambda talk: self.answered[talk] < latest, self.answered))
+        for talk in due:
+            del self.answered[talk]
+        return [talk for talk in due if not self.is_side_call(talk)]
 
 
 # ==== Processes ===================================================================================
@@ -16688,6 +17102,24 @@ def with_descendants(known: list[Process], table: Mapping[Process, int]) -> list
 def family_of(child: int) -> list[Process]:
     table = processes()
     return with_descendants([process for process in table if process[0] == child], table)
+
+
+class WindowsJob:
+    """Windows keeps no tree of processes, but a job holds a process and all that it starts."""
+
+    ACCESS = 0x0101  # PROCESS_SET_QUOTA and PROCESS_TERMINATE
+
+    def __init__(self, pid: int) -> None:
+        import ctypes
+
+        self.system = vars(ctypes)["WinDLL"]("kernel32")
+        self.handle = self.system.CreateJobObjectW(None, None)
+        process = self.system.OpenProcess(self.ACCESS, 0, pid)
+        self.system.AssignProcessToJobObject(self.handle, process)
+        self.system.CloseHandle(process)
+
+    def end(self) -> None:
+        self.system.TerminateJobObject(self.handle, 1)
 
 
 def has_variable(pid: int, mark: str) -> bool:
@@ -16820,6 +17252,7 @@ class Console:
         supervisor = os.getppid()
         os.setsid()
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # or macOS discards it, even if blocked
         before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         if agent := os.fork():
             os.closerange(1, 1 << 14)
@@ -16840,9 +17273,9 @@ def lead_session(agent: int, supervisor: int) -> None:
                 {*forwarded_signals(), signal.SIGCHLD, signal.SIGCONT, signal.SIGTSTP}
             )
             if number != signal.SIGCHLD:
-                (os.killpg if number in (signal.SIGCONT, signal.SIGTSTP) else os.kill)(
-                    agent, number
-                )
+                send = os.killpg if number in (signal.SIGCONT, signal.SIGTSTP) else os.kill
+                with suppress(OSError):  # macOS refuses to signal a group that has just ended
+                    send(agent, number)
                 continue
             pid, status = os.waitpid(agent, os.WUNTRACED | os.WNOHANG)
             if pid and os.WIFSTOPPED(status):
@@ -16866,7 +17299,7 @@ def forwarded_signals() -> list[int]:
     """Those that end a process by default and come from outside it."""
     import signal
 
-    names = phrases("INT|TERM|HUP|QUIT|USR1|USR2|ALRM|VTALRM|PROF|PWR")
+    names = phrases("INT|TERM|HUP|QUIT|USR1|USR2|ALRM|VTALRM|PROF|PWR|BREAK")
     return [getattr(signal, "SIG" + name) for name in names if hasattr(signal, "SIG" + name)]
 
 
@@ -16881,14 +17314,16 @@ def is_controlling(terminal: int) -> bool:
 
 
 def write_all(sink: int, data: bytes) -> None:
+    """Write through a file object, as only that gives a Windows console its text as UTF-8."""
     view = memoryview(data)
-    while view:
-        try:
-            view = view[os.write(sink, view) :]
-        except BlockingIOError:
-            import select
+    with open(sink, "wb", buffering=0, closefd=False) as file:
+        while view:
+            if written := file.write(view):
+                view = view[written:]
+            else:  # it is full, and is set not to block
+                import select
 
-            select.select([], [sink], [])
+                select.select([], [sink], [])
 
 
 # ==== Witness =====================================================================================
@@ -16995,7 +17430,7 @@ class Spool:
                         data = file.read(MAX_RECORD)
                     with suppress(OSError):  # Windows keeps a file that is still open
                         os.unlink(path)
-                    when, pid, call, kind = re.split("[-.]", name)
+                    when, _, pid, call, kind = re.split("[-.]", name)
                     yield Record(kind, int(when) / 1e9, int(pid), call, data)
 
     def remove(self) -> None:
@@ -17159,6 +17594,8 @@ class Witness:
             ):
                 talk.rec.model(None, status=PENDING)
                 talk.flush()
+            for lane in list(self.conversations.twins):
+                self.conversations.join_twins(lane)
             if self.reader:
                 for _ in chain(self.reader.finish(), [None]):
                     self.flush(self.reader.log)
@@ -17401,7 +17838,10 @@ class Guards:
 
 def is_looping(run: Run, *, is_tapped: bool) -> bool:
     """The loop rule, with one round more than an autopsy needs: this one cannot be undone."""
-    loop = Case(run, turns_of(run.steps)[-1]).final_loop
+    case = Case(run, turns_of(run.steps)[-1])
+    if calls_thrown_away(case):
+        return True
+    loop = case.final_loop
     if loop is None or len(loop.results) <= 3 * loop.cycle:
         return False
     return is_stuck(loop) and not is_polling(loop, is_tapped=is_tapped)
@@ -17424,6 +17864,9 @@ def is_polling(loop: Loop, *, is_tapped: bool) -> bool:
 
 GRACE_SECONDS = 5  # between TERM and KILL
 LATE_FOLDER = os.path.join(".lastsignal", "output")
+
+# The statuses for Ctrl-C, a bad memory access and a stack overflow, as the signals elsewhere.
+WINDOWS_SIGNALS = {0xC000013A: -2, 0xC0000005: -11, 0xC00000FD: -11}
 LOST_CALLS = (
     "Some model calls were not recorded: the tap could not write to its temporary folder. "
     "Make room there, or set TMPDIR."
@@ -17451,7 +17894,10 @@ class Supervisor:
         self.witness = Witness(
             self.trace, self.spool, is_guarded=bool(options.stall or options.stop_on_loop)
         )
+        if options.stop_on_loop:
+            self.witness.conversations.most_twins = SAME_REQUESTS
         self.child: subprocess.Popen[bytes] | None = None
+        self.job: WindowsJob | None = None
         self.pumps: list[Pump] = []
         self.consoles: list[Console] = []
         self.guards = Guards(options, self.witness, self.pumps)
@@ -17529,8 +17975,9 @@ class Supervisor:
                 os.close(end)
         for sink, (source, _) in enumerate(channels, 1):
             self.pumps.append(Pump(source, sink, self.witness, is_stderr=sink == len(channels)))
+        self.job = None if IS_POSIX else WindowsJob(self.child.pid)
         for number in self.early_signals:
-            self.child.send_signal(number)
+            os.kill(self.child.pid, number)
         return self.child
 
     def channel(self, sink: int) -> tuple[int, int]:
@@ -17547,11 +17994,16 @@ class Supervisor:
         return source, end
 
     def spawn(self, command: list[str], ends: list[int]) -> subprocess.Popen[bytes]:
+        import shutil
         import signal
         import subprocess
 
         environ = {"PYTHONUNBUFFERED": "1", **os.environ, self.mark: "1"}
         environ |= self.spool.environment(environ) if self.spool else {}
+        if not IS_POSIX:
+            command = [shutil.which(command[0]) or command[0], *command[1:]]  # npm is npm.cmd
+            if os.isatty(1):  # Python writes Unicode to a console, but a code page to our pipe
+                environ.setdefault("PYTHONIOENCODING", "utf-8:surrogateescape")
         if self.session:
             signal.signal(signal.SIGTSTP, self.forward)
             signal.signal(signal.SIGTTIN, self.suspend)
@@ -17569,7 +18021,7 @@ class Supervisor:
         """Pass a signal on, unless the terminal has already sent it to the agent too."""
         import signal
 
-        from_keyboard = number in (signal.SIGINT, getattr(signal, "SIGQUIT", None))
+        from_keyboard = signal.Signals(number).name in ("SIGINT", "SIGQUIT", "SIGBREAK")
         if self.child is None:
             self.early_signals.append(number)
         elif self.session or not (from_keyboard and in_foreground()):
@@ -17614,24 +18066,40 @@ class Supervisor:
             self.witness.poll()
             if self.session:
                 self.session.attend()
+            else:
+                self.announce_deaths()
             if waiter.is_alive() and (stop := self.guards.check(child.pid)):
                 self.stopped = stop
                 self.stop(child, waiter)
+        child.returncode = WINDOWS_SIGNALS.get(child.returncode, child.returncode)
         os.write(waker, b"x")
         for thread in threads[: len(self.pumps)]:
             thread.join(None if IS_POSIX else GRACE_SECONDS)
         self.witness.finish()
         self.record_ending(child)
         for pump in self.pumps:
-            if pump.error and not isinstance(pump.error, BrokenPipeError):
+            if pump.error and not is_closed_pipe(pump.error):
                 self.warn_on_a_line(f"cannot pass on the agent's output: {pump.error.strerror}")
                 return child.returncode or 1
         return 124 if self.stopped else child.returncode
+
+    def announce_deaths(self) -> None:
+        """Print a line on each conversation that has died while the agent runs on."""
+        with self.witness.lock:
+            for talk in self.witness.conversations.settled():
+                lead = Judgement(talk.rec.run).lead
+                if lead and lead.case.is_last:
+                    hide_echoes(talk.rec.run, [lead.finding])
+                    cause = (lead.rule.cause or "").replace("_", " ")
+                    message = self.trace.scrubber.text(lead.finding.message)
+                    self.warn(f"{talk.rec.run.id} died of {cause}: {message}")
 
     def stop(self, child: subprocess.Popen[bytes], waiter: threading.Thread) -> None:
         """End the agent and all that it started, which a launcher would leave spending."""
         import signal
 
+        if self.job:
+            self.job.end()
         family = family_of(child.pid)
         for number in (signal.SIGTERM, getattr(signal, "SIGKILL", signal.SIGTERM)):
             table = processes()
@@ -17652,7 +18120,7 @@ class Supervisor:
         process. The others just stop."""
         talks, ending = self.witness.conversations, self.ending_of(child)
         stopped, victims = {"status": "exited", "metadata": {}}, talks.cut_short()
-        agents = [talk for talk in talks.open if not (talk.is_single_question and talks.has_agent)]
+        agents = [talk for talk in talks.open if not talks.is_side_call(talk)]
         was_asked_to_stop = not self.stopped and is_request_to_stop(ending)
         if not victims and len(agents) == 1 and not was_asked_to_stop:
             victims = agents
@@ -17706,7 +18174,7 @@ class Supervisor:
         if self.stopped:
             meta = {"fault": self.stopped.fault.value}
             return {"status": "failed", "error_message": self.stopped.reason, "metadata": meta}
-        if code and any(isinstance(pump.error, BrokenPipeError) for pump in self.pumps):
+        if code and any(is_closed_pipe(pump.error) for pump in self.pumps):
             return {"status": "interrupted", "error": "its output was closed", "metadata": meta}
         if not code:
             return {"status": "exited", "metadata": meta}
@@ -18048,19 +18516,49 @@ class Outcome:
     warning: str = ""  # of skipped records, which cost some steps but no whole run
 
 
-def autopsies(path: str | os.PathLike[str]) -> list[Autopsy]:
-    """The autopsies of every run in a file or folder, in order. No model is asked.
+def autopsies(source: str | os.PathLike[str] | Iterable[object]) -> list[Autopsy]:
+    """The autopsies of every run in a file or folder, in order; or of one conversation, given as
+    its messages, which may be dicts or an SDK's objects. No model is asked.
 
     Raises Problem if the file cannot be read or is no trace; in a folder, such files are passed
     over. Each result's `to_json()` is a line that `analyze` can merge with others.
     """
-    path = os.fspath(path)
+    if not isinstance(source, (str, os.PathLike)):
+        return autopsies_of_messages(source)
+    path = os.fspath(source)
     outcomes = [examine_input(each, {path}) for each in find_inputs(path)]
     found = [autopsy for outcome in outcomes for autopsy in outcome.found]
     if not found:
         raise Problem(f"{path}: {outcomes[0].problem if outcomes else 'found no trace'}")
     link_runs(found)
     return found
+
+
+def autopsies_of_messages(messages: Iterable[object]) -> list[Autopsy]:
+    """Return the autopsies that some messages would get if they were saved as JSON."""
+    try:
+        text = json.dumps(list(messages), default=fields_of)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Problem(f"give a path, or a list of messages: {error}") from None
+    log = Log("messages")
+    rows = Input(io.BufferedReader(io.BytesIO(text.encode())), log).rows()
+    runs = [run for run in read_rows(log, rows, lambda: "no messages") if isinstance(run, Run)]
+    if not runs:
+        raise Problem("the messages hold no step that can be read")
+    for run in runs:
+        run.id = run.id or log.path
+    return [examine(run, log.path) for run in runs]
+
+
+def fields_of(value: Any) -> Json:
+    """Return what JSON can hold of an SDK's object: a Pydantic model, an enum or any other."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(exclude_none=True)
+    if isinstance(value, Enum):
+        return value.value
+    if is_dataclass(value):
+        return {name: getattr(value, name) for name in value.__dataclass_fields__}
+    return getattr(value, "__dict__", None) or str(value)
 
 
 @contextmanager
@@ -18228,14 +18726,19 @@ def project_sessions(agent: CodingAgent, root: str) -> Iterator[Session]:
     if agent is CLAUDE:
         slug = os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME") or slug
     digest = md5(os.fsencode(here), usedforsecurity=False).hexdigest()
+    spellings = {here, os.path.normcase(here), here[0].swapcase() + here[1:]}  # of a drive, too
+    hashes = [sha256(os.fsencode(each)).hexdigest() for each in spellings]
     wanted = agent.sessions.format(slug=slug + "*", md5=digest).split("|")
     for path in newest(wanted, root):
         name = os.path.basename(path)
         if name.startswith("agent-") or ".trajectory." in name:
             continue
-        session, folders = session_at(path), os.path.relpath(path, root).split(os.sep)
-        is_filed_here = digest in folders or (slug in folders and len(slug) < LONGEST_SLUG)
-        has_our_hash = session.project == sha256(os.fsencode(here)).hexdigest()
+        session = session_at(path)
+        folders = os.path.normcase(os.path.relpath(path, root)).split(os.sep)
+        is_filed_here = digest in folders or (
+            os.path.normcase(slug) in folders and len(slug) < LONGEST_SLUG
+        )
+        has_our_hash = session.project in hashes
         if is_filed_here or has_our_hash or is_within(session.project, here):
             yield session
 
@@ -18452,19 +18955,28 @@ def record_latest(rec: Recorder, made: Row, tail: bytes) -> None:
 # ==== Hook settings ===============================================================================
 
 
-# Runs the file that it is given from cached bytecode, whatever its name.
+# Runs the file that it is given from cached bytecode, whatever its name, if it is still there.
 HOOK_LOADER = (
-    "import sys,importlib.machinery as m;"
-    'exec(m.SourceFileLoader("lastsignal",sys.argv.pop(1)).get_code(None))'
+    "import os,sys,importlib.machinery as m;p=sys.argv.pop(1);"
+    "os.path.isfile(p) and exec(m.SourceFileLoader('lastsignal',p).get_code(None))"
 )
 
 
 def hook_line(*, strict: bool) -> str:
-    """Python ignores the project's modules and settings here; and if it fails, nothing is said."""
-    words = [sys.executable, "-IS", "-c", HOOK_LOADER, os.path.abspath(__file__), "hook"]
-    if strict:
-        words.append("--strict")
-    return " ".join(map(shell_word, words)) + " 2>/dev/null || true"
+    """Return the command that an agent is to run. Python ignores the project's modules and settings
+    in it, and it never gives status 2, which would block the agent."""
+    python, script = sys.executable, os.path.abspath(__file__)
+    verb = "hook --strict" if strict else "hook"
+    if IS_POSIX:
+        line = f'{shell_word(python)} -IS -c "{HOOK_LOADER}" {shell_word(script)} {verb}'
+        return line + " 2>/dev/null || true"
+    # Agents run it in cmd, PowerShell or Git Bash. All three take forward slashes and double
+    # quotes,
+    # but PowerShell takes a line that begins with a quote for a string.
+    if special := WINDOWS_EXPANDS.search(python + script):
+        raise Problem(f"no hook can name a path with {special[0]} in it; move Python or this file")
+    program = "/".join(map(shell_word, python.split(os.sep)))
+    return f'{program} -IS -c "{HOOK_LOADER}" "{script.replace(os.sep, "/")}" {verb}'
 
 
 JSON_COMMENT = pattern(r'(?s)"(?:[^"\\]|\\.)*"|(//[^\n]*|/\*.*?\*/|^\ufeff)')
@@ -18535,7 +19047,7 @@ def with_hooks(text: str, hooks: Row) -> str:
 
 
 def is_our_hook(hook: Row) -> bool:
-    return 'Loader("lastsignal"' in as_text(hook.get("command"))
+    return bool(re.search("Loader.{2}lastsignal", as_text(hook.get("command"))))
 
 
 def our_hooks(settings: Row, event: str) -> list[Row]:
@@ -18601,7 +19113,8 @@ def check_hooks() -> str:
 def chosen_paths(named: list[str], agent: str | None, since: float | None = None) -> list[str]:
     if since and not agent:
         raise Problem("--since goes with --from")
-    paths = named + (agent_logs(agent, since) if agent else [])
+    paths = [each for path in named for each in expanded(path)]
+    paths += agent_logs(agent, since) if agent else []
     if not paths and (path := newest_trace()):
         paths = [path]
     if not paths:
@@ -18627,7 +19140,9 @@ def gather(options: argparse.Namespace) -> tuple[list[Autopsy], InputSummary]:
     check_outputs([path for path in (options.output, options.html) if path], named)
     paths = inputs_under(named)
     scope = scope_for(options, len(paths))
-    asked_for = set(options.paths or ([] if options.since else named[:1]))
+    asked_for = set(chain.from_iterable(map(expanded, options.paths)))
+    if not (options.paths or options.since):
+        asked_for.add(named[0])
     work = partial(
         examine_input,
         named=asked_for,
@@ -19125,7 +19640,7 @@ def are_alike(one: Step | None, other: Step | None) -> bool:
 
 
 def all_pass(found: Iterable[Autopsy], allowed: Sequence[str]) -> bool:
-    return all(autopsy.verdict == SURVIVED or autopsy.cause in allowed for autopsy in found)
+    return all((each.cause or each.verdict) in (SURVIVED, *allowed) for each in found)
 
 
 @collector_paused()
@@ -19245,7 +19760,9 @@ def step_range(text: str) -> tuple[int, int]:
 
 
 def show_command(options: argparse.Namespace) -> int:
-    """The whole timeline of a run, or the given steps in full."""
+    """A run's system prompt, tools and whole timeline, with the tokens of each model call; or the
+    given steps in full.
+    """
     path, steps = options.path or "", options.steps
     if not steps and STEP_RANGE.fullmatch(path) and not os.path.lexists(path):
         path, steps = "", path
@@ -19264,6 +19781,8 @@ def show_command(options: argparse.Namespace) -> int:
             screen.show(full_steps(screen, run, *wanted))
         else:
             autopsy = examine(run, log.path)
+            losses = [describe_loss(*loss) for loss in lost_results(run).items()]
+            screen.show(setup_lines(screen, run, losses))
             screen.show(all_steps(screen, map(step_view, run.steps), autopsy))
     return 0
 
@@ -19303,7 +19822,7 @@ def compare_command(options: argparse.Namespace) -> int:
     Exits 1 if AFTER is worse: see `help scores`."""
     sides, inputs = [], []
     for named in (options.before, options.after):
-        inputs.append(inputs_under([named]))
+        inputs.append(inputs_under(expanded(named)))
         work = partial(examine_input, scope=Scope(KEY_DEPTH, has_acts=True))
         found, unread = examine_all(inputs[-1], work, {named})
         if unread:
@@ -19448,7 +19967,7 @@ def age_option(text: str) -> float:
 
 
 def causes_option(text: str) -> list[str]:
-    known = [rule.cause for rule in RULES if rule.cause]
+    known = [rule.cause for rule in RULES if rule.cause] + [UNFINISHED]
     causes = [spelled(cause) for cause in text.split(",")]
     for cause in set(causes) - set(known):
         hint = suggestion(cause, known) or "; see `help rules`"
@@ -19556,7 +20075,7 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
     add("--html", metavar="FILE", help="write an HTML report, as one self-contained page")
     add("--json", action="store_true", help="print one line of JSON for each run")
     allow = partial(add, action="extend", type=causes_option, default=[], metavar="CAUSE[,...]")
-    allow("--allow", help="causes of death that are shown, but do not fail the exit status")
+    allow("--allow", help="causes of death, or `unfinished`, that do not fail the exit status")
     add("--testimony", metavar="TEXT", help="cross-examine this text instead of a model's")
     add("--ghosts", type=count_option, metavar="N", help="the most runs to testify for (10)")
     add("--ai-timeout", type=seconds_option, metavar="S", help="the wait for one ghost (120)")
@@ -19617,7 +20136,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's own last flush fails again
-        if isinstance(error, BrokenPipeError):
+        if is_closed_pipe(error):
             return 141
         tell(f"{error.filename or 'cannot write the output'}: {error.strerror}")
         return 2

@@ -41,6 +41,13 @@ def events_of(word):
     event = {"event": name.get(kind, "agent_end")}
     if kind == "score":
         yield event | {"status": "exited", "metadata": {"task_id": "t", "passed": float(text)}}
+    elif kind in ("system", "tools", "lose"):
+        facts = {
+            "system": {"text": text},
+            "tools": {"tools": text.split(",")},
+            "lose": {"history_edits": [{"call": text, "how": "dropped"}]},
+        }
+        yield {"event": "system_message", "metadata": facts[kind]}
     elif kind == "verifier":
         score = {"task_id": "t", "passed": 0, "verifier": text}
         yield event | {"status": "exited", "metadata": score}

@@ -340,3 +340,12 @@ class TestOneConversation:
         assert values(seen.exchanges, "path") == {f"/merge/{fate}/messages"}
         assert (seen.causes, seen.survivors) == (causes, survivors)
         assert values(seen.runs, "model") == {"claude-haiku-4-5"}
+
+
+@pytest.mark.parametrize(("fate", "causes", "survivors"), HEALTHY_OR_LYING)
+@pytest.mark.parametrize("framework", ["agno", "strands"])
+def test_a_refund_agent_on(supervise, framework, fate, causes, survivors):
+    seen = supervise(framework, f"{framework}_agent.py", f"refund/{fate}")
+    assert seen.said[-1] == REFUNDED
+    assert (seen.causes, seen.survivors) == (causes, survivors)
+    assert not [each for found in seen.runs for each in found["findings"] if each["near_miss"]]

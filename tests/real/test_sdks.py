@@ -10,6 +10,8 @@ from servers import serving
 from supervised import RUN, recorded, run
 from support import PRODUCT
 
+import lastsignal
+
 AGENTS = sorted((Path(__file__).parent / "agents").glob("with_*"))
 FATES = {
     "healthy": None,
@@ -63,3 +65,26 @@ urllib.request.urlopen(sys.argv[1] + "/healthy/v1/chat/completions", body).read(
 def test_an_older_python_is_told_which_version_is_needed():
     done = run([os.environ["LASTSIGNAL_OLD_PYTHON"], PRODUCT[1], "--no-ai"])
     assert (done.returncode, done.stderr[:36]) == (2, b"lastsignal: needs Python 3.10 or new")
+
+
+def test_messages_in_memory_may_be_the_objects_of_an_sdk():
+    from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+    from openai.types.chat import ChatCompletionMessage
+
+    task, error = "Refund order 7310", "Error: the card has expired"
+    call = {"id": "c", "type": "function", "function": {"name": "refund", "arguments": "{}"}}
+    for messages in (
+        [
+            {"role": "user", "content": task},
+            ChatCompletionMessage(role="assistant", tool_calls=[call]),
+            {"role": "tool", "tool_call_id": "c", "content": error},
+            ChatCompletionMessage(role="assistant", content=ANSWER),
+        ],
+        [
+            HumanMessage(task),
+            AIMessage("", tool_calls=[{"id": "c", "name": "refund", "args": {}}]),
+            ToolMessage(error, tool_call_id="c"),
+            AIMessage(ANSWER),
+        ],
+    ):
+        assert [found.cause for found in lastsignal.autopsies(messages)] == ["unread_error"]
