@@ -20059,8 +20059,7 @@ def parser_for(verb: str) -> argparse.ArgumentParser:
         add("--run", metavar="ID", help="only the run with this id")
     if verb in ("analyze", "report", "run"):
         add_output_options(parser)
-    if verb != "help":
-        add("--no-ai", action="store_true", help="ask no model, and open no socket")
+    add("--no-ai", action="store_true", help="ask no model, and open no socket")
     if verb not in ("help", "show", "hook", "compare"):
         add("-m", "--model", metavar="NAME", help="the Ollama model (llama3.2, else gemma3)")
         add("--ollama-url", metavar="URL", help="Ollama, on this machine or a private network")

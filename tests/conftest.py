@@ -19,11 +19,14 @@ def pytest_configure():
 def sandbox(tmp_path, monkeypatch):
     """Each test has an empty folder, its own home, and none of the developer's settings."""
     kept = ("PATH", "LANG", "SYSTEMROOT", "LD_LIBRARY_PATH", "LASTSIGNAL_", "PYTEST_")
+    kept += ("COMSPEC", "WINE")
     for name in [name for name in os.environ if not name.startswith(kept)]:
         monkeypatch.delenv(name)
     for name in ("HOME", "TMPDIR", "PWD"):
         (tmp_path / name).mkdir()
         monkeypatch.setenv(name, str(tmp_path / name))
+    if os.name == "nt":
+        monkeypatch.setenv("USERPROFILE", str(tmp_path / "HOME"))
     monkeypatch.chdir(tmp_path / "PWD")
 
 
@@ -33,7 +36,7 @@ def cli(capsys):
 
     def run(*arguments):
         words = [str(argument) for argument in arguments]
-        if words and words[0] != "help" and "--ollama-url" not in words:
+        if words and "--ollama-url" not in words:
             words.insert(0, "--no-ai")
         code = lastsignal.main(words)
         out, err = capsys.readouterr()
