@@ -101,7 +101,9 @@ Output                 shows autopsies
     Terminal           the screens
     Markdown           the report
     Page assets        the ofrenda's style and script
-    Page               the ofrenda
+    Page filters       the sets of runs that it can show
+    Page top           its altar, charts and pass rates
+    Page               its list of runs
     Seals              reports and pages that replace only their unchanged selves
 
 Supervising            `run`
@@ -1631,6 +1633,8 @@ class Autopsy(View):
     timeline: list[StepView] = field(default_factory=list)
     turns: list[TurnView] = field(default_factory=list)
     troubles: list[Trouble] = field(default_factory=list)
+    errors: list[Evidence] = field(default_factory=list)  # each different one, at its first step
+    answer: str = ""  # its last, if it has a task's id
     tools: list[str] = field(default_factory=list)  # that it called
     acts: list[Act] = field(default_factory=list)  # these two only if it has a task's id
     figures: list[Named] = field(default_factory=list)  # numbers and ids it said, and their sources
@@ -13253,7 +13257,7 @@ def explain_wrong_result(
         run.summary, run.error, run.fix = describe_difference(difference, who)
         run.step, run.tool = difference.own.step if difference.own else run.step, difference.tool
     elif count > 1 and len(run.turns) < 2 and (figure := figure_left_out(run, passing)):
-        own, theirs = f"never said {figure}", f"said {figure}"
+        own, theirs = words_about(figure, run), words_about(figure, nearest)
         run.summary, run.error = f"It never said {figure}; {who} did.", "a fact left out"
         run.fix = "find where the passing runs learnt that, and why this one did not."
     else:
@@ -13266,6 +13270,15 @@ def explain_wrong_result(
     sources = list(dict.fromkeys(each.source for each in [nearest, *passing]))[:5]
     step = difference.theirs.step if difference and difference.theirs else None
     run.contrast = Contrast(own, theirs, nearest.run, step, sources, count)
+
+
+def words_about(figure: str, run: Autopsy) -> str:
+    """Return whether a run said a figure, with the sentence that has it, or else its answer."""
+    if all(each.name != figure for each in run.figures):
+        return f"never said {figure}" + (f": {quoted(run.answer, ROW_TEXT)}" if run.answer else "")
+    having = (each for each in sentences_in(run.answer) if figure in each.lower().replace(",", ""))
+    sentence = next(having, "")
+    return f"said {quoted(sentence, ROW_TEXT)}" if sentence else f"said {figure}"
 
 
 def last_reply_index(run: Autopsy) -> int:
@@ -13354,8 +13367,8 @@ WHOLE_TEXT = 3900  # and of a step that went wrong
 WORTH_EXPANDING = 20  # if it has this many more than its row shows
 # Steps in a timeline: only those that tell the story; a few more; on a page; and in a report.
 KEY_DEPTH, BRIEF_DEPTH, PAGE_DEPTH, FULL_DEPTH = 1, 24, 120, 200
-MOST_FINDINGS, MOST_TURNS, MOST_TOOLS = 30, 1000, 100
-LONGEST_ID, LONGEST_NOTE = 120, 500  # characters
+MOST_FINDINGS, MOST_TURNS, MOST_TOOLS, MOST_ERRORS = 30, 1000, 100, 200
+LONGEST_ID, LONGEST_NOTE, KEPT_ANSWER = 120, 500, 1000  # characters
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -13366,6 +13379,7 @@ class Scope:
     traced: tuple[str, ...] = (DEAD, UNFINISHED)  # the verdicts that come with a timeline
     has_acts: bool = False  # even with no task's id, since it is to be compared
     turns: int = MOST_TURNS  # how many are listed, counted from the last
+    has_errors: bool = True  # which only the page and the JSON hold
 
 
 BRIEF = Scope()
@@ -13440,12 +13454,15 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
         autopsy.notes[:0] = [note for note in notes if note != autopsy.summary]
     if autopsy.task_id is not None or scope.has_acts:
         autopsy.acts, autopsy.figures = acts_of(run), figures_of(run)
+        autopsy.answer = excerpt(case.prose, KEPT_ANSWER)
     autopsy.turns = turn_views(judged, scope.turns)
     autopsy.complaints = sum(each.complaint is not None for each in judged.cases)
     is_noted = any(c.near_miss and c.rule.check is user_objected for c in judged.charges)
     if (autopsy.complaints > 1 or is_noted) and not lead and run.passed is None:
         autopsy.summary = with_complaints(autopsy, run)
     autopsy.troubles = troubles_of(judged) if autopsy.tool_errors else []
+    if autopsy.tool_errors and scope.has_errors:
+        autopsy.errors = errors_of(judged)
     if autopsy.verdict == UNFINISHED and case.outcome == OPEN and not run.cut:
         add_probable_cause(autopsy, case)
     if lead:
@@ -13465,6 +13482,19 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
     elif is_traced:
         autopsy.timeline = timeline_of(case, None, FULL_DEPTH if is_full else 0, pinned)
     return autopsy
+
+
+def errors_of(judged: Judgement) -> list[Evidence]:
+    """Return a line for each different error that a run's calls met, failed checks too."""
+    failures: dict[object, Step] = {}
+    for case in judged.cases:
+        for step in case.failures:
+            failures.setdefault(step.key, step)
+    lines: dict[str, Evidence] = {}
+    for step in islice(failures.values(), MOST_ERRORS):
+        text = step_text(step)
+        lines.setdefault(text, Evidence(step.index, step.line, text))
+    return list(lines.values())
 
 
 def turn_views(judged: Judgement, most: int) -> list[TurnView]:
@@ -15161,21 +15191,27 @@ html{scroll-padding-top:7.5rem}
 .first,.unread{max-width:46rem;margin:1rem auto;padding:.5rem 1rem;text-align:left;
 background:var(--wood);border-left:3px solid var(--gold);border-radius:0 6px 6px 0}
 .unread{border-color:var(--red)}
-nav{margin:1.4rem auto;max-width:46rem;font-size:.9rem}
-nav a{display:grid;grid-template-columns:minmax(0,3fr) minmax(0,2fr) 5.6rem;gap:.6rem;
-align-items:center;padding:.12rem 0;color:inherit;text-align:right;text-decoration:none}
+.charts{display:flex;flex-wrap:wrap;justify-content:center;gap:0 2rem}
+nav{flex:1 1 26rem;margin:.6rem 0;max-width:46rem;min-width:0;font-size:.9rem}
+nav a{display:grid;grid-template-columns:minmax(0,1fr) min(7rem,20vw) 5.6rem;gap:.6rem;
+align-items:center;padding:.2rem 0;color:inherit;text-align:right;text-decoration:none}
 nav a:hover{color:var(--gold)}nav svg{width:100%;height:12px;fill:var(--gold)}
-nav .ash svg{fill:#9b8e8a}
+nav .ash svg{fill:#9b8e8a}nav small{text-align:left}nav h4{margin-bottom:.3rem}
+nav a span{line-height:1.25}nav:first-child:not(:last-child){flex:0 1 25rem}
+.scores{margin:.4rem 0 1rem;font-size:.9rem}.scores li{display:inline-block}
+#runs{display:flex;flex-direction:column;outline:0}#runs>.chosen{order:-1}
+mark{color:var(--night);background:var(--gold)}.match{font-size:.85rem}
+.miss.chosen{border-left:3px solid var(--gold);padding-left:.6rem}
 form{display:flex;flex-wrap:wrap;gap:.6rem;align-items:center;padding:.7rem 0;position:sticky;top:0;
 z-index:1;background:var(--night)}
 input,select{font:inherit;color:inherit;background:var(--wood);border:1px solid var(--edge);
-border-radius:6px;padding:.45rem .7rem;min-width:0}input{flex:1 1 9rem}
-section{border-top:1px solid var(--edge);padding:1.8rem 0 1.4rem}
+border-radius:6px;padding:.45rem .7rem;min-width:0}input,select{flex:1 1 9rem}
+section,aside{border-top:1px solid var(--edge);padding:1.8rem 0 1.4rem}
 .runs{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(100%,26rem),1fr));gap:1rem;
 margin:1rem 0;align-items:start}
 article{position:relative;background:var(--wood);border:1px solid var(--edge);border-radius:10px;
 padding:1rem 1rem .8rem 3.4rem}article>.candle{position:absolute;left:1.25rem;top:2.5rem}
-article:has(.said){grid-column:1/-1}[data-cause]:target{outline:2px solid var(--gold)}
+article:has(.said){grid-column:1/-1}[data-in]:target{outline:2px solid var(--gold)}
 pre{white-space:pre-wrap;margin:.3rem 0;padding:.4rem .6rem;text-indent:0;max-height:22rem;
 overflow:auto;background:var(--night);font:.85rem ui-monospace,Menlo,Consolas,monospace}
 .cmd{display:block;color:var(--ash);font-size:.75rem;user-select:all}
@@ -15200,54 +15236,76 @@ ul{list-style:none;padding:0;margin:.3rem 0;font-size:.9rem}ul p{margin:0}
 --gold:#9a4d00;--red:#a00}body{background:none}form,.altar,body:before{display:none}
 article{break-inside:avoid}.more::details-content{content-visibility:visible}}
 """
-# The address is the only state: `#cause=...&words=...` is a filter, and any other names a place.
-SCRIPT = """
-const form = document.querySelector("form");
+# There is one list of runs, and one filter, which the chart, the form and the address all set.
+# The address is the only state: `#only=...&words=...` is a filter, and any other names a place.
+SCRIPT = r"""
+const form = document.querySelector("form"), list = document.getElementById("runs");
 const all = (selector, node = document) => [...node.querySelectorAll(selector)];
-const entries = all("[data-cause]"), texts = new Map();
-function textOf(node) {
-  if (!texts.has(node)) {
-    const copy = node.cloneNode(true);
-    for (const part of all(".cmd, .kin, summary", copy)) part.remove();
-    texts.set(node, `${copy.textContent} ${node.dataset.terms || ""}`.toLowerCase());
+const runs = all("[data-in]"), texts = new Map();
+function textOf(run) {
+  if (!texts.has(run)) {
+    const copy = run.cloneNode(true);
+    for (const part of all(".cmd, .kin, .match, summary", copy)) part.remove();
+    const text = `${copy.textContent} ${run.dataset.terms}`.replace(/\s+/g, " ");
+    texts.set(run, {text, lower: text.toLowerCase()});
   }
-  return texts.get(node);
+  return texts.get(run);
 }
-function filter(cause, words) {
-  form.cause.value = cause;
+// What a search asks for: its words as one phrase, or apart if no run has that and it is unquoted.
+function phrasesIn(words) {
+  const typed = words.toLowerCase().replace(/`/g, "").replace(/\s+/g, " ").trim();
+  if (!typed) return [];
+  if (runs.some(run => textOf(run).lower.includes(typed))) return [typed];
+  const parts = typed.split(/["\u201c\u201d]/);
+  return parts.flatMap((part, n) => n % 2 ? [part.trim()] : part.split(" ")).filter(Boolean);
+}
+function showMatch(run, phrase) {
+  const {text, lower} = textOf(run), start = lower.indexOf(phrase), end = start + phrase.length;
+  const line = document.createElement("p"), mark = document.createElement("mark");
+  line.className = "match";
+  mark.textContent = text.slice(start, end);
+  line.append("…" + text.slice(Math.max(0, start - 40), start), mark, text.substr(end, 60) + "…");
+  run.querySelector(".cmd").before(line);
+}
+function filter(only, words) {
+  form.only.value = only;
   if (form.words.value !== words) form.words.value = words;
-  const wanted = words.toLowerCase().split(" ").filter(Boolean);
-  for (const node of entries)
-    node.hidden = !!cause && node.dataset.cause !== cause
-      || !wanted.every(word => textOf(node).includes(word));
-  for (const box of all("section:not([data-cause]), .more"))
-    box.hidden = !box.querySelector("[data-cause]:not([hidden])");
-  for (const more of all(".more"))
-    more.open = !!wanted.length || !!cause && !more.querySelector("article");
-  for (const part of all("h2 output")) {
-    const section = part.closest("section"), count = all("[data-cause]", section).length;
-    const shown = all("[data-cause]:not([hidden])", section).length;
-    part.value = shown < count ? shown + " of " : "";
+  const phrases = phrasesIn(words), isFiltered = !!(only || phrases.length);
+  for (const line of all(".match")) line.remove();
+  for (const run of runs) {
+    run.hidden = !!only && !run.dataset.in.split(" ").includes(only)
+      || !phrases.every(phrase => textOf(run).lower.includes(phrase));
+    if (phrases.length && !run.hidden) showMatch(run, phrases[0]);
   }
-  const runs = entries.filter(node => !node.hidden && node.tagName !== "SECTION");
-  form.shown.value = runs.length + " shown";
+  for (const part of all("[data-for]")) part.classList.toggle("chosen", part.dataset.for === only);
+  for (const panel of all("aside")) panel.hidden = isFiltered && panel.dataset.for !== only;
+  for (const box of all("section, .more")) box.hidden = !box.querySelector(SHOWN);
+  for (const more of all(".more")) more.open = isFiltered;
+  for (const section of all("section")) {
+    const shown = all(SHOWN, section).length, count = all("[data-in]", section).length;
+    section.querySelector("output").value = shown < count ? shown + " of " : "";
+  }
+  form.shown.value = all(SHOWN).length.toLocaleString("en") + " shown";
 }
+const SHOWN = "[data-in]:not([hidden])";
 function follow(event) {
-  const given = new URLSearchParams(location.hash.slice(1));
-  const place = document.getElementById(given.get("at") || location.hash.slice(1));
-  if (!place || given.has("at") || place.closest("[hidden]"))
-    filter(given.get("cause") || "", given.get("words") || "");
+  const name = location.hash.slice(1), given = new URLSearchParams(name);
+  const place = document.getElementById(name), only = given.get("only") || "";
+  const isFilter = given.has("only") || given.has("words");
+  const isKnown = isFilter ? all("option").some(each => each.value === only) : !name || place;
+  if (!place || place.closest("[hidden]")) filter(isKnown ? only : "", given.get("words") || "");
+  document.getElementById("absent").hidden = !!isKnown;
   for (let node = place; node; node = node.parentElement)
     if (node.tagName === "DETAILS") node.open = true;
-  if (event.persisted) return;
+  if (event.persisted || !name) return;
   if (place) place.scrollIntoView({block: place.matches("ol li") ? "center" : "start"});
-  else if (given.size) toResults();
+  else { toResults(); list.focus({preventScroll: true}); }
 }
 const toResults = () => scrollTo(0, document.querySelector("main").offsetTop);
-form.words.oninput = form.cause.onchange = () => {
+form.words.oninput = form.only.onchange = () => {
   const chosen = [...new FormData(form)].filter(([, value]) => value);
   history.replaceState(null, "", "#" + new URLSearchParams(chosen));
-  filter(form.cause.value, form.words.value);
+  filter(form.only.value, form.words.value);
   toResults();
 };
 form.onsubmit = event => event.preventDefault();
@@ -15259,10 +15317,8 @@ onhashchange = onpageshow = follow;
 """
 
 
-# ==== Page ========================================================================================
-
-PAGE_BYTES = 4_400_000  # for the runs; each is told in as much detail as its share allows
-TROUBLE = "recurring trouble"
+# ==== Page filters ================================================================================
+# Each number on the page is the size of a selection, and a link that shows just those runs.
 
 
 def html(text: str) -> str:
@@ -15277,6 +15333,191 @@ def html_prose(text: str) -> str:
     return re.sub(r"`([^`]+)`", lambda code: f"<code>{code[1]}</code>", html(text))
 
 
+@dataclass(slots=True, eq=False, repr=False)
+class Selection:
+    """Some runs that the page's filter can pick."""
+
+    kind: str
+    label: str
+    runs: Sequence[Autopsy]
+    key: str  # in the page's address
+
+    def link(self, words: str) -> str:
+        return f'<a href="#only={self.key}">{words}</a>'
+
+
+def address_of(name: str, whole: str) -> str:
+    """Return a word for a page's address: part of a name, made unique by a checksum of more."""
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}-{checksum(whole)}"
+
+
+def labels_of(groups: Sequence[Group]) -> list[str]:
+    """Return a label for each group that no other has, nor a cause with more runs: its title,
+    and as much more as that takes."""
+    titles = Counter(group.title for group in groups)
+    titles.update(
+        g.runs[0].heading for g in groups if not g.troubles and g.title != g.runs[0].heading
+    )
+    labels: list[str] = []
+    for group in groups:
+        label = group.title
+        if titles[label] > 1:
+            detail = group.summary if group.troubles else group.typical.error or group.summary
+            label += f": {excerpt(detail, NAME_LENGTH)}"
+        labels.append(f"{label} ({len(labels) + 1})" if label in labels else label)
+    return labels
+
+
+class Selections:
+    """All that the filter can pick: by verdict, cause, group, model and task."""
+
+    def __init__(self, found: Sequence[Autopsy], groups: Sequence[Group]) -> None:
+        self.by_key: dict[str, Selection] = {}
+        self.keys: dict[Autopsy, list[str]] = defaultdict(list)  # of those that a run is in
+        for verdict in (DEAD, UNFINISHED, UNKNOWN, SURVIVED):
+            self.add("Verdict", verdict, [run for run in found if run.verdict == verdict])
+        self.add("Verdict", "with complaints", [run for run in found if run.complaints])
+        self.causes = [
+            self.add("Cause", cause, [run for run in found if run.cause and run.heading == cause])
+            for cause, _ in causes_of(found)
+        ]
+        self.groups = {
+            group: self.add("To fix", label, group.runs)
+            for group, label in zip(groups, labels_of(groups), strict=True)
+        }
+        self.entrants = {each: self.add_entrant(each) for each in entrants_of(found)}
+
+    def add(self, kind: str, label: str, runs: Sequence[Autopsy]) -> Selection:
+        key = address_of(label, f"{kind}\n{label}")
+        while key in self.by_key:
+            key += "-"
+        selection = Selection(kind, label, runs, key)
+        if runs:
+            self.by_key[key] = selection
+        for run in runs:
+            self.keys[run].append(key)
+        return selection
+
+    def add_entrant(self, entrant: Entrant) -> tuple[Selection, Selection, list[Selection]]:
+        """Add and return an entrant's trials, those to rerun, and those of each flaky task."""
+        whose = f" of {entrant.name}" if entrant.name else ""
+        trials = self.add("Trials", f"all{whose}", entrant.runs)
+        lost = self.add("Trials", f"to rerun{whose}", entrant.to_rerun)
+        flaky = [
+            self.add("Flaky task", describe_flaky_task(runs) + whose, runs)
+            for runs in entrant.flaky_tasks
+        ]
+        return trials, lost, flaky
+
+    def form_html(self) -> Iterator[str]:
+        yield '<form hidden role="search" autocomplete="off">'
+        yield '<select name="only" aria-label="Show only"><option value="">every run'
+        for kind in dict.fromkeys(each.kind for each in self.by_key.values()):
+            yield f'<optgroup label="{kind}">'
+            for each in self.by_key.values():
+                if each.kind == kind:
+                    yield f'<option value="{each.key}">{html(each.label)} ({len(each.runs):,})'
+        yield (
+            '</select><input name="words" type="search" aria-label="Search" placeholder="Search '
+            'files, tasks, tools and errors"><output name="shown" class="ash"></output></form>'
+        )
+
+
+# ==== Page top ====================================================================================
+def fix_html(group: Group) -> str:
+    why, advice = group.advice
+    if advice:
+        return f"{html(why)}<br><code>{html(advice)}</code>"
+    return group.fix and f"<em>Fix:</em> {html_prose(group.fix)}"
+
+
+def head_html(title: str) -> str:
+    """The policy lets only the page's own style and script run."""
+    from base64 import b64encode
+    from hashlib import sha256
+
+    style, script = (b64encode(sha256(x.encode()).digest()).decode() for x in (STYLE, SCRIPT))
+    policy = f"default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; "
+    policy += "img-src data:; base-uri 'none'; form-action 'none'"
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1">'
+        f'<link rel="icon" href="data:,"><title>{title}</title><style>{STYLE}</style>'
+    )
+
+
+def altar_html(
+    found: Sequence[Autopsy], selections: Selections, summary: InputSummary
+) -> Iterator[str]:
+    """How many died, of which inputs, and what to fix first."""
+    (died, rest), deaths = headline(found), sum(bool(autopsy.cause) for autopsy in found)
+    candles = '<i class="candle"></i>' * min(deaths, 13) or '<i class="candle out"></i>'
+    lost = f"; {plural(len(summary.unread), 'file')} could not be read" if summary.unread else ""
+    yield f'<header><p class="mark">Last Signal · Ofrenda</p><div class="altar">{candles}</div>'
+    yield f'<h1>{died}</h1><p class="ash">{rest}{lost}<br>'
+    yield f"<small>{time.strftime('%Y-%m-%d %H:%M')} · {html(listing(summary.inputs, 3))}</small>"
+    for top, selection in islice(selections.groups.items(), 1):
+        yield (
+            f'<div class="first"><p>Fix first: {selection.link(html_prose(top.title))}, '
+            f"{count_of(top)}. {html_prose(top.summary)}<p>{fix_html(top)}</div>"
+        )
+    if summary.unread:
+        yield '<ul class="unread" aria-label="Not read">'
+        yield from (f"<li>{html_prose(problem)}" for problem in summary.unread[:200])
+        yield "</ul>"
+    yield from charts_html(selections)
+    yield from scores_html(selections)
+    yield "</header>"
+
+
+def charts_html(selections: Selections) -> Iterator[str]:
+    """The deaths by cause, and what to fix. In both, a bar is as long as its number of runs."""
+    causes = [(each, plural(len(each.runs), "run"), "") for each in selections.causes]
+    groups = [
+        (each, count_of(group), "ash" if group.troubles else "")
+        for group, each in selections.groups.items()
+    ]
+    longest = max([HANDFUL, *(len(each.runs) for each, _, _ in causes + groups)])
+    yield '<div class="charts">'
+    for title, bars in (("Causes of death", causes), ("To fix, costliest first", groups)):
+        if not bars:
+            continue
+        yield f'<nav aria-label="{title}"><h4>{title}</h4>'
+        for place, (each, count, style) in enumerate(bars):
+            if place == LEADING_GROUPS:
+                yield f"<details><summary>{len(bars) - place:,} more</summary>"
+            width = 100 * len(each.runs) / longest
+            yield (
+                f'<a href="#only={each.key}" class="{style}">'
+                f'<span>{html_prose(each.label)}</span><svg aria-hidden="true">'
+                f'<rect rx="3" height="12" width="{width:.2f}%"/></svg><small>{count}</small></a>'
+            )
+        yield "</details></nav>" if len(bars) > LEADING_GROUPS else "</nav>"
+    yield "</div>"
+
+
+def scores_html(selections: Selections) -> Iterator[str]:
+    """For each agent and model, its pass rate, the trials to rerun and all its flaky tasks."""
+    for entrant, (trials, lost, flaky) in selections.entrants.items():
+        links = [trials.link(plural(len(trials.runs), "trial"))]
+        if lost.runs:
+            links.append(lost.link(f"{len(lost.runs):,} to rerun"))
+        yield f'<div class="scores"><p>{html(entrant.pass_rate)} {" · ".join(links)}'
+        if flaky:
+            count = plural(len(flaky), "flaky task")
+            yield f"<details><summary>{count}, with the trials passed</summary><ul>"
+            for each in flaky:
+                yield f"<li>{each.link(html(describe_flaky_task(each.runs)))}"
+            yield "</ul></details>"
+        yield "</div>"
+
+
+# ==== Page ========================================================================================
+
+PAGE_BYTES = 4_400_000  # for the runs; each is told in as much detail as its share allows
+
+
 class Ofrenda:
     """One self-contained page."""
 
@@ -15284,26 +15525,32 @@ class Ofrenda:
         self.found, self.groups, self.kin = found, groups_of(found), families(found)
         self.parents = {child: parent for parent, kin in self.kin.items() for child in kin}
         self.anchors, self.spare = anchors_of(found), PAGE_BYTES
+        self.selections = Selections(found, self.groups)
+        self.by_name = {(run.source, run.run): run for run in found}
+        self.contrasted: dict[Autopsy | None, list[Autopsy]] = defaultdict(list)
+        for run in found:
+            self.contrasted[self.nearest_passing(run)].append(run)
+        self.troubles: dict[Autopsy, list[tuple[Selection, Trouble]]] = defaultdict(list)
+        for group, selection in self.selections.groups.items():
+            for run, trouble in zip(group.runs, group.troubles, strict=False):
+                self.troubles[run].append((selection, trouble))
         self.shares, self.detail = sum(map(share_of, found)), 2
 
     def lines(self, summary: InputSummary) -> Iterator[str]:
         yield head_html(f"Ofrenda: {headline(self.found)[0]}")
-        yield from altar_html(self.found, self.groups, summary)
-        kinds = [kind for kind, _ in Counter(a.heading for a in self.found).most_common()]
-        if any(group.troubles for group in self.groups):
-            kinds.append(TROUBLE)
+        yield from altar_html(self.found, self.selections, summary)
+        yield "<main>"
+        yield from self.selections.form_html()
         yield (
-            '<main><form hidden role="search" autocomplete="off">'
-            '<select name="cause" aria-label="Cause"><option value="">every cause'
-            f"{''.join(f'<option>{html(kind)}' for kind in kinds)}</select>"
-            '<input name="words" type="search" aria-label="Search" placeholder="Search files, '
-            'tasks, tools and errors"><output name="shown" class="ash"></output></form>'
+            '<p id="absent" class="unread" role="alert" hidden>Nothing on this page has that '
+            "address. The page may have been made from other logs.</p>"
+            '<div id="runs" role="region" aria-label="Runs" tabindex="-1">'
         )
-        for rank, group in enumerate(self.groups, 1):
-            yield from (self.trouble if group.troubles else self.deaths)(group, rank)
+        for group in self.groups:
+            yield from self.trouble(group) if group.troubles else self.deaths(group)
         yield from self.living()
         yield (
-            "</main><footer><small>In each strip, marigold is a repeat and crimson a fault. "
+            "</div></main><footer><small>In each strip, marigold is a repeat and crimson a fault. "
             "Surviving does not say that an answer is right.</small></footer>"
             f"<script>{SCRIPT}</script></html>"
         )
@@ -15311,13 +15558,13 @@ class Ofrenda:
     def link(self, autopsy: Autopsy) -> str:
         return f'<a href="#{self.anchors[autopsy]}">{html(autopsy.run)}</a>'
 
-    def deaths(self, group: Group, rank: int) -> Iterator[str]:
+    def deaths(self, group: Group) -> Iterator[str]:
         typical = group.typical
         is_uniform = all(autopsy.error == typical.error for autopsy in group.runs)
         error = html(typical.error if is_uniform else error_template(typical.error))
         facts = " · ".join(filter(None, ["" if typical.contrast else error, group.cost]))
         yield (
-            f'<section id="fix-{rank}"><h2><em><output></output>{count_of(group)}</em> · '
+            f"<section><h2><em><output></output>{count_of(group)}</em> · "
             f'{html(group.title)}</h2><p class="ash">{facts}<p>{fix_html(group)}<div class="runs">'
         )
         runs = sorted(group.runs, key=lambda autopsy: autopsy is not typical)
@@ -15328,14 +15575,14 @@ class Ofrenda:
             yield self.within_share(autopsy, self.card)
         yield "</div></details></section>" if len(runs) > shown else "</div></section>"
 
-    def trouble(self, group: Group, rank: int) -> Iterator[str]:
-        more = f", and {len(group.runs) - 5:,} more" if len(group.runs) > 5 else ""
+    def trouble(self, group: Group) -> Iterator[str]:
+        """A recurring trouble. Its runs are in the list under their own verdicts."""
+        selection = self.selections.groups[group]
         yield (
-            f'<section id="fix-{rank}" data-cause="{TROUBLE}"><h2><em>{count_of(group)}</em> · '
+            f'<aside data-for="{selection.key}"><h2>{selection.link(count_of(group))} · '
             f'{html_prose(group.title)}</h2><p class="ash">{group.cost}'
             f"<p>{html_prose(group.summary)}<p>{fix_html(group)}"
-            f'<p class="kin"><small>In {", ".join(map(self.link, group.runs[:5]))}{more}</small>'
-            f'<code class="cmd">{html(command_to_see(group))}</code></section>'
+            f'<code class="cmd">{html(command_to_see(group))}</code></aside>'
         )
 
     def living(self) -> Iterator[str]:
@@ -15362,25 +15609,32 @@ class Ofrenda:
     def opening(self, autopsy: Autopsy) -> str:
         """The attributes by which a run is found, and the line that names it."""
         parent = self.parents.get(autopsy)
-        terms = [
-            *autopsy.tools,
-            autopsy.task_id,
-            autopsy.model,
-            *(t.text for t in autopsy.troubles[:3]),
-        ]
+        terms = [*autopsy.tools, autopsy.task_id, autopsy.model]
+        terms += [label.value for label in autopsy.labels]
         facts = [self.link(autopsy), html(autopsy.source), *size_and_duration(autopsy)]
         facts += [f'<span class="kin">sub-agent of {self.link(parent)}</span>'] if parent else []
         style = ' class="child"' if parent and parent.verdict == autopsy.verdict else ""
         return (
             f'id="{self.anchors[autopsy]}" data-terms="{html(" ".join(filter(None, terms)))}" '
-            f'data-cause="{html(autopsy.heading)}"{style}><small>{" · ".join(facts)}</small> '
+            f'data-in="{" ".join(self.selections.keys[autopsy])}"{style}>'
+            f"<small>{' · '.join(facts)}</small> "
         )
 
     def history(self, autopsy: Autopsy, detail: int) -> Iterator[str]:
-        """Its near misses, sub-agents and turns."""
+        """Its recurring troubles, near misses, sub-agents, errors and turns."""
+        for selection, trouble in self.troubles[autopsy]:
+            name = selection.link(html_prose(trouble.title))
+            yield f'<p class="miss" data-for="{selection.key}">{name}'
+            yield f"{place_html(autopsy, trouble.step)}: {html_prose(trouble.text)} "
+        told = {trouble.text for _, trouble in self.troubles[autopsy]}
         for miss in near_misses(autopsy)[: (1, 2, 5)[detail]]:
-            label = f"<em>{html(miss.near_miss.capitalize())}</em>, {place_of_miss(autopsy, miss)}"
-            yield f'<p class="miss">{label}: {html_prose(miss.message)} '
+            if miss.message not in told:
+                yield f'<p class="miss"><em>{html(miss.near_miss)}</em>'
+                yield f"{place_html(autopsy, last_step(miss))}: {html_prose(miss.message)} "
+        if autopsy.errors:
+            yield f"<details><summary>{plural(len(autopsy.errors), 'error')}</summary><ol>"
+            yield from (f"<li><b>{e.step}</b> <code>{html(e.text)}</code> " for e in autopsy.errors)
+            yield "</ol></details>"
         if children := self.kin.get(autopsy, [])[: (3, 10, 100)[detail]]:
             rows = (
                 f"<li>↳ {self.link(c)} · {html(c.heading)} {html(c.task[:80])}" for c in children
@@ -15389,15 +15643,37 @@ class Ofrenda:
         if len(autopsy.turns) > 1 and detail > 1:
             yield f"<details><summary>{plural(len(autopsy.turns), 'turn')}</summary><ol>"
             for turn in autopsy.turns:
-                facts = html(" · ".join(filter(None, turn_words(turn))))
-                style = ' class="failed"' if turn.cause else ""
+                words = ["a complaint" if turn.complaint else "", *turn_words(turn)]
+                facts = html(" · ".join(filter(None, words)))
+                style = ' class="failed"' if turn.cause or turn.complaint else ""
                 yield f"<li{style}><b>{turn.number}</b> {html(turn.prompt)} <small>{facts}</small> "
             yield "</ol></details>"
 
+    def nearest_passing(self, failed: Autopsy) -> Autopsy | None:
+        if not (failed.contrast and failed.contrast.sources):
+            return None
+        return self.by_name.get((failed.contrast.sources[0], failed.contrast.run))
+
+    def contrast(self, failed: Autopsy) -> str:
+        """Return what a wrong result did, over what a passing run did, each with its link."""
+        if not (contrast := failed.contrast):
+            return ""
+        passing = self.nearest_passing(failed)
+        other = self.link(passing) if passing else html(contrast.run)
+        step = "" if contrast.step is None else f", step {contrast.step}"
+        return (
+            f'<dl><dt>Failed <dd><code>{html(contrast.own)}</code> <small class="kin">'
+            f"{self.link(failed)}</small> <dt>Passed <dd><code>{html(contrast.theirs)}</code> "
+            f'<small class="kin">{other}{step}</small></dl>'
+        )
+
     def row(self, autopsy: Autopsy, detail: int) -> Iterator[str]:
         yield f"<li {self.opening(autopsy)}<p>{html(autopsy.task)} "
-        if autopsy.verdict != SURVIVED:
-            yield f'<p class="ash">{html_prose(autopsy.summary)} '
+        has_news = autopsy.verdict != SURVIVED or autopsy.passed or autopsy.complaints
+        summary = html_prose(autopsy.summary) if has_news else ""
+        yield f'<p class="ash"><em>{html(autopsy.verdict)}.</em> {summary} '
+        for failed in self.contrasted[autopsy][: detail + 1]:
+            yield f'<div class="kin">{self.contrast(failed)}</div>'
         yield from self.history(autopsy, detail)
         yield f'<code class="cmd">{html(command_for(autopsy, "show"))}</code></li>\n'
 
@@ -15409,9 +15685,7 @@ class Ofrenda:
             f'<p><em>{html(autopsy.heading)}.</em> <span class="epitaph">{html(autopsy.epitaph)}'
             f"</span> <p>{html_prose(autopsy.summary)} {html(describe_code_line(autopsy))} "
         )
-        if both := contrast_rows(autopsy):
-            pairs = "".join(f"<dt>{side} <dd><code>{html(text)}</code> " for side, text in both)
-            yield f"<dl>{pairs}</dl>"
+        yield self.contrast(autopsy)
         yield from (
             f"<p><small>{html_prose(note)}</small> " for note in autopsy.notes[: detail + 1]
         )
@@ -15432,6 +15706,14 @@ class Ofrenda:
         )
 
 
+def place_html(autopsy: Autopsy, step: int) -> str:
+    """Return a step's number, after a comma; in a conversation, with its turn and that prompt."""
+    earlier = [turn for turn in autopsy.turns if turn.step <= step] or autopsy.turns[:1]
+    if len(autopsy.turns) < 2:
+        return f", step {step}"
+    return f", step {step}, in turn {earlier[-1].number} (<q>{html(earlier[-1].prompt)}</q>)"
+
+
 def share_of(autopsy: Autopsy) -> int:
     return 8 if autopsy.cause else 3 if near_misses(autopsy) else 1
 
@@ -15440,72 +15722,10 @@ def anchors_of(found: Sequence[Autopsy]) -> dict[Autopsy, str]:
     """An address for each run, which depends on its file and its id alone."""
     anchors, taken = {}, Counter[str]()
     for autopsy in found:
-        mark = checksum(f"{os.path.normpath(autopsy.source)}\n{autopsy.run}")
-        name = f"{re.sub(r'[^A-Za-z0-9]+', '-', autopsy.run)[:40]}-{mark}"
+        name = address_of(autopsy.run, f"{os.path.normpath(autopsy.source)}\n{autopsy.run}")
         taken[name] += 1
         anchors[autopsy] = f"{name}-{taken[name]}" if taken[name] > 1 else name
     return anchors
-
-
-def fix_html(group: Group) -> str:
-    why, advice = group.advice
-    if advice:
-        return f"{html(why)}<br><code>{html(advice)}</code>"
-    return group.fix and f"<em>Fix:</em> {html_prose(group.fix)}"
-
-
-def head_html(title: str) -> str:
-    """The policy lets only the page's own style and script run."""
-    from base64 import b64encode
-    from hashlib import sha256
-
-    style, script = (b64encode(sha256(x.encode()).digest()).decode() for x in (STYLE, SCRIPT))
-    policy = f"default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; "
-    policy += "img-src data:; base-uri 'none'; form-action 'none'"
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-        '<meta name="viewport" content="width=device-width,initial-scale=1">'
-        f'<link rel="icon" href="data:,"><title>{title}</title><style>{STYLE}</style>'
-    )
-
-
-def altar_html(
-    found: Sequence[Autopsy], groups: Sequence[Group], summary: InputSummary
-) -> Iterator[str]:
-    """How many died, of which inputs, and what to fix first. The chart ranks as the list does."""
-    from urllib.parse import urlencode
-
-    (died, rest), deaths = headline(found), sum(bool(autopsy.cause) for autopsy in found)
-    candles = '<i class="candle"></i>' * min(deaths, 13) or '<i class="candle out"></i>'
-    inputs = ", ".join(summary.inputs[:3])
-    if len(summary.inputs) > 3:
-        inputs += f" and {len(summary.inputs) - 3:,} more"
-    lost = f"; {plural(len(summary.unread), 'file')} could not be read" if summary.unread else ""
-    yield f'<header><p class="mark">Last Signal · Ofrenda</p><div class="altar">{candles}</div>'
-    yield f'<h1>{died}</h1><p class="ash">{rest}{lost}<br>'
-    yield f"<small>{time.strftime('%Y-%m-%d %H:%M')} · {html(inputs)}</small>"
-    yield from (f"<p><small>{html(line)}</small>" for line in score_lines(found))
-    for top in groups[:1]:
-        title = f'<a href="#fix-1">{html_prose(top.title)}</a>, {count_of(top)}'
-        yield (
-            f'<div class="first"><p>Fix first: {title}. '
-            f"{html_prose(top.summary)}<p>{fix_html(top)}</div>"
-        )
-    if summary.unread:
-        yield '<ul class="unread" aria-label="Not read">'
-        yield from (f"<li>{html_prose(problem)}" for problem in summary.unread[:200])
-        yield "</ul>"
-    yield '<nav aria-label="What to fix, costliest first">'
-    for rank, group in enumerate(groups[:LEADING_GROUPS], 1):
-        cause = TROUBLE if group.troubles else group.typical.heading
-        address = html(urlencode({"cause": cause, "at": f"fix-{rank}"}))
-        width = 100 * group.weight / max(groups[0].weight, 5 * DEATH_COST)
-        bar = f'<svg aria-hidden="true"><rect rx="3" height="12" width="{width:.1f}%"/></svg>'
-        style = ' class="ash"' if group.troubles else ""
-        yield f'<a href="#{address}"{style}><span>{html_prose(group.title)}</span>{bar}'
-        yield f"<small>{count_of(group)}</small></a>"
-    yield "</nav></header>"
 
 
 def timeline_html(
@@ -18612,7 +18832,7 @@ def examine_log(log: Log, scope: Scope, testimony: str, only: str | None) -> Ite
             continue
         if isinstance(run, Run):
             run.id, traced = ident, scope.traced if count > HANDFUL else BRIEF.traced
-            own = Scope(min(scope.depth, depth_for(count)), traced, scope.has_acts, scope.turns)
+            own = replace(scope, depth=min(scope.depth, depth_for(count)), traced=traced)
             run = examine_run(run, log.path, own, testimony)
         yield run
 
@@ -19131,7 +19351,11 @@ def scope_for(options: argparse.Namespace, inputs: int) -> Scope:
         return Scope(depth_for(inputs))
     if options.html:
         return Scope(min(PAGE_DEPTH, depth_for(inputs)))
-    return BRIEF if options.json else Scope(traced=() if options.no_ai else (DEAD,), turns=2)
+    return (
+        BRIEF
+        if options.json
+        else Scope(traced=() if options.no_ai else (DEAD,), turns=2, has_errors=False)
+    )
 
 
 def gather(options: argparse.Namespace) -> tuple[list[Autopsy], InputSummary]:

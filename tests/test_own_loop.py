@@ -83,7 +83,7 @@ def test_one_request_sent_thirty_times_is_one_run_dead_of_a_loop(start):
 
 
 def test_the_guard_stops_such_a_loop():
-    done = supervise("while True: ask(opening(), ['get_order', '7'])", "--stop-on-loop")
+    done = supervise("for _ in range(9999): ask(opening(), ['get_order', '7'])", "--stop-on-loop")
     assert (done.returncode, fates()) == (124, ["infinite_loop"])
 
 
@@ -204,6 +204,7 @@ def test_a_rightful_question_can_be_allowed(flags, status):
     assert supervise(code, "--strict", *flags).returncode == status
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 def test_a_server_tells_of_a_death_while_it_runs_and_its_sigterm_is_none():
     healthy = "ask(step(opening('Refund order 8'), 'refund', 'ok', '8'), 'It is refunded.')\n"
     command = agent(PRELUDE + healthy + LIE + "time.sleep(60)")

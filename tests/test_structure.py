@@ -102,3 +102,13 @@ def test_importing_it_does_nothing_and_loads_nothing_heavy(tmp_path):
     done = subprocess.run([sys.executable, "-S", "-c", code], cwd=ROOT, capture_output=True)
     assert done.stdout + done.stderr == b"set()\n"
     assert not [*(tmp_path / "HOME").iterdir(), *(tmp_path / "TMPDIR").iterdir()]
+
+
+def test_no_name_is_defined_twice():
+    nodes = ast.parse((ROOT / "lastsignal.py").read_text("utf-8")).body
+    names = [node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
+    for node in nodes:
+        if isinstance(node, (ast.Assign, ast.AnnAssign)):
+            stored = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+            names += [e.id for e in stored if isinstance(e.ctx, ast.Store) and e.id.isupper()]
+    assert [name for name in set(names) if names.count(name) > 1] == []

@@ -142,8 +142,9 @@ def chat(move, request, _):
         message, reason = message | {"content": None, "tool_calls": [call]}, "tool_calls"
     body = {"id": fresh("chatcmpl-"), "created": 1, "model": request["model"]}
     if request.get("stream"):
-        words = re.findall(r"\s*\S+", move)
+        words = re.findall(r"\s*\S+", message["content"] or "")
         deltas = [{"role": "assistant"}, *({"content": word} for word in words)]
+        deltas += [{"tool_calls": [each | {"index": 0}]} for each in message.get("tool_calls", [])]
         choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
         choices.append({"index": 0, "delta": {}, "finish_reason": reason})
         chunks = [body | {"object": "chat.completion.chunk", "choices": [c]} for c in choices]

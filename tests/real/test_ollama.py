@@ -44,7 +44,9 @@ def test_a_real_model_testifies(cli, url):
     done = cli(dead, "--ollama-url", url, "-m", "tiny", "--json", "--ai-timeout", "300")
     found = json.loads(done.out)
     assert (found["cause"], found["ghost"], done.err) == ("retry_loop", "tiny:latest", "")
+    assert all(sentence["steps"] for sentence in found["testimony"])
     assert found["testimony"]
     for sentence in found["testimony"] + found["diagnosis"]:
-        assert sentence["text"].startswith(f"[step {sentence['steps'][0]}]")
+        if sentence["steps"]:  # advice cites none
+            assert sentence["text"].startswith(f"[step {sentence['steps'][0]}]")
         assert sentence["struck"] == bool(sentence["reason"])

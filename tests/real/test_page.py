@@ -1,8 +1,10 @@
 """The ofrenda in Chromium and Firefox. LASTSIGNAL_FIREFOX names the folder of the second."""
 
+import json
 import os
 import shutil
 import time
+from collections import Counter
 from itertools import cycle
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 from servers import serving
-from support import TRACES, edit, sh, write
+from support import ROOT, TRACES, edit, sh, write
 
 MARKUP = '</code></script><img src=x onerror="document.title=1"><script>document.title=1</script>'
 QUIET = "--headless --disable-background-networking --disable-component-update --disable-sync"
@@ -41,7 +43,8 @@ def browser(request, tmp_path_factory):
 
 
 class Page:
-    def __init__(self, driver):
+    def __init__(self, driver, verdicts=()):
+        self.verdicts = verdicts  # as `--json` gives them
         self.driver, self.url = driver, Path("page.html").resolve().as_uri()
         driver.set_window_size(1280, 860)
         self.open()
@@ -63,13 +66,24 @@ class Page:
 
     def search(self, words):
         self.one("input").send_keys(words)
-        return self.shown("article, li[data-cause]")
+        return self.shown("[data-in]")
 
     def choose(self, cause):
-        Select(self.one("select")).select_by_visible_text(cause)
+        options = self.driver.find_elements("tag name", "option")
+        value = next(o for o in options if o.text.startswith(cause + " (")).get_attribute("value")
+        Select(self.one("select")).select_by_value(value)
+
+    def runs(self):
+        """The ids of the runs that are shown."""
+        return [node.text for node in self.shown("[data-in] > small > a")]
 
     def causes(self):
-        return {node.get_attribute("data-cause") for node in self.shown("[data-cause]")}
+        return {node.text.rstrip(".") for node in self.shown("[data-in] > p:first-of-type > em")}
+
+    def follow(self, link):
+        link.send_keys(Keys.ENTER)
+        is_there = "return document.activeElement.id === 'runs'"
+        WebDriverWait(self.driver, 5).until(lambda driver: driver.execute_script(is_there))
 
 
 @pytest.fixture
@@ -86,16 +100,18 @@ def page(browser, cli):
     write([child | {"metadata": {"parent": "calm-file", "output": "Seen."}}], "logs/child.jsonl")
     write(["user:Wait", "build(a)"], "logs/open.jsonl")
     write([f"user:{MARKUP}", *[f"get({MARKUP})!{MARKUP}"] * 3], "logs/hostile.jsonl")
-    cli("logs", TRACES, "--html", "page.html")
-    return Page(browser)
+    lines = cli("logs", TRACES, "--html", "page.html", "--json").out.splitlines()
+    return Page(browser, list(map(json.loads, lines)))
 
 
 def test_the_first_screen_has_the_top_fix_the_date_and_the_inputs(page):
     assert page.sees(page.one(".first", "make a failed call block the final answer"))
     assert page.sees(page.one("header small", time.strftime("%Y-%m-%d")))
     assert page.sees(page.one("header small", "logs, "))
-    titles = [bar.text for bar in page.shown("nav a span")]
-    assert titles == [h.text.partition(" · ")[2] for h in page.shown("h2")][: len(titles)]
+    labels = [bar.text for bar in page.shown("nav:last-child a span")]
+    titles = [heading.text.partition(" · ")[2] for heading in page.shown("h2")]
+    assert all(map(str.startswith, labels, titles))
+    assert len(set(labels)) == len(labels) == 10
 
 
 def test_a_runs_address_holds_for_any_order_and_opens_on_its_card(page, cli):
@@ -120,6 +136,98 @@ def test_search_finds_files_tools_and_words_apart_but_no_command(page, words, co
     assert len(page.search(words)) == count
     page.open(page.driver.current_url)
     assert page.one("form output").text == f"{count} shown"
+
+
+def test_each_bar_is_as_long_as_its_number_and_shows_that_many_runs(page):
+    for more in page.shown("nav summary"):
+        more.click()
+    scales = []
+    for bar in page.shown("nav a"):
+        count = int(bar.text.split()[-2])
+        scales.append(
+            float(bar.find_element("tag name", "rect").get_dom_attribute("width")[:-1]) / count
+        )
+        page.follow(bar)
+        assert len(page.shown("[data-in]")) == count
+        assert page.one("form output").text == f"{count} shown"
+    assert max(scales) - min(scales) < 0.01
+
+
+def test_every_count_is_what_the_json_gives(page):
+    found = page.verdicts
+    dead = [run for run in found if run["cause"]]
+    expected = Counter(run["verdict"] for run in found)
+    expected.update(run["title"] or run["cause"].replace("_", " ") for run in dead)
+    expected["with complaints"] = sum(run["complaints"] > 0 for run in found)
+    assert page.one("h1").text == f"{len(dead)} of {len(found)} runs died"
+    assert page.one("form output").text == f"{len(found)} shown"
+    for label, count in expected.items():
+        page.choose(label)
+        assert len(page.shown("[data-in]")) == count, label
+    page.open()
+    page.follow(page.one("aside a", "in 2 runs"))
+    troubled = [
+        run["run"] for run in found if any("python3" in t["advice"] for t in run["troubles"])
+    ]
+    assert page.runs() == troubled
+
+
+def test_a_run_of_a_recurring_trouble_shows_it_with_its_turn_and_prompt(page):
+    page.follow(page.one("aside a", "in 2 runs"))
+    assert page.sees(page.one("aside"))
+    page.one("[data-in] a", "quiet-file").click()
+    page.open(page.driver.current_url)
+    assert "step 2, in turn 1 (Run it): python: command not found" in page.one(":target .miss").text
+    assert "survived." in page.one(":target").text
+
+
+@pytest.mark.parametrize("address", ["#no-such-run-1234", "#only=no-such-cause"])
+def test_an_address_that_is_not_there_gets_a_message(page, address):
+    assert not page.shown("#absent")
+    page.open(page.url + address)
+    assert page.sees(page.one("#absent", "Nothing on this page has that address"))
+
+
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_search_finds_a_phrase_in_any_error_or_check_and_shows_the_match(browser, cli, quote):
+    slips = [f"{tool}(a)!Error: {tool} is busy" for tool in ("get_a", "get_b", "get_c", "get_d")]
+    write([*slips, "get_e(a)!Error: User not found", "say:Sorry."], "logs/fifth.jsonl")
+    write([sh("pytest", "FAILED t.py::t - User not found", 1), "say:It fails."], "logs/check.jsonl")
+    write(["user:The user is not to be found", "say:Sorry."], "logs/apart.jsonl")
+    cli("logs", "--html", "page.html")
+    page = Page(browser)
+    page.search(f"{quote}User not found{quote}")
+    assert sorted(page.runs()) == ["check", "fifth"]
+    assert [mark.text for mark in page.shown("mark")] == ["User not found"] * 2
+
+
+def test_trials_have_pass_rates_by_model_all_flaky_tasks_and_links_between_sides(browser, cli):
+    rows = []
+    for model, tasks in (("big", 15), ("small", 2)):
+        for task in range(tasks):
+            for total, passed in ((30, 1), (30, 1), (45, 0)):
+                talk = [
+                    ("user", "What is the total?"),
+                    ("assistant", f"It comes to {total} euros."),
+                ]
+                messages = [{"role": role, "content": text} for role, text in talk]
+                rows.append(
+                    {"task_id": task, "reward": passed, "model": model, "messages": messages}
+                )
+    cli(write(rows), ROOT / "examples" / "job", "--html", "page.html")
+    page = Page(browser)
+    assert "66.7%, 30 of 45 scored runs" in page.one(".scores", "Pass rate of big").text
+    assert "66.7%, 4 of 6 scored runs" in page.one(".scores", "Pass rate of small").text
+    assert page.one("article", "The verifier")
+    page.one("summary", "15 flaky tasks").click()
+    assert len(page.shown(".scores li a")) == 15
+    page.follow(page.shown(".scores li a")[-1])
+    assert len(page.runs()) == 3
+    sides = page.one("article dl")
+    assert "It comes to 45 euros." in sides.text
+    assert "It comes to 30 euros." in sides.text
+    page.shown("a", sides)[-1].click()
+    assert "Its evaluation passed it." in page.one(":target").text
 
 
 def test_logs_that_could_not_be_read_are_named(browser, cli):
@@ -155,15 +263,17 @@ def test_back_applies_the_filter(page):
     page.choose("crash")
     page.driver.get("about:blank")
     page.driver.back()
-    assert (page.one("select").get_attribute("value"), page.causes()) == ("crash", {"crash"})
+    assert page.causes() == {"crash"}
+    assert Select(page.one("select")).first_selected_option.text == "crash (1)"
 
 
 def test_each_unfinished_run_says_why(page):
     page.choose("unfinished")
-    assert "The log stops while build was unanswered" in page.one("li[data-cause]").text
+    assert "The log stops while build was unanswered" in page.one("li[data-in]").text
 
 
 def test_a_bar_of_the_chart_shows_its_cause(page):
+    page.one("nav:last-child summary").click()
     page.one("nav a", "wrong result in cancel_order").click()
     assert page.sees(page.one("h2", "wrong result in cancel_order"))
     assert page.causes() == {"wrong result"}
@@ -194,12 +304,13 @@ def test_focus_stays_in_view_going_backwards(page):
 
 
 def test_sub_agents_turns_near_misses_and_recurring_trouble_are_shown(page):
-    assert "Run `python3`, not `python`." in page.one("section", "in 2 runs · a command").text
+    assert "Run `python3`, not `python`." in page.one("aside", "in 2 runs").text
     page.choose("survived")
-    rows = page.shown("li[data-cause]")
+    rows = page.shown("li[data-in]")
+    rows = rows[page.runs().index("calm-file") :]
     assert [row.text.partition(" ")[0] for row in rows[:2]] == ["calm-file", "helper"]
     page.one("summary", "2 turns", rows[0]).click()
-    assert "An objection, turn 2" in rows[0].text
+    assert "a complaint" in rows[0].text
     assert "↳ helper · survived" in rows[0].text
     assert page.shown("ol li", rows[0])[1].text.startswith("2 It is still broken")
 
