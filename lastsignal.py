@@ -17647,7 +17647,7 @@ class Spool:
                 if name.endswith(kinds) and name <= newest:
                     path = os.path.join(self.folder, name)
                     with open(path, "rb") as file:
-                        data = file.read(MAX_RECORD)
+                        data = file.read(min(os.path.getsize(path), MAX_RECORD))
                     with suppress(OSError):  # Windows keeps a file that is still open
                         os.unlink(path)
                     when, _, pid, call, kind = re.split("[-.]", name)
