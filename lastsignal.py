@@ -5555,7 +5555,7 @@ class Input:
 CHAIN_START = "> Entering new AgentExecutor chain"
 CHAIN_END = pattern(r"> Finished chain.*\n(?:\{'.*\n)?")
 
-MESSAGE_HEADING = pattern(r"(?m)^={5,} (Human|Ai|Tool|System) Message ={5,} *$")
+MESSAGE_HEADING = pattern(r"(?m)^={5,} (Human|Ai|Tool|System) Message ={5,}[ \r]*$")
 TIMED_OPENING = pattern(r"[^{\"]{0,40}\d\d:\d\d:\d\d[^{\"]{0,80} \{")
 PARTIAL_LINE = pattern(r"\S{20,40} std(?:out|err) P ")
 # What comes before an event on its line: a time, a level, a container's name, or our own marker.
@@ -14749,7 +14749,9 @@ class Screen:
         wanted = colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self.colour = wanted and is_terminal and (IS_POSIX or "WT_SESSION" in os.environ)
         self.unicode = (stream.encoding or "").lower().replace("-", "") == "utf8"
-        measured = os.get_terminal_size(stream.fileno()).columns if is_terminal else 0
+        measured = 0
+        with suppress(OSError, ValueError):  # Windows calls NUL a terminal, and it has no size
+            measured = os.get_terminal_size(stream.fileno()).columns if is_terminal else 0
         self.width = max(30, min(as_int(os.environ.get("COLUMNS")) or measured or 100, 160))
 
     def paint(self, text: str, style: str = "") -> str:
@@ -19384,7 +19386,7 @@ def gather(options: argparse.Namespace) -> tuple[list[Autopsy], InputSummary]:
 
 def inputs_under(named: Iterable[str]) -> list[str]:
     every = (each for path in named for each in find_inputs(path))
-    return list({os.path.abspath(path): path for path in every}.values())
+    return list({file_key(path): path for path in every}.values())
 
 
 def examine_all(
@@ -19444,10 +19446,16 @@ def tell_missing_trials(outcomes: Iterable[Outcome], found: Sequence[Autopsy]) -
 def without_repeats(outcomes: list[Outcome]) -> list[Autopsy]:
     """A run counts once when both its log and a saved verdict on it are given."""
     found = [autopsy for outcome in outcomes for autopsy in outcome.found]
-    paths = {outcome.path for outcome in outcomes}
-    if any(a.source != o.path and a.source in paths for o in outcomes for a in o.found[:1]):
-        return list({(a.source, a.run, a.steps, a.seconds, a.task): a for a in found}.values())
+    saved = {a.source for each in outcomes for a in each.found[:1] if a.source != each.path}
+    if saved and {file_key(each.path) for each in outcomes} & set(map(file_key, saved)):
+        once = {(file_key(a.source), a.run, a.steps, a.seconds, a.task): a for a in found}
+        return list(once.values())
     return found
+
+
+def file_key(path: str) -> str:
+    """Return a text that is equal for a path however it is spelled."""
+    return os.path.normcase(os.path.abspath(path))
 
 
 def leading_deaths(found: Sequence[Autopsy], limit: int) -> list[Autopsy]:

@@ -1,19 +1,24 @@
-"""The benchmark: python3 tests/bench.py [--scale 0.1] [GROUP...]
+"""The benchmark: python3 tests/bench.py [--logs DIR]... [--scale 0.1] [GROUP...]
 
 Reports whole-process CPU time, the least of five runs, as a ratio to a floor, with peak memory.
-It generates its own inputs in a temporary folder, and runs a compiled copy of the product, as an
-installed one is. `--product` times another version on the same machine. POSIX only.
+The headline is real logs, given with --logs: Claude Code's are also timed with cctx-cli and
+proof-of-done, if those are on the PATH. The groups generate their own inputs, to show how the cost
+grows. It runs a compiled copy of the product, as an installed one is. `--product` times another
+version on the same machine. POSIX only.
 """
 
 import argparse
+import gzip
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import bench_inputs as inputs
@@ -94,6 +99,30 @@ def start_up(_):
     for label, command in (("20 events, as a script", script), ("20 events, installed", ANALYZE)):
         (floor, _, _), (cpu, _, _) = compare([imports, [*command, path]], 30)
         print(f"{label:30} {cpu * 1000:6.0f} ms {cpu / floor:5.1f}x the imports")
+
+
+TRACEBACK = """Traceback (most recent call last):
+  File "agent.py", line 12, in <module>
+openai.RateLimitError: Error code: 429 - You exceeded your current quota"""
+
+
+def pasted(scale):
+    imports = [*PYTHON, "-c", "import argparse, dataclasses, json, re"]
+    for count in (0, scale(500_000)):
+        path = generate(
+            chain((f"INFO step {n} is done" for n in range(count)), [TRACEBACK]), "a.txt"
+        )
+        (floor, _, _), (cpu, _, _) = compare([imports, [*ANALYZE, path]])
+        label = f"a traceback after {os.path.getsize(path) / 1e6:.0f} MB"
+        print(f"{label:30} {cpu * 1000:6.0f} ms {cpu / floor:5.1f}x the imports")
+
+
+def jobs(scale):
+    for number in range(scale(400)):
+        shutil.copytree(ROOT / "examples" / "job", f"jobs/{number}")
+    count = len(list(Path("jobs").glob("*/*/result.json")))
+    cpu, _, peak = measure([*ANALYZE, "jobs"], preexec_fn=keep_to_one_core)
+    print(f"{count:,} trial folders: {cpu / count * 1000:.2f} ms each, {peak:.0f} MB peak")
 
 
 def short_runs(scale):
@@ -223,12 +252,38 @@ def supervisor(scale):
         print(f"    and {each:.2f} ms for each model call, with {width:,} conversations open")
 
 
-def own_logs(folder):
-    """A flat folder of uncompressed JSON lines, on one core."""
-    one_core = partial(os.sched_setaffinity, 0, sorted(os.sched_getaffinity(0))[:1])
-    commands = [[*PYTHON, "-c", FOLDER_FLOOR, folder], [*ANALYZE, folder]]
-    (floor, _, _), (cpu, _, peak) = compare(commands, preexec_fn=one_core)
-    print(f"{folder.name:40} {cpu:6.2f} s {cpu / floor:5.2f}x floor {peak:5.0f} MB peak")
+PEERS = {
+    "cctx": ["autopsy", "logs", "--since", "36500d"],
+    "proof-of-done": ["audit", "logs"],
+}
+
+
+def real_logs(folder, _):
+    """All the JSON lines under a folder, unpacked into a flat one, on one core where that can be
+    set.
+    """
+    os.mkdir("logs")
+    for number, path in enumerate(sorted(folder.rglob("*.jsonl*"))):
+        data = path.read_bytes()
+        Path("logs", f"{number}.jsonl").write_bytes(
+            gzip.decompress(data) if path.suffix == ".gz" else data
+        )
+    size = sum(path.stat().st_size for path in Path("logs").iterdir()) / 1e6
+    is_claude = b'"parentUuid"' in data
+    peers = [name for name in PEERS if is_claude and shutil.which(name)]
+    commands = [[*PYTHON, "-c", FOLDER_FLOOR, "logs"], [*ANALYZE, "logs"]]
+    commands += [[name, *PEERS[name]] for name in peers]
+    (floor, _, _), (cpu, _, peak), *others = compare(commands, preexec_fn=keep_to_one_core)
+    print(
+        f"{folder.name:30} {size:6.0f} MB {cpu:6.2f} s {cpu / floor:5.2f}x floor {peak:5.0f} MB peak"
+    )
+    for name, (theirs, _, _) in zip(peers, others, strict=True):
+        print(f"    {name:36} {theirs:6.2f} s {theirs / cpu:5.2f}x ours")
+
+
+def keep_to_one_core():
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
 
 
 GROUPS = {
@@ -237,6 +292,8 @@ GROUPS = {
         main_table,
         start_up,
         hook,
+        pasted,
+        jobs,
         trials,
         short_runs,
         shapes,
@@ -253,14 +310,14 @@ def main():
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
     parser.add_argument("--scale", type=float, default=1, help="shrink or grow the inputs")
     parser.add_argument("--product", type=Path, default=ROOT / "lastsignal.py")
-    parser.add_argument("--logs", type=Path, help="time this folder of real logs instead (Linux)")
+    parser.add_argument(
+        "--logs", type=Path, action="append", default=[], help="a folder of real ones"
+    )
     options = parser.parse_args()
     source = options.product.read_bytes()
     sys.stdout.reconfigure(line_buffering=True)
-    logs = options.logs and options.logs.resolve()
-    groups = (
-        [lambda _: own_logs(logs)] if logs else [GROUPS[name] for name in options.groups or GROUPS]
-    )
+    groups = [partial(real_logs, folder.resolve()) for folder in options.logs]
+    groups += [GROUPS[name] for name in options.groups or (() if groups else GROUPS)]
     for group in groups:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)

@@ -42,7 +42,7 @@ def test_one_unreadable_file_is_named_and_stops_nothing(cli):
     Path("logs/notes.txt").write_text("hello")
     done = cli("logs", "--json")
     assert (done.code, done.out.count("\n")) == (2, 15)
-    assert "logs/broken.gz: not a trace: found a file that is cut off or damaged" in done.err
+    assert "broken.gz: not a trace: found a file that is cut off or damaged" in done.err
     assert "passed over 1 file" in done.err
 
 
@@ -58,7 +58,7 @@ def test_verdicts_read_back_whole_and_give_the_same_page(cli):
 @pytest.mark.usefixtures("night")
 def test_a_run_counts_once_however_often_it_is_given(cli):
     Path("logs/verdicts.jsonl").write_text(cli("logs", "--json").out)
-    assert cli("logs", "logs/loop0.jsonl", "--json").out.count("\n") == 15
+    assert cli("logs", "./logs/loop0.jsonl", "--json").out.count("\n") == 15
 
 
 def test_deaths_that_need_different_fixes_are_different_groups(cli):

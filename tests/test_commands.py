@@ -34,7 +34,7 @@ def test_the_welcome_screen_fits_50_columns_and_names_what_is_here(cli):
     write("end:ok", "traces/night.jsonl")
     out = cli().out
     assert "python3 my_agent.py" in out
-    assert "traces/night.jsonl" in out
+    assert str(Path("traces/night.jsonl")) in out
     assert max(map(len, out.splitlines())) <= 50
 
 
@@ -47,7 +47,7 @@ def test_run_picks_one_of_a_files_runs(cli):
 
 def test_a_default_report_replaces_only_its_own(cli):
     first, second = write("end!one", "a/log.jsonl"), write("end!two", "b/log.jsonl")
-    paths = [cli("report", path).out.strip() for path in (first, second, first)]
+    paths = [Path(cli("report", path).out.strip()).as_posix() for path in (first, second, first)]
     assert paths == [f"reports/postmortem_{name}.md" for name in ("log", "log-2", "log")]
 
 
@@ -93,7 +93,7 @@ def test_a_closed_pipe_ends_quietly():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.skipif(os.name != "posix" or not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_is_named():
     with open("/dev/full", "w") as full:
         done = subprocess.run([*PRODUCT, "--no-ai", DEAD], stdout=full, stderr=subprocess.PIPE)

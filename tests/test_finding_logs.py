@@ -34,7 +34,7 @@ def session(agent, folder):
         "pi": ".pi/agent/sessions/shop/%s.jsonl",
         "openclaw": ".openclaw/agents/main/sessions/%s.jsonl",
     }
-    return os.path.join(os.environ["HOME"], place[agent]), rows
+    return str(Path(os.environ["HOME"], place[agent])), rows
 
 
 def sources(done):
@@ -79,6 +79,7 @@ def test_a_codex_sub_agent_comes_with_its_session(cli):
     assert sources(cli("--from", "codex", "--json")) == [place % "main", place % "child"]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no path that long")
 def test_a_long_project_path(cli):
     deep = Path("a" * 120, "b" * 120).absolute()
     deep.mkdir(parents=True)
@@ -95,6 +96,6 @@ def test_a_long_project_path(cli):
 def test_a_folder_that_a_variable_has_moved(cli, monkeypatch, agent, variable, inside):
     place, rows = session(agent, os.getcwd())
     write(rows, place % "s")
-    monkeypatch.setenv(variable, os.path.join(os.environ["HOME"], inside))
+    monkeypatch.setenv(variable, str(Path(os.environ["HOME"], inside)))
     monkeypatch.setenv("HOME", os.getcwd())
     assert sources(cli("--from", agent, "--json")) == [place % "s"]

@@ -202,6 +202,7 @@ def test_settings_that_are_not_understood_are_left_alone(cli, text):
     assert SETTINGS["claude"].read_text() == text
 
 
+@pytest.mark.skipif(os.name != "posix", reason="real/test_windows.py has its shells")
 def test_the_installed_line_works_by_any_name_and_does_nothing_once_the_file_is_gone(cli):
     Path("it's here").mkdir()
     Path("json.py").write_text("raise SystemExit(2)")

@@ -173,6 +173,8 @@ Name: cancel_room
 @pytest.mark.parametrize("name", PRINTED)
 def test_printed_messages_are_read_step_by_step(name):
     assert (pasted(PRINTED[name]).cause, pasted(PRINTED[name]).tool_calls) == ("unread_error", 1)
+    Path("crlf.txt").write_bytes(PRINTED[name].replace("\n", "\r\n").encode())
+    assert [each.cause for each in lastsignal.autopsies("crlf.txt")] == ["unread_error"]
     assert pasted(PRINTED[name].replace(ERROR, "cancelled")).verdict == "survived"
 
 

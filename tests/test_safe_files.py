@@ -52,7 +52,7 @@ def test_a_log_in_a_folder_that_cannot_be_read_whole_is_named(cli, name):
     write("ls(a)=x say:Done.", "logs/fine.jsonl")
     Path("logs", name).write_bytes(SPOILT[name])
     done = cli("logs", "--json")
-    assert (done.code, f"logs/{name}: " in done.err, '"fine"' in done.out) == (2, True, True)
+    assert (done.code, f"logs{os.sep}{name}: " in done.err, '"fine"' in done.out) == (2, True, True)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs links")
@@ -77,7 +77,7 @@ def test_a_folder_that_cannot_be_entered_is_named(cli, monkeypatch):
 
         monkeypatch.setattr(os, name, refusing)
     done = cli("logs")
-    assert (done.code, "logs/locked: Permission denied" in done.err) == (2, True)
+    assert (done.code, "locked: Permission denied" in done.err) == (2, True)
 
 
 def test_files_that_are_plainly_no_logs_are_only_counted(cli):

@@ -100,7 +100,7 @@ def test_importing_it_does_nothing_and_loads_nothing_heavy(tmp_path):
     code = "import argparse, dataclasses, sys; before = set(sys.modules); import lastsignal; "
     code += f"print({heavy} & set(sys.modules) - before)"
     done = subprocess.run([sys.executable, "-S", "-c", code], cwd=ROOT, capture_output=True)
-    assert done.stdout + done.stderr == b"set()\n"
+    assert (done.stdout + done.stderr).strip() == b"set()"
     assert not [*(tmp_path / "HOME").iterdir(), *(tmp_path / "TMPDIR").iterdir()]
 
 

@@ -65,6 +65,7 @@ urllib.request.urlopen(sys.argv[1] + "/healthy/v1/chat/completions", body).read(
 def test_an_older_python_is_told_which_version_is_needed():
     done = run([os.environ["LASTSIGNAL_OLD_PYTHON"], PRODUCT[1], "--no-ai"])
     assert (done.returncode, done.stderr[:36]) == (2, b"lastsignal: needs Python 3.10 or new")
+    assert b"brew install python" in done.stderr
 
 
 def test_messages_in_memory_may_be_the_objects_of_an_sdk():
