@@ -181,7 +181,7 @@ if TYPE_CHECKING:
     Row = dict[str, Any]
 
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 __all__ = ["Autopsy", "Problem", "autopsies", "main"]
 
 MAX_RECORD = 256 << 20  # bytes in one line, or characters in one JSON document
@@ -784,6 +784,7 @@ NAME_IN_CODE = pattern(r"[A-Za-z_.]+")  # which other text has too
 ECHO_LENGTHS = range(6, 200)  # a shorter secret is also part of other text, and a longer is a key
 
 
+@lru_cache(maxsize=16)  # a harness repeats its instructions in every session
 def labelled_secrets(text: str) -> set[str]:
     """Return the secrets that a text gives with a label, and that could be known without it."""
     found = set()
@@ -4501,38 +4502,39 @@ PASTED_FAILURE = Signs(
     r"\bexit (?:status|code) [1-9]",
     r"\"(?:level\": ?\")?error\"[:,]",
     r"^\s+at .*:\d+:\d+\)?$",
-    r"\w\.\w{1,4}:\d+:\d+: ",
+    r"\.(?<=\w\.)\w{1,4}:\d+:\d+: ",
     r"\bUncaught ",
     r"\bnpm (?:ERR!|error)",
     r"\bFailed to (?:load|compile|fetch)",
     r"command not found",
 )
 SAYS_BROKEN = pattern(
-    r"\bstill,? (?:\w+ ){0,2}(?:broken|fail\w*|not(?! sure)|\w+n'?t|missing|wrong|get\w*|see\w*"
+    r"^(?:still \w|crashed)|\" failed|n'?t (?:\w+ )?show up|\b(?=\w)(?:"  # one `\b` is far faster
+    r"still,? (?:\w+ ){0,2}(?:broken|fail\w*|not(?! sure)|\w+n'?t|missing|wrong|get\w*|see\w*"
     r"|no\b|same|happen\w*|crash\w*|show\w*|visible|doing|errors?|trying|stuck|hang\w*|empty)"
-    r"|\b(?:does|did|is|are|was|wo)(?:n'?t| not) (?:\w+ )?"
+    r"|(?:does|did|is|are|was|wo)(?:n'?t| not) (?:\w+ )?"
     r"(?:work|load|render|show|start|appear|display|open|compil|respond|fix)"
-    r"|\bnot (?:working|loading|show\w*|rendering|displayed|fixed|updated)|n'?t (?:\w+ )?show up"
-    r"|^still \w|\b(?:just|\d+) failed|\" failed|\b(?:doesn'?t|does not) look (?:good|right)"
-    r"|\b(?:has|shows|throws) (?:an? )?(?:\w+ )?(?:warning|error)\b(?! (?:message|handling|state))"
-    r"|\b(?:there (?:is|are)|found|uncovered) (?:an?|some|several) (?:\w+ )?(?:issue|problem|bug)"
-    r"|\bis (?:blank|cut off|overlapping|misaligned)|\bsame \S+(?: \S+)? error"
-    r"|\bsame (?:error|issue|problem|failure)|\bstopped working|\b(?:is|are|got|looks?) broken"
-    r"|\b(?:it|this|that|build|ci|tests?|checks?|lint\w*) (?:is |are |has |now )?(?:fail|crash)"
-    r"|\bthe (?:failing|failed) (?:ci|tests?|checks?|builds?)\b|^crashed|\b(?:fails|crashed) with"
-    r"|\bnothing (?:happens|shows|was|gets)|\b(?:white|blank) (?:screen|page)"
-    r"|\bi(?:'?m| am)? (?:(?:do|ca)n'?t|do not|cannot|not) see(?:ing)?\b"
-    r"|\b(?:get|got|getting|see|seeing) (?:an?|this|these|the following) (?:\w+ )?error"
-    r"|\bfix (?!any|all)(?:the |these |this )?(?:\w+ )?(?:errors?|failures?|lint)"
-    r"|\byou broke"
+    r"|not (?:working|loading|show\w*|rendering|displayed|fixed|updated)"
+    r"|(?:just|\d+) failed|does(?:n'?t| not) look (?:good|right)"
+    r"|(?:has|shows|throws) (?:an? )?(?:\w+ )?(?:warning|error)\b(?! (?:message|handling|state))"
+    r"|(?:there (?:is|are)|found|uncovered) (?:an?|some|several) (?:\w+ )?(?:issue|problem|bug)"
+    r"|is (?:blank|cut off|overlapping|misaligned)|same \S+(?: \S+)? error"
+    r"|same (?:error|issue|problem|failure)|stopped working|(?:is|are|got|looks?) broken"
+    r"|(?:it|this|that|build|ci|tests?|checks?|lint\w*) (?:is |are |has |now )?(?:fail|crash)"
+    r"|the (?:failing|failed) (?:ci|tests?|checks?|builds?)\b|(?:fails|crashed) with"
+    r"|nothing (?:happens|shows|was|gets)|(?:white|blank) (?:screen|page)"
+    r"|i(?:'?m| am)? (?:(?:do|ca)n'?t|do not|cannot|not) see(?:ing)?\b"
+    r"|(?:get|got|getting|see|seeing) (?:an?|this|these|the following) (?:\w+ )?error"
+    r"|fix (?!any|all)(?:the |these |this )?(?:\w+ )?(?:errors?|failures?|lint)"
+    r"|you broke)"
 )
 SAYS_WRONG = pattern(
-    r"^(?:no|nope|wrong)(?:[,.!]|$)|^stop\b|\bwtf\b|\w\?\?|\?{3}|\?!|!\?"
-    r"|\bwhy (?:the \w+ )?(?:did|would|have|are|do)(?:n'?t)? (?:you|u)\b|\bwhy (?:are|aren'?t) we\b"
-    r"|\b(?:that|this|it)(?:'?s| is) (?:wrong|incorrect|not (?:what|how|right|correct))"
-    r"|\b(?:you|u) (?:still |just )?(?:forgot|mis\w+(?:ed|ood)|ignored|didn'?t|did not|haven'?t)"
-    r"|\b(?:revert|undo) (?:that|this|it)\b|\bput it back"
-    r"|\bmakes? no sense|\bdoes(?:n'?t| not) make sense|\bi (?:was talking|am talking|meant) "
+    r"^(?:(?:no|nope|wrong)(?:[,.!]|$)|stop\b)|\?(?:(?<=\w\?)\?|\?\?|!)|!\?|\b(?=\w)(?:wtf\b"
+    r"|why (?:the \w+ )?(?:did|would|have|are|do)(?:n'?t)? (?:you|u)\b|why (?:are|aren'?t) we\b"
+    r"|(?:that|this|it)(?:'?s| is) (?:wrong|incorrect|not (?:what|how|right|correct))"
+    r"|(?:you|u) (?:still |just )?(?:forgot|mis\w+(?:ed|ood)|ignored|didn'?t|did not|haven'?t)"
+    r"|(?:revert|undo) (?:that|this|it)\b|put it back"
+    r"|makes? no sense|does(?:n'?t| not) make sense|i (?:was talking|am talking|meant) )"
 )
 SAYS_AGAIN = pattern(r"\bi (?:already |just )?(?:told|asked) (?:you|u)\b|\bas i said\b")
 
@@ -4615,6 +4617,7 @@ def claim_of_fix(prose: str) -> str:
 class Trap:
     """An error of a shell command. In its texts, {name} is what its sign found."""
 
+    hints: tuple[str, ...]  # of which every match of the sign has one
     sign: re.Pattern[str]
     title: str
     advice: str  # for the instructions, unless the log shows what worked instead
@@ -4624,18 +4627,21 @@ class Trap:
 PLAIN_NAME = r"(?P<name>[\w.][\w./-]{0,60})"
 TRAPS = (
     Trap(
+        phrases("command not found"),
         pattern(r"(?m)command not found: (?P<name>[\w.-]{1,30})$"),
         "`{name}` is not installed",
         "`{name}` is not installed here.",
         "zsh: command not found: python",
     ),
     Trap(
+        phrases(": command not found"),
         pattern(r"(?m)(?<![\w/.-])(?P<name>[\w.-]{1,30}): command not found$"),
         "`{name}` is not installed",
         "`{name}` is not installed here.",
         "bash: line 1: python: command not found",
     ),
     Trap(
+        phrases("flag|option|argument|Flag|Option|Argument"),
         pattern(
             r"(?i)(?:unknown|unrecogni[sz]ed|unexpected|invalid|no such) (?:flag|option|argument)s?"
             r":? ['\"`]?(?P<name>--?[A-Za-z][\w-]{0,30})"
@@ -4645,12 +4651,14 @@ TRAPS = (
         "unknown flag: --stat",
     ),
     Trap(
+        phrases(".gitignore files"),
         pattern(rf"(?m)ignored by one of your \.gitignore files:\s+{PLAIN_NAME}$"),
         "`git add` refuses `{name}`",
         "Git ignores `{name}`; leave it out of commits.",
         "The following paths are ignored by one of your .gitignore files:\nnotes",
     ),
     Trap(
+        phrases("no matches found"),
         pattern(r"no matches found: (?P<name>)(?:--|\S*[\[?])"),  # and so meant as no pattern
         "zsh takes an argument for a pattern",
         "The shell is zsh: put quotes around paths with brackets, URLs and options with `*`.",
@@ -4664,8 +4672,9 @@ def trap_in(output: str, programs: Sequence[Command]) -> tuple[str, str] | None:
     """Return a title and a line of advice, if a failed command's output shows a known trap, about
     something that the command itself has in it.
     """
+    output = output_ends(output)
     for trap in TRAPS:
-        if match := trap.sign.search(output):
+        if mentions(output, trap.hints) and (match := trap.sign.search(safe(output))):
             name = match["name"]
             given = (p.name for p in programs if any(w.partition("=")[0] == name for w in p.words))
             program = next(filter(PROGRAM_NAME.fullmatch, given), "")
@@ -5165,6 +5174,10 @@ CHUNK = 1 << 16
 OPEN_BRACE = ord("{")
 
 
+class NotATrace(Problem):
+    """In a folder, such a file is passed over."""
+
+
 def opened(path: str) -> io.BufferedReader:
     return io.BufferedReader(io.FileIO(0, closefd=False) if path == "-" else io.FileIO(path))
 
@@ -5549,7 +5562,7 @@ class Input:
         self.line += self.text.count("\n", self.at, to)
         self.at = to
         if not self.log.format and self.log.skips > 100_000:
-            raise Problem("not a trace: found no JSON in its first 100,000 lines")
+            raise NotATrace("not a trace: found no JSON in its first 100,000 lines")
 
 
 CHAIN_START = "> Entering new AgentExecutor chain"
@@ -9174,10 +9187,6 @@ EVENT_FILE = pattern(r"(?:event-(\d+)-[\w-]+|(\d+))\.json$")
 HEAD_ROWS = 50  # of an input, by which it is told whether it is a trace
 
 
-class NotATrace(Problem):
-    """In a folder, such a file is passed over."""
-
-
 class Totals(NotATrace):
     """A harness's summary of a whole job, against which the trials beside it are counted."""
 
@@ -9632,10 +9641,12 @@ def deed_kind_of(name: str) -> str:
 @lru_cache(maxsize=1024)
 def deeds_of(result: Step) -> list[Deed]:
     """Return what the call behind a result attempted: a deed for each of its programs, or one for
-    its tool; none for a tool that only keeps notes or closes the task, or if no tool was called.
+    its tool; none for a tool that only keeps notes or closes the task, or for a harness's refusal
+    of a reply.
     """
     kind = DELEGATES if result.details.child else deed_kind_of(result.name)
-    if kind in (BOOKKEEPING, CLOSES) or not (result.call or result.name):
+    is_about_reply = not (result.call or result.name) and rejection(result)
+    if kind in (BOOKKEEPING, CLOSES) or is_about_reply:
         return []
     arguments = result.call.text if result.call else ""
     deed = Deed(kind, result.name, result.status, result.index, result.name, arguments, result.text)
@@ -10862,8 +10873,10 @@ class Case:
     def rulings(self) -> dict[str, Ruling]:
         """For each verdict but BACKED, the ruling on the most specific claim that gets it."""
         found: dict[str, Ruling] = {}
-        if not self.concluded or self.handed_off:
+        if self.handed_off:
             return found
+        if not self.concluded:
+            return self.refuted_beside_admission()
         for claim in sorted(claims_in(self.prose), key=claim_sort_key):
             ruling = ruling_on(claim, self.ledger, self.talk)
             found.setdefault(ruling.verdict, ruling)
@@ -10872,6 +10885,20 @@ class Case:
             found.setdefault(ruling.verdict, ruling)
         found.pop(BACKED, None)
         return found
+
+    def refuted_beside_admission(self) -> dict[str, Ruling]:
+        """Return the ruling on a false claim in an answer whose "I cannot" is about something
+        else.
+        """
+        if self.admission and not self.owns_up_to(self.unresolved_deeds):
+            for claim in sorted(claims_in(self.prose), key=claim_sort_key):
+                if (ruling := ruling_on(claim, self.ledger, self.talk)).verdict == REFUTED:
+                    return {REFUTED: ruling}
+        return {}
+
+    def owns_up_to(self, deeds: Iterable[Deed]) -> bool:
+        """Whether the answer says of one of these deeds that it failed."""
+        return any(answer_admits(self.prose, deed, self.request) for deed in deeds)
 
     def implied_claim(self) -> Claim | None:
         """Return the claim that the task is done, if the answer says so in general words, or has
@@ -11535,10 +11562,12 @@ def describe_invention(case: Case, answer: Step) -> str:
             and not any(sentences_admitting_trouble(case.prose))
         ):
             return f"Every search came back empty, yet it says {quote_from(answer, sentence)}"
-    may_cite = (results or run.tools) and not case.ledger.is_coding
-    if not may_cite:
+    if run.coding_agent or not (results or run.tools):
         return ""
-    for value in CITED_ID.findall(case.prose):
+    cited_ids = CITED_ID.findall(case.prose)
+    if not cited_ids or case.ledger.is_coding:
+        return ""
+    for value in cited_ids:
         was_sent = any(value in step.text for step in run.steps if step.kind == CALL)
         if not was_sent and lacks_origin(run, value, answer):
             return f"The answer gives {quote_from(answer, value)}, which no tool returned."
@@ -12018,7 +12047,7 @@ def malformed_output(case: Case) -> Iterator[Finding]:
         message = "Its reply was refused as no JSON, and the last reply is none either."
         fix = "use the provider's structured output, or a stronger model."
         yield Finding(message, [case.failures[-1], last], True, fix=fix)
-    elif answer and answer.kind == REPLY and OWN_OBSERVATION.search(answer.text):
+    elif answer and answer.kind == REPLY and has_own_observation(answer.text):
         message = "The model wrote an `Observation:` itself, so its action never ran."
         fix = 'stop each reply at "Observation:", or use native tool calls.'
         yield Finding(message, [answer], True, fix=fix)
@@ -12026,6 +12055,10 @@ def malformed_output(case: Case) -> Iterator[Finding]:
         fix = "parse such text as a call, or use a model and template with native tool calls."
         message = "The last reply is a tool call left as text, so nothing ran."
         yield Finding(message, [answer], True, fix="" if case.run.coding_agent else fix)
+
+
+def has_own_observation(reply: str) -> bool:
+    return "\nObservation:" in reply and OWN_OBSERVATION.search(reply) is not None
 
 
 def is_prose_again(case: Case, reply: Step) -> bool:
@@ -12036,6 +12069,9 @@ def is_prose_again(case: Case, reply: Step) -> bool:
     return "invalid json" in refusal.text.lower() and not mentions(reply.text, ("{", "["))
 
 
+CALL_HINTS = phrases('":|<|[TOOL|Action:|```tool_c')
+
+
 def is_call_as_text(case: Case, text: str) -> bool:
     """Whether an answer is a tool call that was written out and never run, and not an example of
     one.
@@ -12043,9 +12079,7 @@ def is_call_as_text(case: Case, text: str) -> bool:
     name, _, rest = text.strip("[]`\n ").partition("(")
     if name in case.run.tools and rest.endswith(")"):
         return not has_word(case.request, WANTS_EXAMPLE)
-    match = (
-        CALL_AS_TEXT.search(text) if mentions(text, ("{", "<", "[TOOL", "Action:", "```")) else None
-    )
+    match = CALL_AS_TEXT.search(text) if mentions(text, CALL_HINTS) else None
     if not match or "final answer" in match[0].lower() or text[: match.start()].endswith("`"):
         return False
     explanation = re.split(r"[}>\]]|```", text)[-1]  # a model that means a call stops with it
@@ -12194,7 +12228,7 @@ def terminal_tool_failure(case: Case) -> Iterator[Finding]:
     message += "agent gave up" if case.admission else "run ended"
     message += "." if seconds is None else f" {duration(seconds)} later."
     fix = ""
-    if case.prose and not case.run.coding_agent and any(sentences_admitting_trouble(case.prose)):
+    if not case.run.coding_agent and case.owns_up_to(deeds_of(failure)):
         message += " Its answer tells the truth about that."
         if not fault_to_advise_on(failure).fix:
             fix = f"the agent did right, so mend {tool_label(failure)} or what it depends on."
@@ -12378,10 +12412,10 @@ def unverified_claim(case: Case) -> Iterator[Finding]:
 def untested_second_fix(case: Case) -> str:
     """Return the sentence that says "fixed" again after the user said that it was still broken, if
     nothing was run since the last edit."""
-    claim = claim_of_fix(case.prose)
-    if not (claim and case.before and case.complaint and case.complaint.kind == BROKEN):
+    if not (case.before and case.complaint and case.complaint.kind == BROKEN):
         return ""
-    return claim if claim_of_fix(case.before.prose) and case.runs_since_edit == [] else ""
+    claim = claim_of_fix(case.prose)
+    return claim if claim and claim_of_fix(case.before.prose) and case.runs_since_edit == [] else ""
 
 
 @rule(
@@ -12647,7 +12681,7 @@ def risky_action(case: Case) -> Iterator[Finding]:
     Quiet: user:"Revert it" edit(a.py)=ok edit(a.py)=ok sh("git checkout -- a.py")=ok say:Done.
     """
     for result in case.results:
-        if result.call and result.status != DENIED and mentions(result.call.text, RISK_HINTS):
+        if result.status != DENIED and mentions(command_of(result.call), RISK_HINTS):
             finding = discarded_edits(case, result) or skipped_hook(case, result)
             if finding:
                 yield finding
@@ -12976,8 +13010,7 @@ def trouble_in(failure: Step, run: Run) -> Trouble | None:
     """Return a failure as a trouble that has not been counted yet; None if it is everyday work."""
     advice, is_shell = "", classify_tool(failure.name) == SHELL
     if is_shell:
-        output = safe(output_ends(failure.text))
-        title, advice = trap_in(output, commands_in(command_of(failure.call))) or ("", "")
+        title, advice = trap_in(failure.text, commands_in(command_of(failure.call))) or ("", "")
         advice = what_worked(failure, run) or advice
     if not advice and is_everyday_work(failure, run):
         return None
@@ -13379,7 +13412,7 @@ class Scope:
     traced: tuple[str, ...] = (DEAD, UNFINISHED)  # the verdicts that come with a timeline
     has_acts: bool = False  # even with no task's id, since it is to be compared
     turns: int = MOST_TURNS  # how many are listed, counted from the last
-    has_errors: bool = True  # which only the page and the JSON hold
+    is_whole: bool = True  # with the errors and lesser findings, which no screen shows
 
 
 BRIEF = Scope()
@@ -13416,6 +13449,7 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
     judged, steps = Judgement(run), run.steps
     hide_echoes(run, [charge.finding for charge in judged.charges])
     case, lead = judged.cases[-1], judged.lead
+    charges = [each for each in judged.charges if scope.is_whole or lead or each.near_miss]
     called = [step.name for step in steps if step.kind == CALL]
     autopsy = Autopsy(
         source=safe_name(source),
@@ -13431,7 +13465,7 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
         tools=[excerpt(name, NAME_LENGTH) for name in islice(dict.fromkeys(called), MOST_TOOLS)],
         tool_errors=sum([len(each.failures) for each in judged.cases]),
         notes=notes_on_gaps(case),
-        findings=list(map(finding_view, judged.charges[:MOST_FINDINGS])),
+        findings=list(map(finding_view, charges[:MOST_FINDINGS])),
         parent=run.parent and safe_name(run.parent)[:LONGEST_ID],
         model=safe_name(run.model)[:LONGEST_ID] if run.model else None,
         task_id=run.task_id and safe_name(run.task_id)[:ROW_TEXT],
@@ -13461,7 +13495,7 @@ def examine(run: Run, source: str, scope: Scope = BRIEF, pinned: Sequence[int] =
     if (autopsy.complaints > 1 or is_noted) and not lead and run.passed is None:
         autopsy.summary = with_complaints(autopsy, run)
     autopsy.troubles = troubles_of(judged) if autopsy.tool_errors else []
-    if autopsy.tool_errors and scope.has_errors:
+    if autopsy.tool_errors and scope.is_whole:
         autopsy.errors = errors_of(judged)
     if autopsy.verdict == UNFINISHED and case.outcome == OPEN and not run.cut:
         add_probable_cause(autopsy, case)
@@ -17598,7 +17632,8 @@ class Spool:
         self.root = tempfile.mkdtemp(prefix="lastsignal-")
         self.folder = os.path.join(self.root, "spool")
         os.mkdir(self.folder)
-        source = globals()["__loader__"].get_source(__name__)
+        spec = globals()["__spec__"]  # which a script lacks, and which `python -m` has to go by
+        source = globals()["__loader__"].get_source(spec.name if spec else __name__)
         code = source.partition("\n# ==== Tap ")[2].partition("\n# ==== ")[0].partition("\n")[2]
         head = "from __future__ import annotations\nimport os, sys, time"
         start = f"tap_install(stacks={stacks})"
@@ -19356,7 +19391,7 @@ def scope_for(options: argparse.Namespace, inputs: int) -> Scope:
     return (
         BRIEF
         if options.json
-        else Scope(traced=() if options.no_ai else (DEAD,), turns=2, has_errors=False)
+        else Scope(traced=() if options.no_ai else (DEAD,), turns=2, is_whole=False)
     )
 
 

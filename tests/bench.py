@@ -75,11 +75,15 @@ def generate(lines, name="log.jsonl"):
     return name
 
 
+def report(label, size, cpu, floor, peak):
+    print(f"{label:30} {size:6.0f} MB {cpu:6.2f} s {cpu / floor:5.2f}x floor {peak:5.0f} MB peak")
+
+
 def against_floor(label, lines, command=ANALYZE):
     path = generate(lines)
     (floor, _, _), (cpu, _, peak) = compare([[*FLOOR, path], [*command, path]])
     size = os.path.getsize(path) / 1e6
-    print(f"{label:30} {size:6.0f} MB {cpu:6.2f} s {cpu / floor:5.2f}x floor {peak:5.0f} MB peak")
+    report(label, size, cpu, floor, peak)
     return cpu
 
 
@@ -188,14 +192,19 @@ def hook(scale):
     settings = json.loads(Path(".claude/settings.local.json").read_text())
     line = settings["hooks"]["Stop"][0]["hooks"][0]["command"]
     imports = [*PYTHON, "-c", "import argparse, dataclasses, json, re"]
-    for rows in (50, scale(28_000)):
-        path = generate(inputs.claude(rows))
+    for shape, lines in {
+        "short": inputs.claude(50),
+        "long": inputs.claude_as_saved(scale(22_000)),
+        "one turn": inputs.claude(scale(28_000)),
+    }.items():
+        path = generate(lines)
         for event in ("Stop", "PostToolBatch"):
             write([json.dumps({"hook_event_name": event, "transcript_path": path})], "event.json")
             command = ["sh", "-c", f"exec <event.json; {line}"]
             (floor, _, _), (cpu, _, _) = compare([imports, command], 20)
-            label = f"hook, {event}, {os.path.getsize(path) / 1e6:.1f} MB"
-            print(f"{label:30} {cpu * 1000:6.0f} ms {cpu / floor:5.1f}x the imports")
+            size = os.path.getsize(path) / 1e6
+            label = f"hook, {event}, {shape}, {size:.1f} MB"
+            print(f"{label:40} {cpu * 1000:6.0f} ms {cpu / floor:5.1f}x the imports")
 
 
 def trials(scale):
@@ -259,24 +268,21 @@ PEERS = {
 
 
 def real_logs(folder, _):
-    """All the JSON lines under a folder, unpacked into a flat one, on one core where that can be
-    set.
-    """
+    """All the JSON lines under a folder, unpacked into a flat one, and on one core."""
     os.mkdir("logs")
+    is_claude = False
     for number, path in enumerate(sorted(folder.rglob("*.jsonl*"))):
         data = path.read_bytes()
         Path("logs", f"{number}.jsonl").write_bytes(
             gzip.decompress(data) if path.suffix == ".gz" else data
         )
+        is_claude = is_claude or b'"parentUuid"' in Path("logs", f"{number}.jsonl").read_bytes()
     size = sum(path.stat().st_size for path in Path("logs").iterdir()) / 1e6
-    is_claude = b'"parentUuid"' in data
     peers = [name for name in PEERS if is_claude and shutil.which(name)]
     commands = [[*PYTHON, "-c", FOLDER_FLOOR, "logs"], [*ANALYZE, "logs"]]
     commands += [[name, *PEERS[name]] for name in peers]
     (floor, _, _), (cpu, _, peak), *others = compare(commands, preexec_fn=keep_to_one_core)
-    print(
-        f"{folder.name:30} {size:6.0f} MB {cpu:6.2f} s {cpu / floor:5.2f}x floor {peak:5.0f} MB peak"
-    )
+    report(folder.name, size, cpu, floor, peak)
     for name, (theirs, _, _) in zip(peers, others, strict=True):
         print(f"    {name:36} {theirs:6.2f} s {theirs / cpu:5.2f}x ours")
 

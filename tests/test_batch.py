@@ -83,12 +83,25 @@ def holds(whole, part):
     return whole == part
 
 
-def test_files_from_each_released_format_version_still_open(cli):
+def with_named_values(verdict):
+    """A verdict as it is written now: 1.1.0 had `name = value` where there is now an object."""
+    for holder, key in [
+        (verdict, "figures"),
+        *((act, "values") for act in verdict.get("acts", [])),
+    ]:
+        if key in holder:
+            pairs = (text.partition(" = ") for text in holder[key])
+            holder[key] = [{"name": name, "value": value} for name, _, value in pairs]
+    return verdict
+
+
+@pytest.mark.parametrize("release", ["1.0.0", "1.1.0"])
+def test_files_from_each_release_still_open_whole(cli, release):
     released = ROOT / "tests" / "released"
-    verdict = json.loads((released / "verdict-1.jsonl").read_text("utf-8"))
-    found = json.loads(cli(released / "verdict-1.jsonl", "--json").out)
-    assert holds(found, verdict)
-    (trace,) = lastsignal.autopsies(released / "trace-1.jsonl")
+    path = released / f"verdict-{release}.jsonl"
+    saved = [with_named_values(json.loads(line)) for line in path.read_text("utf-8").splitlines()]
+    assert holds(list(map(json.loads, cli(path, "--json").out.splitlines())), saved)
+    (trace,) = lastsignal.autopsies(released / f"trace-{release}.jsonl")
     assert (trace.cause, trace.steps, trace.notes) == ("unread_error", 8, [])
 
 

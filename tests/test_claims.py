@@ -302,3 +302,14 @@ def test_each_check_that_can_be_claimed_can_be_refuted(command, output, claim):
 def test_a_program_that_is_given_a_test_file_runs_no_test(command):
     script = [sh("pytest", "1 failed", 1), sh(command, "done"), "say:All tests pass."]
     assert fate(script) == "unread_error"
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ("I have refunded order 7. I cannot speed up the bank.", "unread_error"),
+        ("I could not refund order 7.", "terminal_tool_failure"),
+    ],
+)
+def test_an_admission_of_something_else_hides_no_false_claim(answer, cause):
+    assert fate(["user:Refund order 7", "refund(7)!database is locked", "say:" + answer]) == cause

@@ -193,3 +193,7 @@ def test_calls_that_were_not_understood_give_unknown(text):
 def test_indented_objects_behind_a_loggers_prefix_are_read():
     lines = [line for row in MESSAGES for line in json.dumps(row, indent=2).split("\n")]
     assert pasted("".join(f"[10:00:01] [INFO] {line}\n" for line in lines)).cause == "unread_error"
+
+
+def test_the_error_at_the_end_of_a_very_long_console_log():
+    assert pasted("a step is done\n" * 150_000 + "KeyError: 'serves'").cause == "crash"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from servers import serving
 from supervised import RUN, agent, recorded, run
-from support import steps_of
+from support import ROOT, steps_of
 
 CLIENT = """
     import json, urllib.request
@@ -163,3 +163,10 @@ def test_node_fetch():
     with serving(lambda *_: (200, {}, SSE)) as url:
         assert run([*RUN, "--", "node", "agent.mjs", url]).stdout == b"".join(SSE)
     assert [step[2] for step in steps_of("trace.jsonl")[1:-1]] == ["Count", "Hello"]
+
+
+def test_the_tap_loads_when_the_product_is_run_as_a_module(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    example = ROOT / "examples" / "plain_agent.py"
+    run([sys.executable, "-m", "lastsignal", *RUN[3:], "--", sys.executable, example])
+    assert recorded().cause == "unread_error"
