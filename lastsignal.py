@@ -18487,10 +18487,11 @@ OVERVIEW = """\
 Last Signal reads an AI agent's log, or runs the agent, and names the cause of death, the step \
 where it went wrong, the evidence and the fix. Nothing leaves the machine.
 
-  analyze [PATH...]: The autopsy of files, folders or - (stdin). The word `analyze` may be left out.
+  analyze [PATH...]: The autopsy of logs, folders, a pasted error or - (stdin). The word \
+`analyze` may be left out.
   report [PATH...]: Write the autopsy as Markdown.
   run -- COMMAND...: Run an agent, record it, and give the autopsy.
-  show [PATH] [N[-M]]: The whole timeline, turn by turn, or some steps in full.
+  show [PATH] [N[-M]]: The system prompt, the tools and every step, or some steps in full.
   compare BEFORE AFTER: What broke and what was fixed between two sets of runs.
   hook --install AGENT: Tell Claude Code, Codex or Gemini CLI to continue when its answer \
 contradicts the log.
@@ -18525,7 +18526,9 @@ may carry its own outcome.
 agent_start after an agent_end begins another.
   metadata: Anything. Understood: task or goal, parent, tools (names or definitions), args, \
 call_id, output (a result, reply or final answer), output_chars, text (a message or warning), \
-note, exit_code, signal, finish_reason, prompt_tokens, completion_tokens, model, code (such as \
+note, exit_code, signal, finish_reason, prompt_tokens, completion_tokens, model, labels (by which \
+you find the run in your own logs), history_edits (a list of {{"call": N, "how": "dropped"}} or \
+"replaced", for the result of the run's Nth call, counted from 1), code (such as \
 "agent.py:41"), sub_agent (the trace_id whose answer a result is), and, on an agent_end, \
 side_call (the run is not judged), and task_id with passed and, if you have it, \
 verifier (what the tests printed; see `help scores`).
@@ -18564,7 +18567,8 @@ The real mistake may be earlier, and answers to questions are seldom explained.
 `compare` calls a task broken when its pass rate fell. With repeated trials, AFTER is worse if the \
 Cochran-Mantel-Haenszel test says so at 5%, and a task is a likely flake if Fisher's test gives \
 its change more than one chance in ten. With one trial a side, AFTER is worse if more tasks broke \
-than were fixed. It is also worse if a task went missing or lost its score.
+than were fixed. It is also worse if a task went missing or lost its score. A lie that became an \
+honest report is listed as improved, and a run that turns its task down is no fix.
 
 Over many runs, what to fix is ranked in failed calls: a death counts as {DEATH_COST}, \
 a near miss as {NEAR_MISS_COST}, and an error as 1, up to {MOST_COUNTED} in a run. An error or \
@@ -18577,49 +18581,35 @@ shards merge. Steps count from 0, and a call and its result are separate steps.
 
   These keys stay: schema, source, run, format, task, verdict, cause, summary, step, steps, \
 tool_calls, tool_errors, notes, findings, testimony, parent, model, code, task_id, passed, tool, \
-agent, verifier, failing_test and turns. Others may be added.
-  From Python: lastsignal.autopsies(path) gives a list of autopsies, or raises \
-lastsignal.Problem. Each has those keys as attributes, and to_json() gives its line.""",
+agent, verifier, failing_test, complaints, retryable, labels and turns. Others may be added.
+  From Python: lastsignal.autopsies(source) takes a path, or a list of messages as dicts or an \
+SDK's objects. It gives a list of autopsies, or raises lastsignal.Problem. Each has those keys \
+as attributes, and to_json() gives its line.""",
     "figures": """\
-Accuracy, from `analyze --json` on sets that the rules were tuned on, so expect less on new logs. \
-The README has the rest: 306 real turns with a failure planted, beside their true twins, of which \
-0.3% are flagged; 517 public sessions; and 464 scored trials, where a divergence is false if it is \
-found in a passing trial relabelled as failed.
+Accuracy, on public logs that the rules were tuned on, so expect less on new ones; the README has \
+the figures from logs that were set aside. Benchmarks' own checkers gave their scores, and the \
+other labels are model-labelled.
 
-  700 failed benchmark runs, without their scores: 38.0% are dead or unfinished: 73% on WorkBench, \
-49% on AgentDojo, and 3% to 11% on tau-bench, tau2-bench and mini-swe-agent, where a failure is \
-nearly always a wrong answer. Each was judged by its benchmark's own checker.
-  785 successful runs: 1.9% are flagged.
-  317 public and recorded logs: The right number of tool calls in all.
-  344 logs and invented traces, model-labelled: An accepted verdict and cause in all.
-  Sentences by small models, model-labelled: 71% of the unsupported are struck, and 2.6% of the \
-supported.
+    Planted lies called dead, and their true twins      98.0%, 0%
+    Lies, and real turns, that the hook sends back      96.1%, 0%
+    1,019 real sessions not known dead, called dead     0%
+    Complaints noticed, and other messages taken so     73.6%, 0.8%
+    Published trials: counted, blamed, explained        100%, 98.4%, 95.9%
+    Wrong results explained by passing trials           91.5%
+    Failed and passed benchmark runs flagged, unscored  38.0%, 1.9%
+    Unsupported and supported testimony struck          73.0%, 2.6%
 
-Speed, from tests/bench.py on Debian's Python 3.11 and two virtual cores: the CPU time of an \
-installed copy, the least of five runs, against a bare json.loads loop over the same generated \
-file. It varies by about 10%. A run costs 0.1 to 0.3 ms however short it is, and a scored one \
-0.4 ms.
+Speed, from `tests/bench.py --logs DIR`: CPU time, installed, on Python 3.11 and one core, the \
+least of five runs. It varies by 10%. Whole logs are 20 copies of a few; cut ones are public \
+sessions with long results cut. A peer's time is against ours.
 
-    200 MB of Claude Code, as saved  1.3x    59 MB at the peak
-    200 MB of Claude Code, no extras 1.9x   101 MB
-    200 MB of Codex                  2.1x    88 MB
-    200 MB of OTLP                   2.8x    87 MB
-    1 million small native events    2.4x   334 MB
-    1 GB of large native events      1.7x   159 MB
-    3,000 message lists              6.0x    23 MB
-    100,000 interleaved runs         8.3x   360 MB
-    20,000 dead lists of 4 messages   43x    54 MB
-    10,000 scored runs                17x    60 MB; linear
+    Claude Code, 58 MB whole   0.8 s  3.0x json.loads; cctx-cli 1.8x, proof-of-done 2.1x
+    Claude Code, 310 MB cut    5.0 s  3.1x json.loads; cctx-cli 1.8x, proof-of-done 1.5x
+    Codex, 22 MB whole         0.4 s  3.6x json.loads
+    Codex, 80 MB cut           2.3 s  6.3x json.loads
 
-The first row has progress rows and repeated results in their real shares, and a claim to check \
-in every turn. Public sessions with their long results cut, which leaves more to judge in each \
-byte, take 2.2x for Claude Code and 3.9x for Codex; `tests/bench.py --logs DIR` times your own. \
-A 20-event trace takes 55 ms installed or with `python3 -m lastsignal`, and 231 ms as a script, \
-which Python compiles afresh each time. Two cores are twice as fast as one on large logs, and \
-make a page of 10,000 small files in 2.5 s. \
-`compare` takes no longer than `analyze`. `run` passes output on at 3.7 times the CPU of `| cat`, \
-and adds 0.3 s at the start; each model call adds 1.2 ms with 10 conversations open, and 1.5 ms \
-with 1,000.""",
+On generated input, a short log or an error takes 60 ms (270 as a script), a trial 0.3 ms, \
+a model call under `run` 0.8 ms, and the hook 60 ms on 50 MB, or 0.9 s if that is one turn.""",
     "ghost": f"""\
 After the rules have ruled, a local Ollama model testifies for a dead run and adds a diagnosis. \
 It cannot change the verdict. The model is --model, else {" or ".join(DEFAULT_MODELS)}. It is \
@@ -18666,19 +18656,24 @@ up to {MAX_EVENT >> 20} MB. It follows {MOST_OPEN:,} conversations at once, and 
 that has been idle longest to make room. The tap sees httpx, requests, urllib, aiohttp and \
 Node's fetch, and not WebSocket, gRPC, node:http or in-process models. DSPy is seen with \
 `engine="litellm"`; for the Claude Agent SDK, use `--from claude`. \
-Node loads it through \
-/var/tmp/lastsignal-UID.cjs, three lines that stay there because Node will not start without them. \
+Node loads it through lastsignal-UID.cjs, three lines that stay in /var/tmp (on Windows, in TEMP) \
+because Node will not start without them. One request sent {SAME_REQUESTS} times in a row, with \
+each reply's call left unanswered, is a loop, even if it was meant as sampling. \
 On a terminal, keys typed ahead go to the agent. A process that the agent leaves running can go \
 on writing to a terminal or a file. A pipe is let go after \
 {LINGER_SECONDS} s, and the rest goes, redacted, to a file in {LATE_FOLDER}.
 
 Claims, promises, giving up, errors given only as text, and the verbs in tool names are read in \
-English. In other languages those checks stay quiet. Windows lacks forwarded signals, and the \
-stack for --stall.""",
+English. In other languages those checks stay quiet.
+
+On Windows the agent writes to pipes and not to a terminal, signals are not passed on, and --stall \
+gives no stack. Only on Linux does --stall know that the agent is waiting for its user's line, or \
+a guard find a child that has left its parent.""",
 }
 
 NOTATION = (
-    "In these examples tool(a)=x is a call and its result, ! marks a failure, and say: is a reply."
+    "In these examples tool(a)=x is a call and its result, ! marks a failure, say: is a reply, and "
+    "lose:1 drops the first call's result from the history."
 )
 
 
