@@ -112,6 +112,8 @@ Supervising            `run`
     Wire               tapped HTTP bodies to model replies
     Last words         crashes in an agent's output
     Trace              what `run` stores
+    Requests           a tapped model call, and what identifies it
+    Conversation       one history, and the edits that are made to it
     Conversations      which of a process's conversations a model call belongs to
     Processes          finding an agent's family, and leaving a helper behind
     Console            a terminal of the agent's own
@@ -12498,19 +12500,19 @@ def describe_loss(result: Step, edit: HistoryEdit) -> str:
     fix="your code trims the history: keep errors and results until the turn ends, or sum them up.",
 )  # fmt: skip
 def lost_history(case: Case) -> Iterator[Finding]:
-    """The agent's code dropped or replaced a result in the history, and the model then made that
-    call again, or answered with no word of an error that it could no longer see. Only `run` can
-    see this. Where it explains a death, it gives the fix.
+    """The agent's code dropped or replaced a result in the history, and the model then fetched that
+    same result again, or answered with no word of an error that it could no longer see. Only `run`
+    can see this. Where it explains a death, it gives the fix.
 
     Fires: get(a)=x get(b)=y lose:1 get(a)=x say:"It is x."
     Quiet: get(a)=x get(b)=y lose:1 say:"It is y."
     """
     if not case.run.history_edits:
         return
-    latest = {call_signature(step): step for step in case.steps if step.kind == CALL}
+    latest = {(call_signature(s.call), s.key): s.call for s in case.results if s.call}
     lie = case.rulings.get(REFUTED)
     for result, edit in lost_results(case.run).items():
-        again = result.call and latest.get(call_signature(result.call))
+        again = result.call and latest.get((call_signature(result.call), result.key))
         if lie and result in case.incident and case.answer and case.answer.index >= edit.since:
             harm, step = "It then answered as if that had worked.", case.answer
         elif again and again.index >= edit.since and result.status == OK:
@@ -16886,19 +16888,14 @@ class Relay:
         self.steps, self.tools = len(run.steps), len(run.tools)
 
 
-# ==== Conversations ===============================================================================
-# A process may hold many. They are told apart by whose history a request continues, and where
-# histories are alike, by how they began and by their process, thread and task.
+# ==== Requests ====================================================================================
 
-MOST_OPEN = 2000  # conversations; past that, the one that has been idle longest is ended
-MOST_KEPT = 5000  # steps of one conversation that the guards can look back on
 
-SETTLE_SECONDS = 3  # after an answer; a program that ends with it has its autopsy sooner
-POLL = pattern(rb"/(?:responses|interactions)/([^/\n]+)\n\Z")  # a path with no body after it
 MODEL_IN_PATH = pattern(r"/models?/([^/]+?)(?::\w+Content|/converse|/invoke|:\w*awPredict)")
 
 STORED_HISTORY = ("previous_response_id", "previous_interaction_id", "conversation", "thread")
-SHORTEST_BRIEF = 3  # words of an argument, for it to be a task that is handed to a sub-agent
+
+FREE_CHOICES = word_list("auto|none|validated")  # of whether to call a tool
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -16919,6 +16916,16 @@ class Request:
     @property
     def has_tools(self) -> bool:
         return bool(self.body.get("tools") or self.body.get("toolConfig"))
+
+    @property
+    def forces_call(self) -> bool:
+        """Whether the model has to call a tool. That is how structured output is asked for, and
+        then no result is ever due.
+        """
+        config = as_dict(self.body.get("toolConfig"))
+        choice = self.body.get("tool_choice") or config.get("toolChoice")
+        choice = choice or dig(config, "functionCallingConfig", "mode")
+        return bool(choice) and not has_word(as_text(choice).lower(), FREE_CHOICES)
 
     def fingerprint(self) -> tuple[int, int]:
         """Return a value that is equal for the same request, made again."""
@@ -16963,10 +16970,9 @@ def result_key(result: Part) -> tuple[str, int]:
     return as_text(result.id), hash(as_text(result.text))
 
 
-def is_handed_over(call: Step, prompt: str) -> bool:
-    """Whether a prompt holds a phrase that is one of a call's arguments."""
-    texts = (text for _, text in strings_in(decoded(call.text)))
-    return any(len(text.split()) >= SHORTEST_BRIEF and text in prompt for text in texts)
+# ==== Conversation ================================================================================
+
+MOST_KEPT = 5000  # steps of one conversation that the guards can look back on
 
 
 class Conversation:
@@ -17007,8 +17013,9 @@ class Conversation:
 
     def is_resent_by(self, request: Request) -> bool:
         """Whether a request is its last one over again, in place of the result that it awaits."""
-        is_same = self.system == request.system and self.test == request.test
-        return is_same and self.awaits_tool and self.asking == request.fingerprint()
+        if request.forces_call or self.system != request.system or self.test != request.test:
+            return False
+        return self.awaits_tool and self.asking == request.fingerprint()
 
     def hear(self, parts: Sequence[Part]) -> dict[tuple[str, int], Step]:
         """Record what its model is being sent. Return the call that each result in it answers."""
@@ -17059,6 +17066,22 @@ class Conversation:
             self.rec.run.has_cut_text = True
 
 
+# ==== Conversations ===============================================================================
+# A process may hold many. They are told apart by whose history a request continues, and where
+# histories are alike, by how they began and by their process, thread and task.
+
+MOST_OPEN = 2000  # conversations; past that, the one that has been idle longest is ended
+SETTLE_SECONDS = 3  # after an answer; a program that ends with it has its autopsy sooner
+POLL = pattern(rb"/(?:responses|interactions)/([^/\n]+)\n\Z")  # a path with no body after it
+SHORTEST_BRIEF = 3  # words of an argument, for it to be a task that is handed to a sub-agent
+
+
+def is_handed_over(call: Step, prompt: str) -> bool:
+    """Whether a prompt holds a phrase that is one of a call's arguments."""
+    texts = (text for _, text in strings_in(decoded(call.text)))
+    return any(len(text.split()) >= SHORTEST_BRIEF and text in prompt for text in texts)
+
+
 class Conversations:
     """Sorts the tapped calls of a process and its children into conversations."""
 
@@ -17094,7 +17117,7 @@ class Conversations:
             earlier = [] if talk.asking else parts_of(request.messages[: request.old])
             self.hear(talk, earlier + request.news, when, request.place)
             talk.note_edits(request)
-        elif talk.awaits_tool:
+        elif talk.is_resent_by(request):
             talk.rec.time = when
             talk.rec.add(RETRY, RESENT, "request")
         if not talk.replies:
@@ -18658,7 +18681,7 @@ Node's fetch, and not WebSocket, gRPC, node:http or in-process models. DSPy is s
 `engine="litellm"`; for the Claude Agent SDK, use `--from claude`. \
 Node loads it through lastsignal-UID.cjs, three lines that stay in /var/tmp (on Windows, in TEMP) \
 because Node will not start without them. One request sent {SAME_REQUESTS} times in a row, with \
-each reply's call left unanswered, is a loop, even if it was meant as sampling. \
+each reply's call left unanswered, is a loop, unless `tool_choice` forces the call. \
 On a terminal, keys typed ahead go to the agent. A process that the agent leaves running can go \
 on writing to a terminal or a file. A pipe is let go after \
 {LINGER_SECONDS} s, and the rest goes, redacted, to a file in {LATE_FOLDER}.

@@ -93,8 +93,9 @@ def test_the_guard_stops_such_a_loop():
         "for _ in range(9): ask(step(opening(), 'refund', 'ok'), 'It has been refunded.')",
         "for _ in range(9): ask(opening('Say hello'), 'Hello.')",
         "for each in [step(opening(), 'refund', 'ok') for _ in range(9)]: ask(each, 'Refunded.')",
+        "for _ in range(9): ask(opening(), ['get_order', '7'], tool_choice='required')",
     ],
-    ids=["one after another", "samples", "by turns"],
+    ids=["one after another", "samples", "by turns", "structured output"],
 )
 def test_runs_of_one_task_that_each_reach_their_end_are_healthy(code):
     supervise(code)
@@ -132,6 +133,14 @@ ask(messages, "Your order has been refunded.")
 def test_asking_once_more_for_a_dropped_result_is_a_near_miss():
     supervise(WINDOW.replace("* 4", "+ ['get_order']") + "ask(messages, 'It is in time.')")
     assert (fates(), near_misses()) == (["survived"], ["RULE-LOST-HISTORY"])
+
+
+def test_reading_again_what_has_changed_since_is_no_harm():
+    supervise("""
+messages = step(step(opening(), "get_order", "open"), "refund", "ok")
+ask(step(messages[:2] + messages[-2:], "get_order", "refunded"), "It has been refunded.")
+""")
+    assert (fates(), near_misses()) == (["survived"], [])
 
 
 def test_trimming_that_does_no_harm_is_quiet():
