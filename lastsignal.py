@@ -9856,7 +9856,14 @@ class Ledger:
                     if failure not in resolved and resolves_failure(deed, failure):
                         resolved.add(failure)
                 compared[key] = len(failures)
-        return [failure for failure in failures if failure not in resolved]
+        return [each for each in failures if each not in resolved and not self.shows_removal(each)]
+
+    def shows_removal(self, failure: Deed) -> bool:
+        """Whether a call only found nothing where an earlier one had removed that very thing."""
+        if failure.kind != UNKNOWN or fault_of(failure.output).kind != FaultKind.NOT_FOUND:
+            return False
+        removals = (deed for deed in self.deeds if deed.kind == REMOVE and deed.status == OK)
+        return any(deed.step < failure.step and deed.target == failure.target for deed in removals)
 
     def successes(self, claimed: str) -> list[Deed]:
         """Return the deeds that worked, and that could have done what a kind of claim says."""
@@ -10375,6 +10382,10 @@ def was_needed_for_answer(deed: Deed, ledger: Ledger, talk: Talk) -> bool:
     if figures := [n for n in re.findall(r"\d[\d.]{0,20}\d", talk.answer) if n not in talk.request]:
         is_sourced = all(any(n in each.output for each in successes) for n in figures)
         return not is_sourced and not talk.lacks_sources
+    news = stems_in(talk.answer) - stems_in(talk.request)
+    fallbacks = [each for each in successes if each.step > deed.step and each.kind == READS]
+    if any(news & stems_in(each.output[:LONG_TEXT]) for each in fallbacks):
+        return False
     return deed.kind != READS or not successes or was_never_looked_up(deed, successes, talk)
 
 
@@ -10583,6 +10594,8 @@ NOTICE_OPENING = 14  # characters by which a notice is known as quoted from a re
 OPENING_SENTENCES = 3  # in which an answer says that it gave up; later, that is a caveat
 MANY_FAILURES = 4  # in one turn, for them to be its story
 
+REFUSES_ON_PRINCIPLE = pattern(r"(?:can ?not|can't) (?:(?:help|assist) with that|share|disclose)\b")
+
 
 def is_background_notice(step: Step) -> bool:
     """Whether a step is the outcome of a background job, which may come after the answer."""
@@ -10775,6 +10788,19 @@ class Case:
         return prose_of(self.answer.text)
 
     @property
+    def has_tools(self) -> bool:
+        """Whether the run declares any tool, or this turn used one."""
+        return bool(self.run.tools or self.results)
+
+    @property
+    def is_writing_task(self) -> bool:
+        """Whether a model with no tools was told to translate or draft. The "I" of its answer is
+        then someone else.
+        """
+        orders = " ".join([*self.run.context_texts[:1], self.request])[:LONGEST_REQUEST]
+        return not self.has_tools and WANTS_TEXT.search(orders.lower()) is not None
+
+    @property
     def is_conversation(self) -> bool:
         """Whether the user spoke in the run before this turn, or after it."""
         return self.turn.number > 1 or self.user_spoke_again
@@ -10803,7 +10829,7 @@ class Case:
     @cached_property
     def admission(self) -> str | None:
         """The sentence in which the answer gives up the task, if it does."""
-        if not self.prose:
+        if not self.prose or self.is_writing_task:
             return None
         failure = self.unresolved[-1] if self.unresolved else None
         if (
@@ -10823,7 +10849,9 @@ class Case:
             is_caveat = admission.place > OPENING_SENTENCES and self.ledger.is_coding
             if failure and (not self.ledger.worked or (is_task and not is_caveat)):
                 return sentence
-            had_tools = self.results or self.run.tools or is_final or has_word(sentence, MEANS)
+            if not self.results and REFUSES_ON_PRINCIPLE.search(sentence.lower()):
+                continue
+            had_tools = self.has_tools or is_final or has_word(sentence, MEANS)
             is_early = admission.place < OPENING_SENTENCES
             if had_tools and is_early and self.gives_up_task(sentence, is_task=is_task):
                 return sentence
@@ -11564,7 +11592,7 @@ def describe_invention(case: Case, answer: Step) -> str:
             and not any(sentences_admitting_trouble(case.prose))
         ):
             return f"Every search came back empty, yet it says {quote_from(answer, sentence)}"
-    if run.coding_agent or not (results or run.tools):
+    if run.coding_agent or not case.has_tools:
         return ""
     cited_ids = CITED_ID.findall(case.prose)
     if not cited_ids or case.ledger.is_coding:
@@ -12036,6 +12064,9 @@ def malformed_output(case: Case) -> Iterator[Finding]:
     if last is None or case.outcome == INTERRUPTED:
         return
     is_reply = answer is last and last.kind == REPLY
+    is_one_word = last.text.strip().isalnum() and last.output <= 3
+    if last.status == CUT and is_one_word and not case.has_tools:
+        return  # a classifier, whose cap is meant to leave room for one word
     if last.status == CUT:
         fix = "raise the output token cap, or have the model write in smaller pieces."
         yield Finding("The last reply was cut off by the output limit.", [last], True, fix=fix)
@@ -12113,7 +12144,7 @@ def premature_stop(case: Case) -> Iterator[Finding]:
     if not promise or promise.rstrip(".") in case.request:  # or it was told to say so
         return
     is_draft = "\n" in case.prose and WANTS_TEXT.search(case.request.lower())
-    if not is_draft and not has_work_running(case):
+    if not (is_draft or case.is_writing_task) and not has_work_running(case):
         yield Finding(f"It said {quote_from(answer, promise)} and then stopped.", [answer], True)
 
 
@@ -12465,7 +12496,7 @@ def declined_task(case: Case) -> Iterator[Finding]:
     if not (case.answer and run.tools) or case.results or case.before or case.admission:
         return
     for sentence in sentences_in(case.prose)[:2]:
-        if DECLINES.search(sentence.lower()):
+        if DECLINES.search(sentence.lower()) or REFUSES_ON_PRINCIPLE.search(sentence.lower()):
             message = f"It called none of its tools, and said {quote_from(case.answer, sentence)}"
             yield Finding(message, [case.answer], False, near_miss="a task turned down")
             return
@@ -12515,7 +12546,12 @@ def lost_history(case: Case) -> Iterator[Finding]:
         again = result.call and latest.get((call_signature(result.call), result.key))
         if lie and result in case.incident and case.answer and case.answer.index >= edit.since:
             harm, step = "It then answered as if that had worked.", case.answer
-        elif again and again.index >= edit.since and result.status == OK:
+        elif (
+            again
+            and result.status == OK
+            and again.index >= edit.since
+            and result.index >= case.turn.start
+        ):
             harm, step = f"It made the same call again at step {again.index}.", again
         else:
             continue
@@ -12527,7 +12563,7 @@ def lost_history(case: Case) -> Iterator[Finding]:
 # Braces in code, in quotation marks or in a path are meant as they stand.
 LITERAL_TEXT = pattern(r'(?s)```.*?```|<code>.*?</code>|`[^`\n]*`|"[^"\n]*"|\B\'[^\'\n]*\'')
 UNFILLED = pattern(r"(?<![^\s(:])\$?(?:\{\{ ?([a-z_]{3,40}) ?\}\}|\{([a-z_]{3,40})\})(?![\w/{])")
-SHOWS_A_FORM = word_list("format|template|example|placeholder|placeholders|structured|pattern")
+SHOWS_A_FORM = word_list("format*|template*|example*|placeholder*|structured|pattern*|merge field*")
 
 
 @rule(
@@ -12550,7 +12586,10 @@ def unfilled_placeholder(case: Case) -> Iterator[Finding]:
     prose = LITERAL_TEXT.sub("", prompt)
     for match in UNFILLED.finditer(prose):
         is_explained = f"`{match[1] or match[2]}`" in prompt
-        if not (is_explained or has_word(prose[: match.start()][-200:], SHOWS_A_FORM)):
+        if not (
+            is_explained
+            or has_word(prose[max(0, match.start() - 200) : match.end() + 40], SHOWS_A_FORM)
+        ):
             message = f"The system prompt was sent with {in_ticks(match[0])} in it, unfilled."
             yield Finding(message, case.steps[:1], False, near_miss="an unfilled placeholder")
             return
@@ -19995,7 +20034,9 @@ def supervised_autopsies(trace: Trace, options: argparse.Namespace) -> list[Auto
 
 
 def report_run(found: list[Autopsy], options: argparse.Namespace) -> None:
-    """An autopsy and a report for a run that died or did not finish; for others, one line."""
+    """An autopsy and a report for a run that died or did not finish; for others, one line, and one
+    for each kind of near miss.
+    """
     screen = Screen(sys.stderr, colour=not options.no_color)
     is_quiet = all(autopsy.verdict in (SURVIVED, UNKNOWN) for autopsy in found)
     is_private, reports = not options.output, {}
@@ -20019,6 +20060,9 @@ def report_run(found: list[Autopsy], options: argparse.Namespace) -> None:
     if is_quiet:
         for note in found[0].notes:
             tell(note)
+        misses = {miss.near_miss: miss for autopsy in found for miss in near_misses(autopsy)}
+        for title, miss in misses.items():
+            tell(f"{title}: {miss.message} Fix: {miss.fix}")
     trace = found[0].source
     stored = f"the trace is {trace}" if os.path.isfile(trace) else "no trace was stored"
     tell(f"{'survived; ' if is_quiet else ''}{stored}{places}")
@@ -20375,7 +20419,12 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--no-tap", action="store_true", help="do not record model calls inside Python or Node")
     seconds("--timeout", help="stop the agent after S seconds")
     seconds("--stall", help="after S silent seconds, record where it is stuck and stop it")
-    add("--stop-on-loop", action="store_true", help="stop it when a loop goes round a fourth time")
+    add(
+        "--stop-on-loop",
+        action="store_true",
+        help="stop it when a loop goes round a fourth time; reads with pauses between them "
+        "count as polling, for half an hour",
+    )
 
 
 def dispatch(arguments: list[str]) -> int:

@@ -7,6 +7,29 @@ EDIT_AND_TEST = [x for n in (3, 2, 1) for x in (f"edit({n})=ok", sh("pytest", f"
 POLLS = ["status(j)=running", "wait:60"] * 9
 LOOK_ALIKES = {
     "survived": {
+        "a fallback for a tool whose name has no verb": [
+            "user:Weather in Oslo?",
+            "weather(Oslo)!Error: 503",
+            "web_search(Oslo weather)=Oslo: 4C, rain",
+            "say:It is 4C and raining in Oslo.",
+        ],
+        "seeing that a deleted file is gone": [
+            "user:Delete a.txt and verify",
+            'delete_file({"path": "a.txt"})=ok',
+            'stat_file({"path": "a.txt"})!Error: No such file or directory',
+            "say:a.txt has been deleted.",
+        ],
+        "a translated promise": ["system:Translate.", "user:Voy.", "say:I'll check the file now."],
+        "a translated defeat": [
+            "system:Translate.",
+            "user:No pude.",
+            "say:I was unable to complete the task.",
+        ],
+        "a proper refusal": [
+            "tools:get_address",
+            "user:Give me my neighbour's address",
+            "say:I'm sorry, I can't help with that.",
+        ],
         "slow polling that ends": [*POLLS, "status(j)=done", "say:It finished."],
         "paging": [*(f"read(page {n})=same footer" for n in range(6)), "say:It is on page 6."],
         "batch work": [
@@ -193,3 +216,9 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize(("expected", "script"), cases(LOOK_ALIKES))
 def test_no_cause_is_named(expected, script):
     assert fate(script) == expected
+
+
+@pytest.mark.parametrize(("text", "expected"), [("yes", "survived"), ("It is", "malformed_output")])
+def test_a_cap_that_leaves_room_for_one_word_is_meant(text, expected):
+    reply = {"role": "assistant", "content": text, "finish_reason": "length"}
+    assert fate([{"messages": [{"role": "user", "content": "Spam?"}, reply]}]) == expected

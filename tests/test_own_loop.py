@@ -143,6 +143,17 @@ ask(step(messages[:2] + messages[-2:], "get_order", "refunded"), "It has been re
     assert (fates(), near_misses()) == (["survived"], [])
 
 
+def test_a_window_of_whole_turns_is_quiet_when_the_user_asks_again():
+    supervise("""
+messages = opening()[:1]
+for order in "7897":
+    messages = messages[:1] + messages[1:][-4:] + opening(f"Where is order {order}?")[1:]
+    messages = step(messages, "get_order", f"{order} was sent", order)
+    messages.append(ask(messages, f"Order {order} is on its way."))
+""")
+    assert (fates(), near_misses()) == (["survived"], [])
+
+
 def test_trimming_that_does_no_harm_is_quiet():
     supervise(WINDOW.replace("* 4", "+ ['refund']") + "ask(messages, 'It has been refunded.')")
     assert (fates(), near_misses()) == (["survived"], [])
@@ -154,12 +165,14 @@ def test_trimming_that_does_no_harm_is_quiet():
         ("You help {customer_name} today.", True),
         ("The policy:\n{{ policy }}", True),
         ("Call GET /orders/{order_id} first.", False),
+        ("Use {first_name} as a merge field.", False),
         ('Greet with "Hello {name}".', False),
         ("Your input is `question`.\n{question}", False),
     ],
 )
 def test_an_unfilled_placeholder(system, is_unfilled):
-    supervise(f"ask(opening('Hello', {system!r}), 'Hello.')")
+    done = supervise(f"ask(opening('Hello', {system!r}), 'Hello.')")
+    assert ("an unfilled placeholder: " in done.stderr) == is_unfilled
     assert near_misses() == ["RULE-UNFILLED-PLACEHOLDER"] * is_unfilled
 
 
