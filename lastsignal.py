@@ -18979,7 +18979,7 @@ def newest(patterns: Iterable[str], root: str = "") -> list[str]:
     from glob import escape, glob
 
     found = (glob(os.path.join(escape(root), wanted), recursive=True) for wanted in patterns)
-    paths = filter(os.path.isfile, chain.from_iterable(found))
+    paths = map(os.path.normpath, filter(os.path.isfile, chain.from_iterable(found)))
     return sorted(paths, key=lambda path: (os.path.getmtime(path), path), reverse=True)
 
 
