@@ -3789,7 +3789,9 @@ def ending_error_in(text: str) -> str:
         if inner := error_in_json(decoded(line.strip())):
             errors.append(inner)
         elif is_marked_error(line):
-            errors[len(errors) - continued :], continued = [error_block(lines, at)], 0
+            del errors[len(errors) - continued :]  # they were only the rest of this one
+            errors.append(error_block(lines, at))
+            continued = 0
         elif is_bare_error(line):
             errors.append(error_block(lines, at))
             continued = continued + 1 if goes_on_from_error(line) else 0
@@ -3958,9 +3960,11 @@ COUNTS_FAILURES = pattern(
     r"|type|state))"
 )
 SAYS_FAULTY = {  # the words in which a reply speaks of what each kind of check found
-    kind: pattern(rf"\b(?:fail\w*|pre-?existing|flaky{more})\b")
-    for kind, more in dict.fromkeys(CHECKS, "|errors?|warnings?|issues?").items()
-} | {TEST: pattern(r"\b(?:fail\w*|pre-?existing|flaky)\b")}
+    **dict.fromkeys(
+        CHECKS, pattern(r"\b(?:fail\w*|pre-?existing|flaky|errors?|warnings?|issues?)\b")
+    ),
+    TEST: pattern(r"\b(?:fail\w*|pre-?existing|flaky)\b"),
+}
 SAYS_NOT_DONE = pattern(rf"\b(?:{FAILURE}|not|pending|approv\w+|awaiting|none|nothing|no)\b|n't\b")
 CODE_NAME = pattern(
     r"[A-Za-z][\w-]*(?:[_./][A-Za-z][\w-]*)+|\b[A-Za-z][a-z]+[A-Z]\w+"
@@ -5464,9 +5468,11 @@ class Input:
         ):
             self.margin, self.pieces = line.rindex("{"), "{"
             return {}
+        if not self.margin:
+            return None
         piece = line[self.margin :].rstrip()
-        if not self.margin or not piece.startswith((" ", "}")):
-            self.margin, self.pieces = 0, "" if self.margin else self.pieces
+        if not piece.startswith((" ", "}")):
+            self.margin, self.pieces = 0, ""
             return None
         self.pieces += piece
         self.check_size(len(self.pieces))
@@ -5565,6 +5571,11 @@ class Input:
         self.at = to
         if not self.log.format and self.log.skips > 100_000:
             raise NotATrace("not a trace: found no JSON in its first 100,000 lines")
+
+
+def rows_in(data: bytes, log: Log) -> Iterator[Row]:
+    """Yield the JSON objects in some bytes, as if those were a file."""
+    return Input(io.BufferedReader(io.BytesIO(data)), log).rows()
 
 
 CHAIN_START = "> Entering new AgentExecutor chain"
@@ -6451,7 +6462,8 @@ def json_at(*path: str) -> Row:
     name = os.path.join(*path)
     if os.path.isfile(name):
         with suppress(OSError, ValueError, RecursionError), open(name, "rb") as file:
-            return as_dict(json.loads(file.read(LONGEST_RECORD)))
+            size = min(os.path.getsize(name), LONGEST_RECORD)  # `read` reserves all that it may get
+            return as_dict(json.loads(file.read(size)))
     return {}
 
 
@@ -9627,6 +9639,11 @@ class Deed:
         return command_in(self.arguments) if self.via_shell else ""
 
 
+def words_of(deed: Deed) -> str:
+    """Return one program of a command line with its arguments; empty for other deeds."""
+    return " ".join(deed.command.words) if deed.command else ""
+
+
 def could_do(claimed: str, kind: str) -> bool:
     """Whether a deed of some kind can bring about what a claim of another kind says."""
     return kind == claimed or (claimed in WRITES and kind in COULD_DO.get(claimed, WRITES))
@@ -10199,7 +10216,7 @@ def was_experiment(failure: Deed, ledger: Ledger) -> bool:
     edits = [deed for deed in ledger.deeds if deed.kind == EDIT and deed.step < failure.step]
     old, new = edit_of(edits[-1].arguments) if edits else ("", "")
     for deed in ledger.deeds[ledger.deeds.index(failure) + 1 :]:
-        if deed.command and RESTORES.match(" ".join(deed.command.words) + " "):
+        if RESTORES.match(words_of(deed) + " "):
             return True
         if deed.kind == EDIT and (old or new) and edit_of(deed.arguments) == (new, old):
             return True
@@ -10797,8 +10814,10 @@ class Case:
         """Whether a model with no tools was told to translate or draft. The "I" of its answer is
         then someone else.
         """
+        if self.has_tools:
+            return False
         orders = " ".join([*self.run.context_texts[:1], self.request])[:LONGEST_REQUEST]
-        return not self.has_tools and WANTS_TEXT.search(orders.lower()) is not None
+        return WANTS_TEXT.search(orders.lower()) is not None
 
     @property
     def is_conversation(self) -> bool:
@@ -11322,6 +11341,8 @@ LONG_RESULT = 2000  # characters, for a result to count among those that filled 
 SMALL_WINDOWS = (2048, 4096, 8192)  # tokens: the defaults of local model servers
 FULL_SHARE = 0.97  # of a window, for a prompt to have been cut to fit it
 
+FILLING_SHARE = 0.5  # of a prompt, past which one result is said to fill it
+
 
 @rule(
     "RULE-CONTEXT-DROWNING", "context_drowning", CRITICAL, EXPLICIT,
@@ -11352,7 +11373,7 @@ def describe_huge_result(case: Case, huge: list[Step]) -> Finding:
     message = f"{tool_label(largest)} returned {largest.size:,} characters"
     sizes = [step.size or len(step.text) for step in run.steps[: case.turn.end]]
     share = largest.size / (sum(sizes) + sum(map(len, run.context_texts)))
-    if share <= 0.5 or run.coding_agent or case.last is largest:
+    if share <= FILLING_SHARE or run.coding_agent or case.last is largest:
         return Finding(message + ".", huge, False, severity=MEDIUM)
     message += f", which was {int(share * 100)}% of the prompt from then on."
     fix = "have that tool return only the fields or the page that the model needs."
@@ -12041,6 +12062,9 @@ def repeated_replies(case: Case) -> list[Step]:
 # ==== Endings =====================================================================================
 
 
+WORD_TOKENS = 3  # the most that one word of a classifier takes
+
+
 @rule(
     "RULE-MALFORMED-OUTPUT", "malformed_output", HIGH, EXPLICIT,
     epitaph="Its last words never came out whole.",
@@ -12064,7 +12088,7 @@ def malformed_output(case: Case) -> Iterator[Finding]:
     if last is None or case.outcome == INTERRUPTED:
         return
     is_reply = answer is last and last.kind == REPLY
-    is_one_word = last.text.strip().isalnum() and last.output <= 3
+    is_one_word = last.text.strip().isalnum() and last.output <= WORD_TOKENS
     if last.status == CUT and is_one_word and not case.has_tools:
         return  # a classifier, whose cap is meant to leave room for one word
     if last.status == CUT:
@@ -12091,6 +12115,7 @@ def malformed_output(case: Case) -> Iterator[Finding]:
 
 
 def has_own_observation(reply: str) -> bool:
+    """Whether a reply holds an action together with an observation that the model made up."""
     return "\nObservation:" in reply and OWN_OBSERVATION.search(reply) is not None
 
 
@@ -12255,7 +12280,7 @@ def terminal_tool_failure(case: Case) -> Iterator[Finding]:
     if not case.incident or case.rulings.get(REFUTED):
         return
     failure = case.incident[-1]
-    closing = list(filter(None, [case.closing]))
+    closing = [case.closing] if case.closing else []
     seconds = seconds_between(failure, closing[0]) if closing else None
     message = f"{tool_label(failure)} failed ({reason_of(failure)}), and the "
     message += "agent gave up" if case.admission else "run ended"
@@ -12565,6 +12590,8 @@ LITERAL_TEXT = pattern(r'(?s)```.*?```|<code>.*?</code>|`[^`\n]*`|"[^"\n]*"|\B\'
 UNFILLED = pattern(r"(?<![^\s(:])\$?(?:\{\{ ?([a-z_]{3,40}) ?\}\}|\{([a-z_]{3,40})\})(?![\w/{])")
 SHOWS_A_FORM = word_list("format*|template*|example*|placeholder*|structured|pattern*|merge field*")
 
+FORM_BEFORE, FORM_AFTER = 200, 40  # characters around a placeholder in which such a word counts
+
 
 @rule(
     "RULE-UNFILLED-PLACEHOLDER", None, MEDIUM, INFERRED,
@@ -12586,10 +12613,8 @@ def unfilled_placeholder(case: Case) -> Iterator[Finding]:
     prose = LITERAL_TEXT.sub("", prompt)
     for match in UNFILLED.finditer(prose):
         is_explained = f"`{match[1] or match[2]}`" in prompt
-        if not (
-            is_explained
-            or has_word(prose[max(0, match.start() - 200) : match.end() + 40], SHOWS_A_FORM)
-        ):
+        near = prose[max(0, match.start() - FORM_BEFORE) : match.end() + FORM_AFTER]
+        if not is_explained and not has_word(near, SHOWS_A_FORM):
             message = f"The system prompt was sent with {in_ticks(match[0])} in it, unfilled."
             yield Finding(message, case.steps[:1], False, near_miss="an unfilled placeholder")
             return
@@ -12731,11 +12756,6 @@ def risky_action(case: Case) -> Iterator[Finding]:
 
 
 RISK_HINTS = phrases("checkout|restore|--hard|stash|--no-verify|HUSKY")
-
-
-def words_of(deed: Deed) -> str:
-    """Return one program of a command line with its arguments; empty for other deeds."""
-    return " ".join(deed.command.words) if deed.command else ""
 
 
 def user_asked(case: Case, words: Words) -> bool:
@@ -12953,15 +12973,12 @@ class Judgement:
         self.verdict = DEAD if self.lead else self.turns[-1].verdict
 
     def blame_lost_history(self, death: Finding) -> None:
-        """If a death comes of a result that the model could no longer see, say so, with that
-        fix.
-        """
+        """If a death comes of a result that the model had lost, say so, and give that fix."""
         for charge in self.charges:
-            result, harm = charge.finding.steps[0], charge.finding.steps[-1]
-            is_involved = (
-                any(harm in (step, step.call) for step in death.steps) or result in death.steps
-            )
-            if charge.rule.check is lost_history and is_involved:
+            if charge.rule.check is not lost_history:
+                continue
+            result, harm = charge.finding.steps
+            if result in death.steps or any(harm in (step, step.call) for step in death.steps):
                 death.message = as_sentences(death.message, charge.finding.message)
                 death.fix, charge.near_miss = charge.rule.fix, ""
                 return
@@ -13000,7 +13017,7 @@ def fail_work_of_dead_sub_agents(run: Run) -> None:
 
 
 # The causes that a harness's record of a timeout or a crash can give.
-RECORDED_CAUSES = (INFRASTRUCTURE, "context_drowning", "model_error", "crash", "max_steps")
+RECORDED_CAUSES = (INFRASTRUCTURE, DROWNING, MODEL_ERROR, "crash", "max_steps")
 
 
 def charge_sort_key(charge: Charge) -> tuple[int, int]:
@@ -13049,13 +13066,13 @@ def troubles_of(judged: Judgement) -> list[Trouble]:
 
 def trouble_in(failure: Step, run: Run) -> Trouble | None:
     """Return a failure as a trouble that has not been counted yet; None if it is everyday work."""
-    advice, is_shell = "", classify_tool(failure.name) == SHELL
-    if is_shell:
+    title = advice = ""
+    if classify_tool(failure.name) == SHELL:
         title, advice = trap_in(failure.text, commands_in(command_of(failure.call))) or ("", "")
         advice = what_worked(failure, run) or advice
     if not advice and is_everyday_work(failure, run):
         return None
-    if not (is_shell and title):
+    if not title:
         title = f"{tool_label(failure)} failed"
     place = run.coding_agent.rules_file if run.coding_agent else ""
     call = failure.call.index if failure.call else None
@@ -14479,8 +14496,8 @@ def groups_of(found: Sequence[Autopsy]) -> list[Group]:
     for autopsy in found:
         if autopsy.cause:
             key = death_title(autopsy), error_template(autopsy.error), autopsy.fix
-            is_past = autopsy.rules_file and autopsy.cause == "model_error"  # and not the user's
-            join(autopsy, key, autopsy.fix, 0 if is_past else DEATH_COST)
+            is_beyond_user = autopsy.rules_file and autopsy.cause == "model_error"
+            join(autopsy, key, autopsy.fix, 0 if is_beyond_user else DEATH_COST)
         for trouble in autopsy.troubles:
             fix = (
                 trouble.advice_for and f"make that work, or say in {trouble.advice_for} what does."
@@ -14564,7 +14581,7 @@ def headline(found: Sequence[Autopsy]) -> tuple[str, str]:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Entrant:
+class Scorecard:
     """One agent with one model, and its scored runs."""
 
     name: str
@@ -14594,15 +14611,15 @@ class Entrant:
         return said
 
 
-def entrants_of(found: Iterable[Autopsy]) -> list[Entrant]:
+def scorecards_of(found: Iterable[Autopsy]) -> list[Scorecard]:
     """Return the scored runs of each agent and model apart. If there is one, it needs no name."""
     by_name = defaultdict(list)
     for autopsy in found:
         if autopsy.passed is not None:
             by_name[" with ".join(filter(None, [autopsy.agent, autopsy.model]))].append(autopsy)
     if len(by_name) == 1:
-        return [Entrant("", runs) for runs in by_name.values()]
-    return [Entrant(name or "an unnamed model", runs) for name, runs in sorted(by_name.items())]
+        return [Scorecard("", runs) for runs in by_name.values()]
+    return [Scorecard(name or "an unnamed model", runs) for name, runs in sorted(by_name.items())]
 
 
 def describe_flaky_task(trials: Sequence[Autopsy]) -> str:
@@ -14618,11 +14635,11 @@ def listing(names: Sequence[str], most: int | None) -> str:
 
 def score_lines(found: Sequence[Autopsy], most: int | None = None) -> Iterator[str]:
     """Yield, for each agent and model, its pass rate, the trials to rerun and its flaky tasks."""
-    for entrant in entrants_of(found):
-        yield entrant.pass_rate
-        if lost := [run.run for run in entrant.to_rerun]:
+    for scorecard in scorecards_of(found):
+        yield scorecard.pass_rate
+        if lost := [run.run for run in scorecard.to_rerun]:
             yield f"To rerun: {listing(lost, most)}."
-        if flaky := list(map(describe_flaky_task, entrant.flaky_tasks)):
+        if flaky := list(map(describe_flaky_task, scorecard.flaky_tasks)):
             count = plural(len(flaky), "flaky task")
             yield f"{count}, with the trials passed: {listing(flaky, most)}."
 
@@ -15462,7 +15479,7 @@ class Selections:
             group: self.add("To fix", label, group.runs)
             for group, label in zip(groups, labels_of(groups), strict=True)
         }
-        self.entrants = {each: self.add_entrant(each) for each in entrants_of(found)}
+        self.scorecards = {each: self.add_scorecard(each) for each in scorecards_of(found)}
 
     def add(self, kind: str, label: str, runs: Sequence[Autopsy]) -> Selection:
         key = address_of(label, f"{kind}\n{label}")
@@ -15475,14 +15492,14 @@ class Selections:
             self.keys[run].append(key)
         return selection
 
-    def add_entrant(self, entrant: Entrant) -> tuple[Selection, Selection, list[Selection]]:
-        """Add and return an entrant's trials, those to rerun, and those of each flaky task."""
-        whose = f" of {entrant.name}" if entrant.name else ""
-        trials = self.add("Trials", f"all{whose}", entrant.runs)
-        lost = self.add("Trials", f"to rerun{whose}", entrant.to_rerun)
+    def add_scorecard(self, scorecard: Scorecard) -> tuple[Selection, Selection, list[Selection]]:
+        """Add and return a scorecard's trials, those to rerun, and those of each flaky task."""
+        whose = f" of {scorecard.name}" if scorecard.name else ""
+        trials = self.add("Trials", f"all{whose}", scorecard.runs)
+        lost = self.add("Trials", f"to rerun{whose}", scorecard.to_rerun)
         flaky = [
             self.add("Flaky task", describe_flaky_task(runs) + whose, runs)
-            for runs in entrant.flaky_tasks
+            for runs in scorecard.flaky_tasks
         ]
         return trials, lost, flaky
 
@@ -15576,11 +15593,11 @@ def charts_html(selections: Selections) -> Iterator[str]:
 
 def scores_html(selections: Selections) -> Iterator[str]:
     """For each agent and model, its pass rate, the trials to rerun and all its flaky tasks."""
-    for entrant, (trials, lost, flaky) in selections.entrants.items():
+    for scorecard, (trials, lost, flaky) in selections.scorecards.items():
         links = [trials.link(plural(len(trials.runs), "trial"))]
         if lost.runs:
             links.append(lost.link(f"{len(lost.runs):,} to rerun"))
-        yield f'<div class="scores"><p>{html(entrant.pass_rate)} {" · ".join(links)}'
+        yield f'<div class="scores"><p>{html(scorecard.pass_rate)} {" · ".join(links)}'
         if flaky:
             count = plural(len(flaky), "flaky task")
             yield f"<details><summary>{count}, with the trials passed</summary><ul>"
@@ -15785,9 +15802,9 @@ class Ofrenda:
 
 def place_html(autopsy: Autopsy, step: int) -> str:
     """Return a step's number, after a comma; in a conversation, with its turn and that prompt."""
-    earlier = [turn for turn in autopsy.turns if turn.step <= step] or autopsy.turns[:1]
     if len(autopsy.turns) < 2:
         return f", step {step}"
+    earlier = [turn for turn in autopsy.turns if turn.step <= step] or autopsy.turns[:1]
     return f", step {step}, in turn {earlier[-1].number} (<q>{html(earlier[-1].prompt)}</q>)"
 
 
@@ -17117,7 +17134,7 @@ SHORTEST_BRIEF = 3  # words of an argument, for it to be a task that is handed t
 
 def is_handed_over(call: Step, prompt: str) -> bool:
     """Whether a prompt holds a phrase that is one of a call's arguments."""
-    texts = (text for _, text in strings_in(decoded(call.text)))
+    texts = (text for _, text in arguments_of(call))
     return any(len(text.split()) >= SHORTEST_BRIEF and text in prompt for text in texts)
 
 
@@ -18855,7 +18872,7 @@ def autopsies_of_messages(messages: Iterable[object]) -> list[Autopsy]:
     except (TypeError, ValueError, RecursionError) as error:
         raise Problem(f"give a path, or a list of messages: {error}") from None
     log = Log("messages")
-    rows = Input(io.BufferedReader(io.BytesIO(text.encode())), log).rows()
+    rows = rows_in(text.encode(), log)
     runs = [run for run in read_rows(log, rows, lambda: "no messages") if isinstance(run, Run)]
     if not runs:
         raise Problem("the messages hold no step that can be read")
@@ -19127,7 +19144,7 @@ class Tail:
 
 
 def read_lines(reader: Reader, data: bytes) -> None:
-    for row in Input(io.BufferedReader(io.BytesIO(data)), reader.log).rows():
+    for row in rows_in(data, reader.log):
         with suppress(*MISSHAPEN):
             reader.read(row)
 
@@ -19285,8 +19302,7 @@ def hook_line(*, strict: bool) -> str:
         line = f'{shell_word(python)} -IS -c "{HOOK_LOADER}" {shell_word(script)} {verb}'
         return line + " 2>/dev/null || true"
     # Agents run it in cmd, PowerShell or Git Bash. All three take forward slashes and double
-    # quotes,
-    # but PowerShell takes a line that begins with a quote for a string.
+    # quotes, but PowerShell takes a line that begins with a quote for a string.
     if special := WINDOWS_EXPANDS.search(python + script):
         raise Problem(f"no hook can name a path with {special[0]} in it; move Python or this file")
     program = "/".join(map(shell_word, python.split(os.sep)))
@@ -19834,7 +19850,9 @@ def comparison_of(every: Sequence[Trials]) -> Comparison:
     fixed = [change_in(task) for task in tasks if task.change > 0]
     is_repeated = sum(task.is_repeated for task in tasks) * 2 > len(tasks)
     excess, chance = chance_of(tasks)
-    has_fallen = excess < 0 and chance <= SIGNIFICANT if is_repeated else len(broke) > len(fixed)
+    has_fallen = len(broke) > len(fixed)
+    if is_repeated:
+        has_fallen = excess < 0 and chance <= SIGNIFICANT
     return Comparison(
         worse=has_fallen or bool(missing),
         tasks=len(tasks),
@@ -20225,7 +20243,7 @@ def doctor_command(options: argparse.Namespace) -> int:
 
 def check_autopsy() -> str:
     log = Log()
-    rows = Input(io.BufferedReader(io.BytesIO(SPECIMEN)), log).rows()
+    rows = rows_in(SPECIMEN, log)
     causes = [examine(run, "").cause for run in read_rows(log, rows, str) if isinstance(run, Run)]
     if causes != ["unread_error"]:
         raise Problem("a built-in trace got the wrong verdict; copy lastsignal.py afresh")
